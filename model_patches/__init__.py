@@ -1,0 +1,1 @@
+"""The vLLM side of corex-ops: flags, blocks, the model override and the commands."""

@@ -1,0 +1,12 @@
+"""The two entry points that vLLM calls in each of its processes."""
+
+
+def register() -> None:
+    """Entry point `corex` in `vllm.general_plugins`."""
+
+
+def cpu_platform() -> str | None:
+    """Entry point `corex_cpu` in `vllm.platform_plugins`."""
+    from model_patches.cpu_platform import platform_if_needed
+
+    return platform_if_needed()
