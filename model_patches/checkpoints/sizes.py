@@ -1,0 +1,129 @@
+"""The shapes of the published Qwen3.5 models, and of two small ones for tests."""
+
+import copy
+from typing import Any
+
+_DENSE: dict[str, Any] = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "full_attention_interval": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "attn_output_gate": True,
+    "hidden_act": "silu",
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "mamba_ssm_dtype": "float32",
+}
+_MOE = _DENSE | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
+
+
+def _size(family: dict[str, Any], **shape: int | str) -> dict[str, Any]:
+    return copy.deepcopy(family) | shape
+
+
+SIZES: dict[str, dict[str, Any]] = {
+    "35B-A3B": _size(
+        _MOE,
+        hidden_size=2048,
+        num_hidden_layers=40,
+        num_attention_heads=16,
+        linear_num_value_heads=32,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    ),
+    "122B-A10B": _size(
+        _MOE,
+        hidden_size=3072,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        linear_num_value_heads=64,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=1024,
+        shared_expert_intermediate_size=1024,
+    ),
+    "397B-A17B": _size(
+        _MOE,
+        hidden_size=4096,
+        num_hidden_layers=60,
+        num_attention_heads=32,
+        linear_num_value_heads=64,
+        num_experts=512,
+        num_experts_per_tok=10,
+        moe_intermediate_size=1024,
+        shared_expert_intermediate_size=1024,
+    ),
+    "27B": _size(
+        _DENSE,
+        hidden_size=5120,
+        num_hidden_layers=64,
+        num_attention_heads=24,
+        num_key_value_heads=4,
+        linear_num_value_heads=48,
+        intermediate_size=17408,
+    ),
+    # The real head sizes with few heads. Everything divides over two ranks.
+    "tiny": _size(
+        _MOE,
+        vocab_size=512,
+        max_position_embeddings=8192,
+        hidden_size=256,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        shared_expert_intermediate_size=64,
+    ),
+    # Sizes that fit no tile or vector width, to reach the edge of every loop.
+    "odd": _size(
+        _MOE,
+        vocab_size=509,
+        max_position_embeddings=8192,
+        hidden_size=250,
+        num_hidden_layers=4,
+        num_attention_heads=3,
+        num_key_value_heads=1,
+        linear_num_key_heads=3,
+        linear_num_value_heads=9,
+        linear_key_head_dim=22,
+        linear_value_head_dim=38,
+        num_experts=7,
+        num_experts_per_tok=3,
+        moe_intermediate_size=74,
+        shared_expert_intermediate_size=53,
+        # transformers' default, a grouped GEMM, needs rows that are multiples of 16 bytes.
+        experts_implementation="eager",
+    ),
+}
+
+
+def text_config(name: str, **overrides: Any) -> dict[str, Any]:
+    """A fresh copy of the config of one of `SIZES`, with `overrides` replacing its entries.
+
+    "35B-A3B", "qwen3.5-35b-a3b" and "Qwen/Qwen3.5-35B-A3B" all name the same size.
+    """
+    wanted = name.lower().removeprefix("qwen/qwen3.5-").removeprefix("qwen3.5-")
+    for size, config in SIZES.items():
+        if size.lower() == wanted:
+            return copy.deepcopy(config | overrides)
+    raise ValueError(f"unknown model size {name!r}; choose one of {', '.join(SIZES)}")

@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import pytest
+
+from model_patches.checkpoints import SIZES, text_config, write_config
+from model_patches.checkpoints.weights import parameter_shapes
+
+
+@pytest.mark.parametrize("name", ["35B-A3B", "35b-a3b", "Qwen3.5-35B-A3B", "qwen/QWEN3.5-35b-A3B"])
+def test_name_spellings(name):
+    assert text_config(name) == SIZES["35B-A3B"]
+
+
+def test_unknown_name_lists_the_sizes():
+    with pytest.raises(ValueError, match=r"'36B'.*35B-A3B, 122B-A10B, 397B-A17B, 27B, tiny, odd"):
+        text_config("36B")
+
+
+def test_changes_do_not_reach_the_table():
+    config = text_config("tiny", num_hidden_layers=8)
+    config["rope_parameters"]["rope_theta"] = 1
+    assert config["num_hidden_layers"] == 8
+    assert SIZES["tiny"]["num_hidden_layers"] == 4
+    assert SIZES["tiny"]["rope_parameters"]["rope_theta"] == 10000000
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("35B-A3B", 35), ("122B-A10B", 122), ("397B-A17B", 397), ("27B", 27)]
+)
+def test_parameter_count_matches_the_name(tmp_path, name, billions):
+    shapes = parameter_shapes(write_config(tmp_path, text_config(name)))
+    assert sum(shape.numel() for shape in shapes.values()) / 1e9 == pytest.approx(billions, abs=1)
+
+
+def test_listing_the_sizes_imports_nothing_heavy():
+    code = (
+        "import sys, model_patches.checkpoints.sizes;"
+        "print(sorted({'torch', 'transformers', 'vllm'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
