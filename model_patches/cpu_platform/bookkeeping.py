@@ -1,0 +1,160 @@
+"""The ops with which vLLM's CPU runner lays out a batch and records its results.
+
+The runner keeps a row of state for each live request. `requests[i]` is the row of the batch's
+i-th sequence, whose tokens are `offsets[i]:offsets[i + 1]` of the packed batch. The runner passes
+arguments by position, and its buffers may be longer than the batch.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def _spans(requests: Tensor, offsets: Tensor) -> Iterator[tuple[int, int, int]]:
+    """Each sequence's state row, first token and end."""
+    bounds = offsets.tolist()
+    for index, request in enumerate(requests.tolist()):
+        yield request, bounds[index], bounds[index + 1]
+
+
+def _tokens(requests: Tensor, offsets: Tensor, computed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each packed token's state row and its position in its sequence."""
+    bounds = offsets[: len(requests) + 1].long()
+    sequence = torch.repeat_interleave(bounds.diff())
+    rows = requests.long()[sequence]
+    return rows, computed[rows] + torch.arange(len(rows)) - bounds[sequence]
+
+
+def gather_block_table(
+    table: Tensor, out: Tensor, requests: Tensor, num_blocks: Tensor, padded_rows: int
+) -> None:
+    """Copy the batch's block ids in batch order. Everything else names the null block."""
+    out[:padded_rows] = 0
+    owned = torch.arange(table.shape[1]) < num_blocks[requests, None]
+    out[: len(requests)] = table[requests] * owned
+
+
+def compute_slot_mapping(
+    table: Tensor,
+    slots: Tensor,
+    requests: Tensor,
+    offsets: Tensor,
+    positions: Tensor,
+    block_size: int,
+    enabled: bool,
+    padding: int,
+) -> None:
+    """Find each token's place in the paged cache. A group without pages is not `enabled`."""
+    slots.fill_(padding)
+    if enabled:
+        rows = requests.long().repeat_interleave(offsets[: len(requests) + 1].diff())
+        live = positions[: len(rows)]
+        slots[: len(rows)] = table[rows, live // block_size].long() * block_size + live % block_size
+
+
+def prepare_prefill_inputs(
+    input_ids: Tensor,
+    lookahead: Tensor,
+    requests: Tensor,
+    offsets: Tensor,
+    token_ids: Tensor,
+    prefill_lens: Tensor,
+    computed: Tensor,
+) -> None:
+    """Copy each prompt's next piece, and into `lookahead` the prompt tokens that follow it."""
+    for request, start, end in _spans(requests, offsets):
+        first, prefill_len = int(computed[request]), int(prefill_lens[request])
+        if first < prefill_len:
+            last = first + end - start
+            input_ids[start:end] = token_ids[request, first:last]
+            following = token_ids[request, last:prefill_len][: len(lookahead)]
+            lookahead[:, request] = 0
+            lookahead[: len(following), request] = following
+
+
+def prepare_pos_seq_lens(
+    requests: Tensor, offsets: Tensor, computed: Tensor, positions: Tensor, seq_lens: Tensor
+) -> None:
+    _, live = _tokens(requests, offsets, computed)
+    positions[: len(live)] = live
+    seq_lens.zero_()
+    seq_lens[: len(requests)] = computed[requests] + offsets[: len(requests) + 1].diff()
+
+
+def prepare_mrope_positions(
+    positions: Tensor,
+    prefill_positions: Tensor,
+    deltas: Tensor,
+    requests: Tensor,
+    offsets: Tensor,
+    prefill_lens: Tensor,
+    computed: Tensor,
+) -> None:
+    """Look up a prompt's positions on each axis; later tokens count on from a per-request shift."""
+    rows, index = _tokens(requests, offsets, computed)
+    axes = len(positions)
+    stored = prefill_positions[rows * axes + torch.arange(axes)[:, None], index]
+    positions[:, : len(rows)] = torch.where(
+        index < prefill_lens[rows], stored, index + deltas[rows]
+    )
+
+
+def combine_sampled_and_draft_tokens(
+    input_ids: Tensor,
+    requests: Tensor,
+    last_sampled: Tensor,
+    offsets: Tensor,
+    seq_lens: Tensor,
+    prefill_lens: Tensor,
+    drafts: Tensor,
+    logit_offsets: Tensor,
+    num_logits: int,
+    sampled_per_step: int,
+) -> Tensor:
+    """Feed decoding sequences their last sample, and return the tokens that need logits."""
+    count = len(requests)
+    if drafts.numel() or sampled_per_step != 1 or num_logits != count:
+        raise NotImplementedError("corex-ops' CPU platform samples one token a sequence and step")
+    last = offsets[1 : count + 1].long() - 1
+    decoding = seq_lens[:count] > prefill_lens[requests]
+    input_ids[last[decoding]] = last_sampled[requests[decoding], 0].to(input_ids.dtype)
+    return last
+
+
+def post_update(
+    requests: Tensor,
+    computed: Tensor,
+    last_sampled: Tensor,
+    output_counts: Tensor | None,
+    sampled: Tensor,
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    offsets: Tensor | None,
+    token_ids: Tensor,
+    total_lens: Tensor,
+) -> None:
+    """Append the step's samples and advance each request. A negative row has since finished."""
+    for index, request in enumerate(requests.tolist()):
+        if request < 0:
+            continue
+        for token in sampled[index, : int(num_sampled[index])].tolist():
+            token_ids[request, int(total_lens[request])] = token
+            total_lens[request] += 1
+            last_sampled[request] = token
+            if output_counts is not None:
+                output_counts[request, token] += 1
+        scheduled = 0 if offsets is None else offsets[index + 1] - offsets[index]
+        computed[request] += scheduled - num_rejected[index]
+
+
+def get_prompt_logprobs_token_ids(
+    num_tokens: int, offsets: Tensor, requests: Tensor, computed: Tensor, token_ids: Tensor
+) -> Tensor:
+    """The token after each packed token, which is the one that its logits score."""
+    targets = torch.zeros(num_tokens, dtype=torch.int64)
+    for request, start, end in _spans(requests, offsets):
+        # One short where a sequence fills its row. The runner drops that token's score.
+        following = token_ids[request, int(computed[request]) + 1 :][: end - start]
+        targets[start : start + len(following)] = following
+    return targets

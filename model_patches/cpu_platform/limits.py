@@ -1,0 +1,31 @@
+"""Refuses, before any weight is loaded, what cannot run without a GPU."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def refuse_unsupported(config: "VllmConfig") -> None:
+    if causes := list(_unsupported(config)):
+        raise ValueError(
+            "No GPU was found, so vLLM is on corex-ops' CPU platform, which cannot run "
+            + "; nor ".join(causes)
+        )
+
+
+def _unsupported(config: "VllmConfig") -> Iterator[str]:
+    model, cache = config.model_config, config.cache_config
+    if config.speculative_config is not None:
+        yield "speculative decoding (vLLM's CPU runner samples one token a step)"
+    if model is not None and model.quantization is not None:
+        yield f"{model.quantization} quantization (this wheel has no CPU kernels for it)"
+    if config.lora_config is not None:
+        yield "LoRA (vLLM's adapters for experts need Triton; merge the adapter instead)"
+    if cache.cache_dtype not in ("auto", "float16", "bfloat16"):
+        yield f"a KV cache of type {cache.cache_dtype} (use auto, float16 or bfloat16)"
+    if cache.use_replayssm:
+        yield "ReplaySSM (its kernels need Triton)"
+    if cache.kv_offloading_size is not None:
+        yield "KV offloading (the cache is already in host memory)"
