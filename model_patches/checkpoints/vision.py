@@ -8,6 +8,7 @@ _PATCH = 16
 _FRAMES_PER_PATCH = 2
 _MERGE = 2
 _PIXELS_PER_TOKEN = (_PATCH * _MERGE) ** 2
+_READ_AT_THE_TOP = ("dtype", "tie_word_embeddings", "experts_implementation")
 
 
 def with_vision_tower(text: dict[str, Any]) -> dict[str, Any]:
@@ -17,8 +18,7 @@ def with_vision_tower(text: dict[str, Any]) -> dict[str, Any]:
     return {
         "architectures": [architecture.replace("ForCausalLM", "ForConditionalGeneration")],
         "model_type": text["model_type"].removesuffix("_text"),
-        "dtype": text["dtype"],
-        "tie_word_embeddings": text["tie_word_embeddings"],
+        **{key: text[key] for key in _READ_AT_THE_TOP if key in text},
         "image_token_id": SPECIAL_IDS["<|image_pad|>"],
         "video_token_id": SPECIAL_IDS["<|video_pad|>"],
         "vision_start_token_id": SPECIAL_IDS["<|vision_start|>"],

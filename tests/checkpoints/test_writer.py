@@ -80,7 +80,7 @@ def test_tokenizer_round_trips_text_and_decodes_every_id(tmp_path):
 
 
 def test_an_image_changes_the_logits(tmp_path):
-    model = load(write_random_checkpoint(tmp_path, text_config("tiny"), vision=True))
+    model = load(write_random_checkpoint(tmp_path, text_config("odd"), vision=True))
     processor = transformers.AutoProcessor.from_pretrained(tmp_path)
     content = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}])
