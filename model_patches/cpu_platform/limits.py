@@ -24,7 +24,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     if config.lora_config is not None:
         yield "LoRA (vLLM's adapters for experts need Triton; merge the adapter instead)"
     if cache.cache_dtype not in ("auto", "float16", "bfloat16"):
-        yield f"a KV cache of type {cache.cache_dtype} (use auto, float16 or bfloat16)"
+        yield f"a KV cache of type {cache.cache_dtype} (use auto)"
     if cache.use_replayssm:
         yield "ReplaySSM (its kernels need Triton)"
     if cache.kv_offloading_size is not None:

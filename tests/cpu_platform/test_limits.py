@@ -1,0 +1,60 @@
+import pytest
+
+from model_patches.checkpoints import text_config, write_config
+from model_patches.cpu_platform import platform_if_needed
+
+vllm = pytest.importorskip("vllm")
+pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="vLLM has its own platform")
+
+
+def engine_config(folder, model=None, **options):
+    write_config(folder, text_config("tiny", **(model or {})))
+    return vllm.EngineArgs(model=str(folder), **options).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
+        ({"enable_lora": True}, "LoRA"),
+        ({"kv_cache_dtype": "fp8"}, "a KV cache of type fp8"),
+        ({"kv_offloading_size": 1}, "KV offloading"),
+        (
+            {
+                "model": {
+                    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}
+                }
+            },
+            "fp8 quantization",
+        ),
+    ],
+)
+def test_refused_before_loading(tmp_path, options, cause):
+    with pytest.raises(ValueError, match=f"No GPU was found.*cannot run {cause}"):
+        engine_config(tmp_path, **options)
+
+
+def test_runs_eagerly_and_keeps_the_state_dtype(tmp_path):
+    config = engine_config(
+        tmp_path, compilation_config={"mode": 3}, mamba_ssm_cache_dtype="bfloat16"
+    )
+    assert config.compilation_config.mode == 0
+    assert config.cache_config.mamba_ssm_cache_dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"alibi_slopes": [1.0]}, "ALiBi"),
+        ({"sinks": [0.0]}, "sinks"),
+        ({"sliding_window": 8}, "a sliding window"),
+        ({"logits_soft_cap": 30.0}, "soft-capped"),
+        ({"kv_cache_dtype": "fp8"}, "a KV cache of type fp8"),
+        ({"attn_type": "encoder_only"}, "encoder_only"),
+    ],
+)
+def test_attention_names_what_it_lacks(options, cause):
+    from model_patches.cpu_platform.attention import TorchAttentionImpl
+
+    with pytest.raises(NotImplementedError, match=f"does not support {cause}"):
+        TorchAttentionImpl(1, 64, 0.125, **options)
