@@ -80,7 +80,7 @@ def ninja_file(nvcc: Path | None) -> str:
     common = ["-std=c++17", "-O3", f"-I{KERNELS}", *(["-DCOREX_WITH_CUDA"] if nvcc else [])]
     # Contraction would change the roundings that the reductions promise to the bit.
     host = [*cxx, *common, "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ffp-contract=off"]
-    host += ["-fno-math-errno", "-Wall", "-Wextra"]
+    host += ["-fno-math-errno", "-fno-strict-aliasing", "-Wall", "-Wextra"]
     binding = [*host, "-O1", "-isystem", torch / "include", f'-DCOREX_ARCHS="{" ".join(archs)}"']
     binding.append(f"-DTORCH_TARGET_VERSION={STABLE_ABI_TARGET}")
     compile_tail = "-MD -MF $out.d -c $in -o $out"

@@ -1,8 +1,38 @@
 """The two entry points that vLLM calls in each of its processes."""
 
+import logging
+
+_TESTED_VLLM = "0.35."
+_ARCHITECTURES = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+
+logger = logging.getLogger("vllm.corex")
+
 
 def register() -> None:
-    """Entry point `corex` in `vllm.general_plugins`."""
+    """Entry point `corex` in `vllm.general_plugins`. Calling it again changes nothing."""
+    import vllm
+    from vllm import envs
+
+    from model_patches import flags
+
+    # Known variables draw no warning from vLLM, and they enter its compile cache's key.
+    for name, flag in flags.FLAGS.items():
+        envs.environment_variables[flag.variable] = lambda name=name: getattr(flags, name)
+
+    if not flags._USE_COREX:
+        logger.info("corex-ops: VLLM_USE_COREX is off, so Qwen3.5 runs on vLLM's own layers")
+        return
+    # A source checkout that was never built calls itself "dev".
+    if not vllm.__version__.startswith((_TESTED_VLLM, "dev")):
+        from model_patches.paths import report_fallback
+
+        reason = f"the model override needs vLLM {_TESTED_VLLM}x, not {vllm.__version__}"
+        report_fallback("Qwen3.5 stays on vLLM's own layers", reason)
+        return
+    for architecture in _ARCHITECTURES:
+        vllm.ModelRegistry.register_model(
+            architecture, f"model_patches.qwen3_5.model:{architecture}"
+        )
 
 
 def cpu_platform() -> str | None:

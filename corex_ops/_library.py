@@ -1,0 +1,62 @@
+"""Loads the compiled kernels, and keeps the reason if they do not load."""
+
+import ctypes
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+PATH = Path(os.environ.get("COREX_LIBRARY") or Path(__file__).with_name("libcorex.so"))
+
+
+def _load() -> tuple[ctypes.CDLL | None, str | None]:
+    if not PATH.is_file():
+        return None, f"the kernel library {PATH} does not exist"
+    try:
+        # torch hides the loader's message, which names the cause.
+        handle = ctypes.CDLL(str(PATH))
+        handle.corex_cuda_archs.restype = ctypes.c_char_p
+        torch.ops.load_library(str(PATH))
+    except (OSError, AttributeError) as error:
+        return None, f"the kernel library does not load under torch {torch.__version__}: {error}"
+    return handle, None
+
+
+_handle, LOAD_ERROR = _load()
+REMEDY = (
+    "Rebuild it against this torch: pip install --no-build-isolation --no-deps --force-reinstall ."
+)
+if LOAD_ERROR:
+    warnings.warn(f"corex_ops: {LOAD_ERROR}. {REMEDY}", RuntimeWarning, stacklevel=2)
+
+CUDA_ARCHS: tuple[str, ...] = tuple(_handle.corex_cuda_archs().decode().split()) if _handle else ()
+MAX_GPU_ROW: int = _handle.corex_max_gpu_scratch_floats() if _handle else 0
+
+
+class _Missing:
+    def __getattr__(self, op: str) -> NoReturn:
+        raise RuntimeError(f"corex_ops.{op} cannot run: {LOAD_ERROR}. {REMEDY}")
+
+
+kernels: Any = _Missing() if LOAD_ERROR else torch.ops.corex
+
+
+def code_arch(index: int) -> int:
+    """The architecture of the code that runs on a GPU: 0 if none does, -1 if CUDA does not start."""
+    return _handle.corex_code_arch(index) if _handle else 0
+
+
+def fake(op: str) -> Callable[[_Function], _Function]:
+    """Registers the function that gives an op's output shapes while tracing."""
+
+    def register(function: _Function) -> _Function:
+        if _handle:
+            torch.library.register_fake(f"corex::{op}", function)
+        return function
+
+    return register

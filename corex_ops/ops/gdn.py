@@ -1,0 +1,86 @@
+"""Gated DeltaNet. States are changed in place.
+
+`slots` (B,) says where each sequence keeps its state; without it, sequence b has slot b. A
+negative slot or `null_slot` marks padding: its outputs are zero and no state changes. `starts`
+(B + 1,) holds the sequences' token offsets; without it each has one token. Where `has_state` (B,)
+is false, a sequence starts from zeros whatever its slot holds.
+"""
+
+import torch
+from torch import Tensor
+
+from corex_ops._library import fake, kernels
+
+
+def gdn_conv(
+    x: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    slots: Tensor | None = None,
+    starts: Tensor | None = None,
+    has_state: Tensor | None = None,
+    null_slot: int = -1,
+) -> Tensor:
+    """silu of the causal convolution of x (T, C). weight: (C, W). state: (slots, C, W - 1)."""
+    return kernels.gdn_conv(x, weight, state, slots, starts, has_state, null_slot)
+
+
+def gdn_delta_rule(
+    qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    slots: Tensor | None = None,
+    starts: Tensor | None = None,
+    has_state: Tensor | None = None,
+    null_slot: int = -1,
+) -> Tensor:
+    """The gated delta rule, as fp32 (T, Hv, Dv).
+
+    qkv: (T, C), as [all q | all k | all v]. b, a: (T, Hv). state: (slots, Hv, Dv, Dk).
+    """
+    return kernels.gdn_delta_rule(
+        qkv, b, a, a_log, dt_bias, state, slots, starts, has_state, null_slot
+    )
+
+
+def gdn_decode(
+    qkv: Tensor,
+    gate: Tensor,
+    b: Tensor,
+    a: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    conv_state: Tensor,
+    state: Tensor,
+    slots: Tensor | None = None,
+    null_slot: int = -1,
+    static_weights: bool = False,
+) -> Tensor:
+    """`gdn_conv`, `gdn_delta_rule` and `gated_rms_norm` for one token a sequence."""
+    weights = conv_weight, a_log, dt_bias, norm_weight, eps
+    return kernels.gdn_decode(
+        qkv, gate, b, a, *weights, conv_state, state, slots, null_slot, static_weights
+    )
+
+
+@fake("gdn_conv")
+def _(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@fake("gdn_delta_rule")
+def _(
+    qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor, *_: object
+) -> Tensor:
+    return qkv.new_empty((qkv.shape[0], state.shape[1], state.shape[2]), dtype=torch.float32)
+
+
+@fake("gdn_decode")
+def _(qkv: Tensor, gate: Tensor, *_: object) -> Tensor:
+    return gate.new_empty(gate.shape)

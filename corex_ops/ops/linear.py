@@ -1,0 +1,54 @@
+"""Projections of few tokens, and the gates between them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from corex_ops._library import fake, kernels
+
+
+def linear(
+    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None, static_weights: bool = False
+) -> Tensor:
+    """x (T, H) times one to four weights (N, H), their outputs side by side."""
+    return kernels.linear(x, weights, bias, static_weights)
+
+
+def norm_linear(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    weights: Sequence[Tensor],
+    static_weights: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm`, then `linear`. Returns the projections and x + residual."""
+    return kernels.norm_linear(x, residual, norm_weight, eps, weights, static_weights)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x · sigmoid(gate). Both are (T, N, D)."""
+    return kernels.sigmoid_gate(x, gate)
+
+
+def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x · silu(gate). Both are (T, N, D)."""
+    return kernels.silu_gate(x, gate)
+
+
+@fake("linear")
+def _projected(x: Tensor, weights: Sequence[Tensor], *_: object) -> Tensor:
+    return x.new_empty((x.shape[0], sum(weight.shape[0] for weight in weights)))
+
+
+@fake("norm_linear")
+def _(
+    x: Tensor, residual: object, norm_weight: object, eps: float, weights: list[Tensor], *_: object
+) -> tuple[Tensor, Tensor]:
+    return _projected(x, weights), x.new_empty(x.shape)
+
+
+@fake("sigmoid_gate")
+@fake("silu_gate")
+def _(x: Tensor, gate: Tensor) -> Tensor:
+    return x.new_empty(x.shape)

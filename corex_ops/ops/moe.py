@@ -1,0 +1,105 @@
+"""Routing and direct-routed experts.
+
+w13 is (E, 2I, H), gate rows then up rows, and w2 is (E, H, I). A negative id skips its route.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from corex_ops._library import fake, kernels
+
+
+def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """The fp32 weights and int32 ids (T, K) of each token's most likely experts, largest first."""
+    return kernels.topk_softmax(logits, top_k, renormalize)
+
+
+def experts_up(
+    x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True, static_weights: bool = False
+) -> Tensor:
+    """x (T, H) through the experts `ids` (T, K): silu(gate) · up as (T, K, I), or both (T, K, 2I)."""
+    return kernels.experts_up(x, w13, ids, gated, static_weights)
+
+
+def experts_down(
+    activated: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, static_weights: bool = False
+) -> Tensor:
+    """The down projections of `activated` (T, K, I), summed as `serial_float` into (T, H)."""
+    return kernels.experts_down(activated, w2, ids, weights, static_weights)
+
+
+def reduce_experts(outputs: Tensor, weights: Tensor, order: str = "serial_float") -> Tensor:
+    """The sum over K of outputs (T, K, H) times weights (T, K), exact to the bit on every device.
+
+    `order` is serial_float, tree_float, serial_half or unrounded.
+    """
+    return kernels.reduce_experts(outputs, weights, order)
+
+
+def fused_moe(
+    x: Tensor,
+    router: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    shared: Sequence[Tensor],
+    top_k: int,
+    renormalize: bool,
+    static_weights: bool = False,
+) -> Tensor:
+    """The whole block on x (T, H), with `router` (E, H).
+
+    `shared` is empty, or the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S).
+    """
+    return kernels.fused_moe(x, router, w13, w2, shared, top_k, renormalize, static_weights)
+
+
+def norm_fused_moe(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    router: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    shared: Sequence[Tensor],
+    top_k: int,
+    renormalize: bool,
+    static_weights: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm`, then `fused_moe`. Returns the block's output and x + residual."""
+    return kernels.norm_fused_moe(
+        x, residual, norm_weight, eps, router, w13, w2, shared, top_k, renormalize, static_weights
+    )
+
+
+@fake("topk_softmax")
+def _(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    shape = (logits.shape[0], top_k)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+@fake("experts_up")
+def _(x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True, *_: object) -> Tensor:
+    return x.new_empty((*ids.shape, w13.shape[1] // 2 if gated else w13.shape[1]))
+
+
+@fake("experts_down")
+def _(activated: Tensor, w2: Tensor, *_: object) -> Tensor:
+    return activated.new_empty((activated.shape[0], w2.shape[1]))
+
+
+@fake("reduce_experts")
+def _(outputs: Tensor, *_: object) -> Tensor:
+    return outputs.new_empty((outputs.shape[0], outputs.shape[2]))
+
+
+@fake("fused_moe")
+def _(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@fake("norm_fused_moe")
+def _(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape)

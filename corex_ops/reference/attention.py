@@ -1,0 +1,38 @@
+"""What an attention layer does around the attention itself."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from corex_ops.reference.norm import normalized, widen
+
+
+def qk_norm_rope(
+    query: Tensor,
+    key: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    sections: Sequence[int] = (),
+) -> tuple[Tensor, Tensor]:
+    half = cos_sin.shape[1] // 2
+    table = widen(cos_sin[positions.long()])
+    if positions.dim() == 2:
+        time, height, width = table
+        table = time.clone()
+        for axis, source in ((1, height), (2, width)):
+            for first in (0, half):
+                turns = slice(first + axis, first + min(3 * sections[axis], half), 3)
+                table[:, turns] = source[:, turns]
+    cos, sin = table[:, None, :half], table[:, None, half:]
+
+    def rotate(x: Tensor, weight: Tensor) -> Tensor:
+        y = normalized(x, eps) * (1 + widen(weight))
+        first, second, rest = y[..., :half], y[..., half : 2 * half], y[..., 2 * half :]
+        parts = first * cos - second * sin, second * cos + first * sin, rest
+        return torch.cat(parts, dim=-1).to(x.dtype)
+
+    return rotate(query, query_weight), rotate(key, key_weight)

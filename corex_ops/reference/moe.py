@@ -1,0 +1,119 @@
+"""Routing and experts."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from corex_ops.reference.linear import silu_gate
+from corex_ops.reference.norm import add_rms_norm, widen
+
+_GATHERED_BYTES = 256 << 20
+
+
+def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    wide = widen(logits)
+    scores = wide.nan_to_num(nan=torch.finfo(wide.dtype).min).softmax(dim=-1)
+    scores, ids = scores.sort(dim=-1, descending=True, stable=True)
+    weights = scores[:, :top_k].contiguous()
+    if renormalize:
+        weights = weights / weights.sum(dim=-1, keepdim=True)
+    return weights, ids[:, :top_k].to(torch.int32)
+
+
+def _may_read_values(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def routed_linear(inputs: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+    """Each of `inputs` (T, K, in) times its expert in `weight` (E, out, in); zero for an id < 0.
+
+    This is one `F.linear` for each expert in use. Where the ids cannot be read, the experts are
+    gathered and multiplied with `bmm`, a bounded number at a time.
+    """
+    rows, flat = inputs.flatten(0, 1), ids.flatten().long()
+    out = rows.new_zeros((rows.shape[0], weight.shape[1]))
+    if _may_read_values(ids):
+        for expert in flat.unique().tolist():
+            if expert >= len(weight):
+                raise ValueError(f"ids holds {expert}; expected less than {len(weight)}")
+            if expert >= 0:
+                routes = (flat == expert).nonzero().squeeze(1)
+                out[routes] = F.linear(rows[routes], weight[expert])
+    else:
+        step = max(1, _GATHERED_BYTES // max(1, weight[0].numel() * weight.element_size()))
+        for first in range(0, rows.shape[0], step):
+            part = slice(first, first + step)
+            products = torch.bmm(weight[flat[part].clamp(min=0)], rows[part, :, None])
+            out[part] = torch.where(flat[part, None] >= 0, products.squeeze(2), 0)
+    return out.unflatten(0, ids.shape)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    width = gate_up.shape[-1] // 2
+    return silu_gate(gate_up[..., width:], gate_up[..., :width])
+
+
+def experts_up(x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True) -> Tensor:
+    both = routed_linear(x[:, None].expand(-1, ids.shape[1], -1), w13, ids)
+    return swiglu(both) if gated else both
+
+
+def experts_down(activated: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return reduce_experts(routed_linear(activated, w2, ids), torch.where(ids >= 0, weights, 0))
+
+
+def reduce_experts(outputs: Tensor, weights: Tensor, order: str = "serial_float") -> Tensor:
+    if order not in ("serial_float", "tree_float", "serial_half", "unrounded"):
+        raise ValueError(
+            f"order is {order!r}; expected serial_float, tree_float, serial_half or unrounded"
+        )
+    dtype = outputs.dtype
+    if outputs.shape[1] == 0:
+        return outputs.sum(dim=1)
+    products = widen(outputs) * widen(weights)[..., None]
+    if order != "unrounded":
+        products = products.to(dtype)
+    terms = list((products if order == "serial_half" else widen(products)).unbind(1))
+    while order == "tree_float" and len(terms) > 1:
+        pairs = [terms[i] + terms[i + 1] for i in range(0, len(terms) - 1, 2)]
+        terms = pairs + terms[2 * len(pairs) :]
+    return sum(terms[1:], terms[0]).to(dtype)
+
+
+def fused_moe(
+    x: Tensor,
+    router: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    shared: Sequence[Tensor],
+    top_k: int,
+    renormalize: bool,
+) -> Tensor:
+    weights, ids = topk_softmax(F.linear(widen(x), widen(router)), top_k, renormalize)
+    out = experts_down(experts_up(x, w13, ids), w2, ids, weights)
+    if not shared:
+        return out
+    gate, shared_w13, shared_w2 = shared
+    return out + torch.sigmoid(F.linear(x, gate)) * F.linear(
+        swiglu(F.linear(x, shared_w13)), shared_w2
+    )
+
+
+def norm_fused_moe(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    router: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    shared: Sequence[Tensor],
+    top_k: int,
+    renormalize: bool,
+) -> tuple[Tensor, Tensor]:
+    normed, total = add_rms_norm(x, residual, norm_weight, eps)
+    return fused_moe(normed, router, w13, w2, shared, top_k, renormalize), total

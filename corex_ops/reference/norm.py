@@ -1,0 +1,26 @@
+"""RMS norms."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def widen(x: Tensor) -> Tensor:
+    """x in the dtype that sums are taken in."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def normalized(x: Tensor, eps: float) -> Tensor:
+    x = widen(x)
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, norm_weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x.clone() if residual is None else x + residual
+    return (normalized(total, eps) * (1 + widen(norm_weight))).to(x.dtype), total
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (normalized(x, eps) * widen(weight) * F.silu(widen(gate))).to(gate.dtype)

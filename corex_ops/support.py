@@ -1,0 +1,58 @@
+"""Whether an op can take valid tensors, and if not, why."""
+
+import torch
+
+from corex_ops import _library
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
+_STATE_OPS = ("gdn_delta_rule", "gdn_decode")
+
+
+def _code_arch(device: torch.device) -> int:
+    return _library.code_arch(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """Why no op at all runs on `device`, or None if they do."""
+    if _library.LOAD_ERROR:
+        return _library.LOAD_ERROR
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        return f"there are no kernels for {device.type} devices"
+    if not _library.CUDA_ARCHS:
+        return "the kernel library was built without nvcc, so it has no CUDA kernels"
+    arch = _code_arch(device)
+    if arch < 0:
+        return "the kernel library's CUDA runtime does not start; the driver may be too old for it"
+    if arch == 0:
+        chip = "{}.{}".format(*torch.cuda.get_device_capability(device))
+        built = " ".join(_library.CUDA_ARCHS)
+        return f"the kernel library was built for {built}; rebuild with COREX_CUDA_ARCHS={chip}"
+    return None
+
+
+def why_not(
+    op: str, device: torch.device, dtype: torch.dtype, *, experts: int = 0, key_size: int = 0
+) -> str | None:
+    """Why the op named `op` cannot take activations of `dtype` on `device`, or None if it can.
+
+    The number of experts and the size of a GDN key head are the only sizes with a limit.
+    """
+    if reason := why_no_kernels(device):
+        return reason
+    if dtype not in _DTYPES:
+        return f"{op} takes bfloat16, float16 and float32, not {dtype}"
+    limit = _library.MAX_GPU_ROW
+    if device.type == "cuda" and op in _ROUTING_OPS and experts > limit:
+        return f"on a GPU {op} takes at most {limit} experts, not {experts}"
+    if device.type == "cuda" and op in _STATE_OPS and key_size > limit:
+        return f"on a GPU {op} takes key heads of at most {limit}, not {key_size}"
+    return None
+
+
+def uses_tensor_cores(device: torch.device, dtype: torch.dtype, row: int) -> bool:
+    """Whether projections of contiguous rows of `row` elements run on the tuned kernels."""
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return device.type == "cuda" and is_half and row % 8 == 0 and _code_arch(device) >= 80

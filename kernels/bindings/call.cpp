@@ -1,0 +1,147 @@
+#include "bindings/call.h"
+
+#include <algorithm>
+
+#include "common/tasks.h"
+
+namespace corex {
+namespace {
+
+std::vector<std::string_view> words_of(std::string_view text) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    words.push_back(text.substr(0, text.find(' ')));
+    text.remove_prefix(std::min(text.size(), words.back().size() + 1));
+  }
+  return words;
+}
+
+template <typename Items, typename Show>
+std::string joined(const Items& items, const char* separator, Show show) {
+  std::string text;
+  for (const auto& item : items) text += (text.empty() ? "" : separator) + show(item);
+  return text;
+}
+
+std::string name_of(DType dtype) {
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64", "bool"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+std::string device_name(int device) {
+  return device == kOnCpu ? "cpu" : "cuda:" + std::to_string(device);
+}
+
+}  // namespace
+
+Call::Call(const char* op, const Tensor& first)
+    : op_(op), first_(first), device_(device_of(first)) {}
+
+void Call::fail(const std::string& message) const {
+  throw std::invalid_argument(std::string("corex::") + op_ + ": " + message);
+}
+
+const int64_t* Call::find(std::string_view dimension) const {
+  for (const auto& [name, size] : sizes_) {
+    if (name == dimension) return &size;
+  }
+  return nullptr;
+}
+
+int64_t Call::operator[](std::string_view dimension) const { return *find(dimension); }
+
+View Call::checked(const char* name, const Tensor& tensor, const char* shape,
+                   std::initializer_list<DType> dtypes) {
+  require(tensor.defined(), name, " is None; expected a tensor");
+  if (device_of(tensor) != device_) {
+    fail(text(name) + " is on " + device_name(device_of(tensor)) + "; expected " +
+         device_name(device_) + ", like the first argument");
+  }
+  const std::optional<DType> dtype = dtype_of(tensor);
+  if (!dtype || std::find(dtypes.begin(), dtypes.end(), *dtype) == dtypes.end()) {
+    fail(text(name) + " has dtype " + dtype_name(tensor) + "; expected " +
+         joined(dtypes, " or ", name_of));
+  }
+  const auto sizes = tensor.sizes();
+  const std::vector<std::string_view> dimensions = words_of(shape);
+  bool agrees = sizes.size() == dimensions.size();
+  for (size_t d = 0; agrees && d < sizes.size(); ++d) {
+    if (dimensions[d] == "1") {
+      agrees = sizes[d] == 1;
+    } else if (const int64_t* known = find(dimensions[d])) {
+      agrees = sizes[d] == *known;
+    } else {
+      define(dimensions[d], sizes[d]);
+    }
+  }
+  if (!agrees) {
+    const auto expected = [&](std::string_view dimension) {
+      const int64_t* known = find(dimension);
+      return text(dimension) + (known ? "=" + text(*known) : "");
+    };
+    fail(text(name) + " has shape (" +
+         joined(sizes, ", ", [](int64_t size) { return text(size); }) + "); expected (" +
+         joined(dimensions, ", ", expected) + ")");
+  }
+  return view_of(tensor, *dtype);
+}
+
+View Call::floats(const char* name, const Tensor& tensor, const char* shape) {
+  return checked(name, tensor, shape, {DType::bf16, DType::f16, DType::f32});
+}
+
+View Call::floats(const char* name, const Tensor& tensor, const char* shape, DType dtype) {
+  return checked(name, tensor, shape, {dtype});
+}
+
+View Call::integers(const char* name, const Tensor& tensor, const char* shape) {
+  return checked(name, tensor, shape, {DType::i32, DType::i64});
+}
+
+View Call::booleans(const char* name, const Tensor& tensor, const char* shape) {
+  return checked(name, tensor, shape, {DType::boolean});
+}
+
+View Call::writable(const char* name, const View& view) const {
+  if (std::count(view.size, view.size + view.rank, 0) > 0) return view;
+  for (int d = 0; d < view.rank; ++d) {
+    require(view.size[d] == 1 || view.stride[d] != 0, name, " is changed in place, but dimension ",
+            d, " has stride 0; expected a tensor that is not expanded");
+  }
+  return view;
+}
+
+void Call::check_range(const char* name, const View& indices, int64_t low, int64_t end) const {
+  if (!on_cpu() || !indices) return;
+  const View rows = indices.rank == 1 ? indices.split(0, 1, indices.size[0]) : indices;
+  for (int64_t i = 0; i < rows.size[0]; ++i) {
+    for (int64_t j = 0; j < rows.size[1]; ++j) {
+      const int64_t index = rows.row(i).integer(j);
+      require(index < end, name, " holds ", index, "; expected less than ", end);
+      require(index >= low, name, " holds ", index, "; expected at least ", low);
+    }
+  }
+}
+
+void Call::check_scratch(const char* what, int64_t floats) const {
+  require(on_cpu() || floats <= kMaxGpuScratchFloats, what, " is ", floats,
+          "; on a GPU, expected at most ", kMaxGpuScratchFloats);
+}
+
+Call::Output Call::output(DType dtype, std::initializer_list<int64_t> sizes) const {
+  const Tensor tensor = empty_beside(first_, dtype, sizes);
+  return {tensor, view_of(tensor, dtype)};
+}
+
+View Call::scratch(DType dtype, std::initializer_list<int64_t> sizes) {
+  const Output buffer = output(dtype, sizes);
+  scratch_.push_back(buffer.tensor);
+  return buffer.view;
+}
+
+void Call::parallel_for(int64_t count, int64_t grain,
+                        const std::function<void(int64_t, int64_t)>& range) {
+  run_on_threads(count, grain, range);
+}
+
+}  // namespace corex

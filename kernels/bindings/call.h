@@ -1,0 +1,92 @@
+// One call of an op: checks its arguments by name, allocates, and runs a kernel on their device.
+#pragma once
+
+#include <string_view>
+
+#include "bindings/host.h"
+
+namespace corex {
+
+// A shape is written as names with spaces between, such as "T H". A name takes its size from the
+// first argument that has it, and every later one must agree.
+class Call final : public Host {
+ public:
+  Call(const char* op, const Tensor& first);
+
+  View floats(const char* name, const Tensor& tensor, const char* shape);
+  View floats(const char* name, const Tensor& tensor, const char* shape, DType dtype);
+  View integers(const char* name, const Tensor& tensor, const char* shape);
+  View booleans(const char* name, const Tensor& tensor, const char* shape);
+
+  // An argument that was left out gives an absent view.
+  template <typename... Rest>
+  View floats(const char* name, const OptionalTensor& tensor, Rest... rest) {
+    return tensor ? floats(name, *tensor, rest...) : View{};
+  }
+  View integers(const char* name, const OptionalTensor& tensor, const char* shape) {
+    return tensor ? integers(name, *tensor, shape) : View{};
+  }
+  View booleans(const char* name, const OptionalTensor& tensor, const char* shape) {
+    return tensor ? booleans(name, *tensor, shape) : View{};
+  }
+
+  int64_t operator[](std::string_view dimension) const;
+  void define(std::string_view dimension, int64_t size) { sizes_.emplace_back(dimension, size); }
+
+  // For an argument changed in place: refuses one whose elements share memory.
+  View writable(const char* name, const View& view) const;
+
+  // Refuses an index outside [low, end). Only the CPU can look without waiting for a device.
+  void check_range(const char* name, const View& indices, int64_t low, int64_t end) const;
+
+  // Refuses a row that a GPU kernel would have to hold in more shared memory than it may use.
+  void check_scratch(const char* what, int64_t floats) const;
+
+  bool on_cpu() const { return device_ == kOnCpu; }
+
+  template <typename... Parts>
+  void require(bool condition, const Parts&... parts) const {
+    if (!condition) fail((text(parts) + ...));
+  }
+
+  struct Output {
+    Tensor tensor;
+    View view;
+  };
+  Output output(DType dtype, std::initializer_list<int64_t> sizes) const;
+
+  View scratch(DType dtype, std::initializer_list<int64_t> sizes) override;
+  void parallel_for(int64_t count, int64_t grain,
+                    const std::function<void(int64_t, int64_t)>& range) override;
+
+  // Calls `kernel` with a Cpu or a Cuda.
+  template <typename Kernel>
+  void run(const Kernel& kernel) {
+    if (on_cpu()) return kernel(Cpu{*this});
+#ifdef COREX_WITH_CUDA
+    const Chip chip = describe_chip(device_);
+    if (chip.code_arch != 0) {
+      const CurrentDevice current(device_);
+      return kernel(Cuda{*this, current_stream(device_), chip});
+    }
+#endif
+    throw std::runtime_error(std::string("corex::") + op_ + ": the library has no kernels for " +
+                             "this GPU; it was built for [" COREX_ARCHS "]");
+  }
+
+ private:
+  static std::string text(std::string_view part) { return std::string(part); }
+  static std::string text(int64_t part) { return std::to_string(part); }
+  [[noreturn]] void fail(const std::string& message) const;
+  View checked(const char* name, const Tensor& tensor, const char* shape,
+               std::initializer_list<DType> dtypes);
+  const int64_t* find(std::string_view dimension) const;
+
+  const char* op_;
+  Tensor first_;
+  int device_;
+  std::vector<std::pair<std::string_view, int64_t>> sizes_;
+  std::vector<Tensor> scratch_;
+};
+
+}  // namespace corex

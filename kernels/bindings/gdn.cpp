@@ -1,0 +1,125 @@
+#include "gdn/gdn.h"
+
+#include <unordered_set>
+
+#include "bindings/call.h"
+
+namespace corex {
+namespace {
+
+void check_sequence_values(const Call& call, const Sequences& s) {
+  call.check_range("slots", s.slots, INT64_MIN, s.pool_size);
+  call.check_range("starts", s.starts, 0, s.tokens + 1);
+  std::unordered_set<int64_t> seen;
+  for (int64_t b = 0; b < s.count; ++b) {
+    const Sequence sequence = s[b];
+    call.require(sequence.first <= sequence.end, "starts falls from ", sequence.first, " to ",
+                 sequence.end, "; expected ascending offsets");
+    call.require(!sequence.is_live || seen.insert(sequence.slot).second, "slots holds ",
+                 sequence.slot, " twice; expected a slot of its own for each sequence");
+  }
+}
+
+// The tokens have been checked as "T", and the state's first dimension as "slots".
+Sequences check_sequences(Call& call, const OptionalTensor& slots, const OptionalTensor& starts,
+                          const OptionalTensor& has_state, int64_t null_slot) {
+  Sequences s{call["T"], call["T"], call["slots"]};
+  s.starts = call.integers("starts", starts, "B+1");
+  if (starts) s.count = call["B+1"] - 1;
+  call.require(s.count >= 0, "starts is empty; expected one offset more than there are sequences");
+  call.define("B", s.count);
+  s.slots = call.integers("slots", slots, "B");
+  s.has_state = call.booleans("has_state", has_state, "B");
+  s.null_slot = null_slot;
+  call.require(slots || s.count == s.pool_size, "state holds ", s.pool_size,
+               " sequences; expected ", s.count, ", since no slots are given");
+  if (call.on_cpu()) check_sequence_values(call, s);
+  return s;
+}
+
+// Checks both against the channels "C", and returns the state.
+View check_conv_state(Call& call, const char* name, const Tensor& state) {
+  call.require(call["W"] >= 1, "the convolution's weight has no taps; expected at least one");
+  call.define("W-1", call["W"] - 1);
+  return call.writable(name, call.floats(name, state, "slots C W-1"));
+}
+
+GdnArgs check_delta_rule(Call& call, const Tensor& qkv, const Tensor& b, const Tensor& a,
+                         const Tensor& a_log, const Tensor& dt_bias, const Tensor& state) {
+  GdnArgs args{};
+  args.qkv = call.floats("qkv", qkv, "T C");
+  args.state = call.writable("state", call.floats("state", state, "slots Hv Dv Dk"));
+  args.b = call.floats("b", b, "T Hv");
+  args.a = call.floats("a", a, "T Hv");
+  args.a_log = call.floats("a_log", a_log, "Hv");
+  args.dt_bias = call.floats("dt_bias", dt_bias, "Hv");
+  const int64_t heads = call["Hv"], key_size = call["Dk"], keys = call["C"] - heads * call["Dv"];
+  args.key_heads = key_size > 0 ? keys / (2 * key_size) : 0;
+  call.require(heads > 0 && args.key_heads > 0 && keys == 2 * args.key_heads * key_size &&
+                   heads % args.key_heads == 0,
+               "qkv has ", call["C"], " channels; expected 2 * Hk * Dk + Hv * Dv, with Hv=", heads,
+               ", Dv=", call["Dv"], ", Dk=", key_size, " and an Hk that divides Hv");
+  call.check_scratch("the key head size", key_size);
+  return args;
+}
+
+Tensor run_gdn(Call& call, GdnArgs args, DType out_type) {
+  const Call::Output out = call.output(out_type, {call["T"], call["Hv"], call["Dv"]});
+  args.out = out.view;
+  call.run([&](const auto& device) { gdn(args, device); });
+  return out.tensor;
+}
+
+Tensor gdn_conv_op(Tensor x, Tensor weight, Tensor state, OptionalTensor slots,
+                   OptionalTensor starts, OptionalTensor has_state, int64_t null_slot) {
+  Call call("gdn_conv", x);
+  CausalConvArgs args{};
+  args.x = call.floats("x", x, "T C");
+  args.weight = call.floats("weight", weight, "C W");
+  args.state = check_conv_state(call, "state", state);
+  args.sequences = check_sequences(call, slots, starts, has_state, null_slot);
+  const Call::Output out = call.output(args.x.dtype, {call["T"], call["C"]});
+  args.out = out.view;
+  call.run([&](const auto& device) { causal_conv(args, device); });
+  return out.tensor;
+}
+
+Tensor gdn_delta_rule_op(Tensor qkv, Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, Tensor state,
+                         OptionalTensor slots, OptionalTensor starts, OptionalTensor has_state,
+                         int64_t null_slot) {
+  Call call("gdn_delta_rule", qkv);
+  GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
+  args.sequences = check_sequences(call, slots, starts, has_state, null_slot);
+  return run_gdn(call, args, DType::f32);
+}
+
+Tensor gdn_decode_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log,
+                     Tensor dt_bias, Tensor norm_weight, double eps, Tensor conv_state,
+                     Tensor state, OptionalTensor slots, int64_t null_slot, bool static_weights) {
+  Call call("gdn_decode", qkv);
+  GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
+  args.conv_weight = call.floats("conv_weight", conv_weight, "C W");
+  args.conv_state = check_conv_state(call, "conv_state", conv_state);
+  args.gate = call.floats("gate", gate, "T Hv Dv");
+  args.norm_weight = call.floats("norm_weight", norm_weight, "Dv");
+  args.eps = eps;
+  args.static_weights = static_weights;
+  args.sequences = check_sequences(call, slots, std::nullopt, std::nullopt, null_slot);
+  return run_gdn(call, args, args.gate.dtype);
+}
+
+}  // namespace
+
+#define COREX_SEQUENCES \
+  "Tensor? slots=None, Tensor? starts=None, Tensor? has_state=None, int null_slot=-1"
+
+COREX_OP(gdn_conv, "(Tensor x, Tensor weight, Tensor(s!) state, " COREX_SEQUENCES ") -> Tensor")
+COREX_OP(gdn_delta_rule,
+         "(Tensor qkv, Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, Tensor(s!) state, "  //
+         COREX_SEQUENCES ") -> Tensor")
+COREX_OP(gdn_decode,
+         "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
+         "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
+         "Tensor? slots=None, int null_slot=-1, bool static_weights=False) -> Tensor")
+
+}  // namespace corex

@@ -1,0 +1,77 @@
+#include "linear/linear.h"
+
+#include "bindings/input_norm.h"
+#include "linear/gate.h"
+
+namespace corex {
+namespace {
+
+// Checks the weights, runs them on args.x, and returns their outputs side by side.
+Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
+               const OptionalTensor& bias) {
+  constexpr const char* kNames[] = {"weights[0]", "weights[1]", "weights[2]", "weights[3]"};
+  constexpr const char* kShapes[] = {"N0 H", "N1 H", "N2 H", "N3 H"};
+  args.count = weights.size();
+  call.require(args.count >= 1 && args.count <= kMaxProjections, "weights holds ", args.count,
+               " tensors; expected 1 to ", kMaxProjections);
+  int64_t outputs = 0;
+  for (int i = 0; i < args.count; ++i) {
+    args.projections[i].weight = call.floats(kNames[i], weights[i], kShapes[i], args.x.dtype);
+    outputs += args.projections[i].weight.size[0];
+  }
+  call.define("N", outputs);
+  const View biases = call.floats("bias", bias, "N");
+  const Call::Output out = call.output(args.x.dtype, {call["T"], outputs});
+  for (int64_t i = 0, first = 0; i < args.count; ++i) {
+    Projection& projection = args.projections[i];
+    projection.out = out.view.narrow(1, first, projection.weight.size[0]);
+    projection.bias = biases.narrow(0, first, projection.weight.size[0]);
+    first += projection.weight.size[0];
+  }
+  call.run([&](const auto& device) { linear(args, device); });
+  return out.tensor;
+}
+
+Tensor linear_op(Tensor x, std::vector<Tensor> weights, OptionalTensor bias, bool static_weights) {
+  Call call("linear", x);
+  return project(call, {call.floats("x", x, "T H"), {}, 0, static_weights}, weights, bias);
+}
+
+std::tuple<Tensor, Tensor> norm_linear_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
+                                          double eps, std::vector<Tensor> weights,
+                                          bool static_weights) {
+  Call call("norm_linear", x);
+  const View input = call.floats("x", x, "T H");
+  const CheckedNorm checked = check_input_norm(call, input, residual, norm_weight, eps);
+  const View normed = call.scratch(input.dtype, {call["T"], call["H"]});
+  const LinearArgs args{input, {}, 0, static_weights, checked.norm, normed};
+  return {project(call, args, weights, std::nullopt), checked.sum};
+}
+
+Tensor gate_with(const char* op, Activation activation, const Tensor& x, const Tensor& gate) {
+  Call call(op, x);
+  const View input = call.floats("x", x, "T N D"), gates = call.floats("gate", gate, "T N D");
+  const Call::Output out = call.output(input.dtype, {call["T"], call["N"], call["D"]});
+  call.run([&](const auto& device) { apply_gate({input, gates, out.view, activation}, device); });
+  return out.tensor;
+}
+
+Tensor sigmoid_gate_op(Tensor x, Tensor gate) {
+  return gate_with("sigmoid_gate", Activation::sigmoid, x, gate);
+}
+
+Tensor silu_gate_op(Tensor x, Tensor gate) {
+  return gate_with("silu_gate", Activation::silu, x, gate);
+}
+
+}  // namespace
+
+COREX_OP(linear,
+         "(Tensor x, Tensor[] weights, Tensor? bias=None, bool static_weights=False) -> Tensor")
+COREX_OP(norm_linear,
+         "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor[] weights, "
+         "bool static_weights=False) -> (Tensor, Tensor)")
+COREX_OP(sigmoid_gate, "(Tensor x, Tensor gate) -> Tensor")
+COREX_OP(silu_gate, "(Tensor x, Tensor gate) -> Tensor")
+
+}  // namespace corex

@@ -1,0 +1,137 @@
+#include "bindings/input_norm.h"
+#include "moe/fused_moe.h"
+#include "moe/topk_softmax.h"
+
+namespace corex {
+namespace {
+
+void check_top_k(const Call& call, int64_t top_k) {
+  call.require(top_k >= 1 && top_k <= call["E"], "top_k is ", top_k, "; expected 1 to ", call["E"],
+               ", the number of experts");
+  call.check_scratch("the number of experts", call["E"]);
+}
+
+View check_ids(Call& call, const Tensor& ids) {
+  const View view = call.integers("ids", ids, "T K");
+  call.check_range("ids", view, INT64_MIN, call["E"]);
+  return view;
+}
+
+std::tuple<Tensor, Tensor> topk_softmax_op(Tensor logits, int64_t top_k, bool renormalize) {
+  Call call("topk_softmax", logits);
+  const View input = call.floats("logits", logits, "T E");
+  check_top_k(call, top_k);
+  const Call::Output weights = call.output(DType::f32, {call["T"], top_k});
+  const Call::Output ids = call.output(DType::i32, {call["T"], top_k});
+  const TopkSoftmaxArgs args{input, weights.view, ids.view, renormalize};
+  call.run([&](const auto& device) { topk_softmax(args, device); });
+  return {weights.tensor, ids.tensor};
+}
+
+Tensor experts_up_op(Tensor x, Tensor w13, Tensor ids, bool gated, bool static_weights) {
+  Call call("experts_up", x);
+  const View input = call.floats("x", x, "T H");
+  const View weights = call.floats("w13", w13, "E 2I H", input.dtype);
+  const int64_t rows = call["2I"];
+  call.require(rows % 2 == 0, "w13 has ", rows, " rows an expert; expected an even number");
+  const View routes = check_ids(call, ids);
+  const Call::Output out =
+      call.output(input.dtype, {call["T"], call["K"], gated ? rows / 2 : rows});
+  const ExpertsUpArgs args{input, weights, routes, out.view, gated, static_weights};
+  call.run([&](const auto& device) { experts_up(args, device); });
+  return out.tensor;
+}
+
+Tensor experts_down_op(Tensor activated, Tensor w2, Tensor ids, Tensor weights,
+                       bool static_weights) {
+  Call call("experts_down", activated);
+  ExpertsDownArgs args{};
+  args.activated = call.floats("activated", activated, "T K I");
+  args.w2 = call.floats("w2", w2, "E H I", args.activated.dtype);
+  args.ids = check_ids(call, ids);
+  args.weights = call.floats("weights", weights, "T K");
+  args.static_weights = static_weights;
+  const Call::Output out = call.output(args.w2.dtype, {call["T"], call["H"]});
+  args.out = out.view;
+  call.run([&](const auto& device) { experts_down(args, device); });
+  return out.tensor;
+}
+
+Tensor reduce_experts_op(Tensor outputs, Tensor weights, std::string order) {
+  constexpr std::string_view kOrders[] = {"serial_float", "tree_float", "serial_half", "unrounded"};
+  Call call("reduce_experts", outputs);
+  const auto found = std::find(std::begin(kOrders), std::end(kOrders), order);
+  call.require(found != std::end(kOrders), "order is '", order,
+               "'; expected serial_float, tree_float, serial_half or unrounded");
+  const View terms = call.floats("outputs", outputs, "T K H");
+  const View scales = call.floats("weights", weights, "T K");
+  const Call::Output out = call.output(terms.dtype, {call["T"], call["H"]});
+  const ReduceArgs args{terms, scales, out.view, static_cast<Order>(found - kOrders)};
+  call.run([&](const auto& device) { reduce_experts(args, device); });
+  return out.tensor;
+}
+
+// `args` holds the checked x and the options.
+Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const Tensor& w13,
+                     const Tensor& w2, const std::vector<Tensor>& shared) {
+  const DType type = args.x.dtype;
+  args.router = call.floats("router", router, "E H", type);
+  args.w2 = call.floats("w2", w2, "E H I", type);
+  call.define("2I", 2 * call["I"]);
+  args.w13 = call.floats("w13", w13, "E 2I H", type);
+  call.require(shared.empty() || shared.size() == 3, "shared holds ", shared.size(),
+               " tensors; expected none, or the shared expert's gate, w13 and w2");
+  if (!shared.empty()) {
+    args.shared_gate = call.floats("shared gate", shared[0], "1 H", type);
+    args.shared_w2 = call.floats("shared w2", shared[2], "H S", type);
+    call.define("2S", 2 * call["S"]);
+    args.shared_w13 = call.floats("shared w13", shared[1], "2S H", type);
+  }
+  check_top_k(call, args.top_k);
+  const Call::Output out = call.output(type, {call["T"], call["H"]});
+  args.out = out.view;
+  call.run([&](const auto& device) { fused_moe(args, device); });
+  return out.tensor;
+}
+
+FusedMoeArgs moe_options(const View& x, int64_t top_k, bool renormalize, bool static_weights) {
+  return {x, {}, {}, {}, {}, {}, {}, {}, top_k, renormalize, static_weights};
+}
+
+Tensor fused_moe_op(Tensor x, Tensor router, Tensor w13, Tensor w2, std::vector<Tensor> shared,
+                    int64_t top_k, bool renormalize, bool static_weights) {
+  Call call("fused_moe", x);
+  const View input = call.floats("x", x, "T H");
+  return run_fused_moe(call, moe_options(input, top_k, renormalize, static_weights), router, w13,
+                       w2, shared);
+}
+
+std::tuple<Tensor, Tensor> norm_fused_moe_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
+                                             double eps, Tensor router, Tensor w13, Tensor w2,
+                                             std::vector<Tensor> shared, int64_t top_k,
+                                             bool renormalize, bool static_weights) {
+  Call call("norm_fused_moe", x);
+  FusedMoeArgs args = moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights);
+  const CheckedNorm checked = check_input_norm(call, args.x, residual, norm_weight, eps);
+  args.norm = checked.norm;
+  return {run_fused_moe(call, args, router, w13, w2, shared), checked.sum};
+}
+
+}  // namespace
+
+COREX_OP(topk_softmax, "(Tensor logits, int top_k, bool renormalize) -> (Tensor, Tensor)")
+COREX_OP(experts_up,
+         "(Tensor x, Tensor w13, Tensor ids, bool gated=True, bool static_weights=False) -> Tensor")
+COREX_OP(experts_down,
+         "(Tensor activated, Tensor w2, Tensor ids, Tensor weights, bool static_weights=False) "
+         "-> Tensor")
+COREX_OP(reduce_experts, "(Tensor outputs, Tensor weights, str order='serial_float') -> Tensor")
+COREX_OP(fused_moe,
+         "(Tensor x, Tensor router, Tensor w13, Tensor w2, Tensor[] shared, int top_k, "
+         "bool renormalize, bool static_weights=False) -> Tensor")
+COREX_OP(norm_fused_moe,
+         "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor router, Tensor w13, "
+         "Tensor w2, Tensor[] shared, int top_k, bool renormalize, bool static_weights=False) "
+         "-> (Tensor, Tensor)")
+
+}  // namespace corex

@@ -1,0 +1,73 @@
+// Kernel launches. From Hopper on, a kernel may start while the one before it still runs
+// (programmatic dependent launch): docs/architecture.md gives the rules.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "common/device.h"
+
+namespace corex {
+
+inline void check_cuda(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("corex: CUDA failed ") + doing + ": " +
+                           cudaGetErrorString(status));
+}
+
+// Every thread calls this before it writes to global memory, or reads what a recent kernel wrote.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once every block has called this.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+struct Launch {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  bool starts_early = false;
+  int cluster = 1;
+};
+
+template <typename... Params>
+void launch(const Cuda& device, const Launch& shape, void (*kernel)(Params...),
+            const Params&... params) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.starts_early && device.chip.code_arch >= 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config = {shape.blocks,       dim3(shape.threads),
+                                     shape.shared_bytes, static_cast<cudaStream_t>(device.stream),
+                                     attributes,         count};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
+}
+
+// Two kernels share a multiprocessor only if they split its L1 and shared memory alike.
+template <typename Kernel>
+void prefer_shared_memory(Kernel kernel, int dynamic_bytes) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared),
+             "setting the shared memory split");
+  check_cuda(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+      "raising the shared memory limit");
+}
+
+}  // namespace corex

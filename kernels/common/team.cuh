@@ -1,0 +1,76 @@
+// The threads that share one task on a GPU. The only place that knows the width of a warp.
+#pragma once
+
+#include "common/view.h"
+
+namespace corex {
+
+constexpr int kWarpSize = 32;
+constexpr int kMaxTeamWidth = 256;
+
+// Part of a warp, a warp, or a whole block. Every lane gets the result of a reduction.
+struct GpuTeam {
+  int lane, width;  // the width is a power of two
+  float* scratch;
+
+  __device__ float sum(float value) const {
+    return reduce(value, [](float a, float b) { return a + b; });
+  }
+
+  __device__ float max(float value) const {
+    return reduce(value, [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  __device__ uint32_t max(uint32_t value) const {
+#if __CUDA_ARCH__ >= 800
+    if (width == kWarpSize) return __reduce_max_sync(members(), value);
+#endif
+    return reduce(value, [](uint32_t a, uint32_t b) { return larger(a, b); });
+  }
+
+  // Orders the team's reads and writes, in scratch and in global memory.
+  __device__ void sync() const {
+    if (width > kWarpSize) {
+      __syncthreads();
+    } else {
+      __syncwarp(members());
+    }
+  }
+
+  __device__ float dot(const Row& a, const Row& b) const {
+    float total = 0;
+    for (int64_t i = lane * kPack; i < a.size; i += width * kPack) {
+      const Pack left = a.load(i), right = b.load(i);
+      COREX_UNROLL
+      for (int j = 0; j < kPack; ++j) total += left.at[j] * right.at[j];
+    }
+    return sum(total);
+  }
+
+ private:
+  __device__ unsigned members() const {
+    if (width >= kWarpSize) return ~0u;
+    return ((1u << width) - 1) << (threadIdx.x % kWarpSize - lane);
+  }
+
+  template <typename T, typename Combine>
+  __device__ T reduce(T value, Combine combine) const {
+    for (int gap = smaller(width, kWarpSize) / 2; gap > 0; gap /= 2) {
+      value = combine(value, __shfl_xor_sync(members(), value, gap));
+    }
+    if (width <= kWarpSize) return value;
+    __shared__ T of_warp[kMaxTeamWidth / kWarpSize];
+    __syncthreads();
+    if (lane % kWarpSize == 0) of_warp[lane / kWarpSize] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < width / kWarpSize; ++warp) value = combine(value, of_warp[warp]);
+    return value;
+  }
+};
+
+__device__ __forceinline__ GpuTeam this_warp(float* scratch = nullptr) {
+  return {static_cast<int>(threadIdx.x % kWarpSize), kWarpSize, scratch};
+}
+
+}  // namespace corex

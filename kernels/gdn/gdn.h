@@ -1,0 +1,66 @@
+// A GDN layer between its projections: the convolution, the delta rule with q and k scaled to
+// length one, and the gated norm. The first and the last are optional.
+#pragma once
+
+#include "gdn/causal_conv.h"
+#include "gdn/delta_rule.h"
+#include "norm/rms_norm.h"
+
+namespace corex {
+
+struct GdnArgs {
+  View qkv;             // (T, C), as [all q | all k | all v]
+  View b, a;            // (T, Hv)
+  View a_log, dt_bias;  // (Hv)
+  View state;           // (slots, Hv, Dv, Dk)
+  View out;             // (T, Hv, Dv)
+  Sequences sequences;
+  int64_t key_heads;
+  bool static_weights = false;  // no kernel in flight writes the weights, slots or states
+  View conv_weight{}, conv_state{};
+  View gate{}, norm_weight{};  // (T, Hv, Dv), (Dv)
+  float eps = 0;
+};
+
+// One token a sequence and heads of 128, in one launch. Returns false, having launched nothing,
+// for arguments that it cannot take.
+bool gdn_decode_head128(const GdnArgs& args, const Cuda& device);
+inline bool gdn_decode_head128(const GdnArgs&, const Cpu&) { return false; }
+
+template <typename Device>
+void gdn(const GdnArgs& a, const Device& device) {
+  const int64_t tokens = a.qkv.size[0], heads = a.state.size[1];
+  const int64_t value_size = a.state.size[2], key_size = a.state.size[3];
+  if (tokens == 0 || gdn_decode_head128(a, device)) return;
+  Host& host = device.host;
+  if (a.conv_weight) {
+    GdnArgs rest = a;
+    rest.qkv = host.scratch(a.qkv.dtype, {tokens, a.qkv.size[1]});
+    rest.conv_weight = {};
+    causal_conv({a.qkv, rest.qkv, a.conv_weight, a.conv_state, a.sequences}, device);
+    return gdn(rest, device);
+  }
+
+  const View beta = host.scratch(DType::f32, {tokens, heads});
+  const View decay = host.scratch(DType::f32, {tokens, heads});
+  gdn_gates({a.b, a.a, a.a_log, a.dt_bias, beta, decay, false}, device);
+
+  const int64_t keys = a.key_heads * key_size;
+  const auto part = [&](int64_t first, int64_t count, int64_t size) {
+    return a.qkv.narrow(1, first, count * size).split(1, count, size);
+  };
+  const View query = host.scratch(DType::f32, {tokens, a.key_heads, key_size});
+  const View key = host.scratch(DType::f32, {tokens, a.key_heads, key_size});
+  gdn_qk_map({part(0, a.key_heads, key_size), part(keys, a.key_heads, key_size), query, key, true},
+             device);
+
+  // Before the norm the output can exceed the range of fp16.
+  const View core = a.gate ? host.scratch(DType::f32, {tokens, heads, value_size}) : a.out;
+  gdn_recurrence(
+      {query, key, part(2 * keys, heads, value_size), core, beta, decay, a.state, a.sequences},
+      device);
+  if (a.gate) rms_norm({core, a.out, a.norm_weight, 0.0f, a.eps, {}, {}, a.gate}, device);
+  fill_idle_tokens(a.out, a.sequences, device);
+}
+
+}  // namespace corex

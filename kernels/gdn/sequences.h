@@ -1,0 +1,57 @@
+// Which tokens of a batch belong to which sequence, and where each sequence keeps its state.
+#pragma once
+
+#include "common/device.h"
+
+namespace corex {
+
+struct Sequence {
+  int64_t first, end;  // tokens
+  int64_t slot;
+  bool has_state;  // if not, the slot's contents are ignored
+  bool is_live;
+  // The output of a sequence that is not live, whose state is left alone: zero for padding, and
+  // NaN for a slot outside the pool, which a GPU cannot report without being waited for.
+  float filler;
+};
+
+struct Sequences {
+  int64_t count, tokens, pool_size;
+  View slots{};            // (B). Absent: sequence b has slot b
+  View starts{};           // (B + 1), ascending. Absent: sequence b is token b
+  View has_state{};        // (B), boolean. Absent: all have
+  int64_t null_slot = -1;  // marks padding, as any negative slot does
+
+  COREX_INLINE Sequence operator[](int64_t b) const {
+    Sequence sequence;
+    sequence.first = starts ? starts.row().integer(b) : b;
+    sequence.end = starts ? starts.row().integer(b + 1) : b + 1;
+    sequence.slot = slots ? slots.row().integer(b) : b;
+    sequence.has_state = !has_state || has_state.row().integer(b);
+    if (sequence.first < 0 || sequence.end > tokens) sequence.first = sequence.end = 0;
+    const bool is_padding = sequence.slot < 0 || sequence.slot == null_slot;
+    sequence.is_live = !is_padding && sequence.slot < pool_size && sequence.first < sequence.end;
+    sequence.filler = is_padding ? 0.0f : not_a_number();
+    return sequence;
+  }
+
+  // Tokens before the first sequence or after the last are padding.
+  COREX_INLINE Sequence holding(int64_t token) const {
+    if (!starts) return (*this)[token];
+    if (count == 0 || token < starts.row().integer(0) || token >= starts.row().integer(count)) {
+      return {token, token + 1, -1, false, false, 0.0f};
+    }
+    int64_t low = 0, high = count - 1;
+    while (low < high) {
+      const int64_t middle = (low + high + 1) / 2;
+      if (starts.row().integer(middle) <= token) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return (*this)[low];
+  }
+};
+
+}  // namespace corex

@@ -1,0 +1,36 @@
+#include "linear/linear.h"
+
+#include "common/tasks.h"
+
+namespace corex {
+namespace {
+
+void project(const View& x, const Projection& p, const Target& device) {
+  const int64_t tokens = x.size[0], outputs = p.out.size[1];
+  // Tokens vary fastest, so that a weight row comes from memory once.
+  const Tasks tasks{tokens * outputs, x.size[1], 0, true};
+  for_each_task(
+      device, tasks, COREX_TASK(int64_t task, const Team& team) {
+        const int64_t token = task % tokens, column = task / tokens;
+        float value = team.dot(p.weight.row(column), x.row(token));
+        if (p.gated) value = silu(value) * team.dot(p.weight.row(outputs + column), x.row(token));
+        if (p.bias) value += p.bias.row()[column];
+        if (team.lane == 0) p.out.row(token).set(column, value);
+      });
+}
+
+}  // namespace
+
+void linear(const LinearArgs& a, const Target& device) {
+  if (a.x.size[0] == 0 || linear_streamed(a, device)) return;
+  if (a.norm.weight) {
+    rms_norm(a.norm.args(a.x, a.normed), device);
+    LinearArgs rest = a;
+    rest.x = a.normed;
+    rest.norm = {};
+    return linear(rest, device);
+  }
+  for (int i = 0; i < a.count; ++i) project(a.x, a.projections[i], device);
+}
+
+}  // namespace corex

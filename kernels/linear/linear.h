@@ -1,0 +1,33 @@
+// Several projections of the same few tokens, optionally after a residual addition and norm.
+#pragma once
+
+#include "norm/rms_norm.h"
+
+namespace corex {
+
+constexpr int kMaxProjections = 4;
+
+struct Projection {
+  View weight;         // (N, H); gated: (2N, H), gate rows then up rows
+  View out;            // (T, N), in any float format
+  bool gated = false;  // out = silu(gate) · up
+  View bias{};         // (N), optional
+};
+
+struct LinearArgs {
+  View x;  // (T, H)
+  Projection projections[kMaxProjections];
+  int count;
+  bool static_weights;  // no kernel in flight writes the weights, so they may be read early
+  InputNorm norm{};
+  View normed{};  // (T, H): receives the normalised input; required with a norm
+};
+
+void linear(const LinearArgs& args, const Cpu& device);
+void linear(const LinearArgs& args, const Cuda& device);
+
+// The tensor-core kernel. Returns false, having launched nothing, for arguments it cannot take.
+bool linear_streamed(const LinearArgs& args, const Cuda& device);
+inline bool linear_streamed(const LinearArgs&, const Cpu&) { return false; }
+
+}  // namespace corex

@@ -1,0 +1,58 @@
+// Direct-routed experts: each route reads its expert's weights where they lie, with no sorting or
+// copying of tokens. A negative id marks a route to skip. An id of E or more cannot be reported
+// from a GPU without waiting for it, so there it makes the route's result NaN.
+#pragma once
+
+#include "moe/reduce.h"
+
+namespace corex {
+
+struct ExpertsUpArgs {
+  View x;      // (T, H)
+  View w13;    // (E, 2I, H), gate rows then up rows
+  View ids;    // (T, K)
+  View out;    // contiguous (T, K, 2I); gated: (T, K, I). Zero for a skipped route
+  bool gated;  // out = silu(gate) · up
+  bool static_weights;
+  // With logits (T, E), the routing is done here: contiguous `ids` and `weights` are outputs.
+  View logits{}, weights{};
+  bool renormalize = false;
+};
+
+struct SharedExpertDown {
+  View activated{};  // (T, S). Absent: no shared expert
+  View w2{};         // (H, S)
+  View gate{};       // (T, 1), before the sigmoid
+};
+
+// out = the serial_float sum of the routes' rounded products + sigmoid(gate) · the shared one.
+struct ExpertsDownArgs {
+  View activated;     // (T, K, I)
+  View w2;            // (E, H, I)
+  View ids, weights;  // (T, K)
+  View out;           // (T, H)
+  bool static_weights;
+  bool routes_are_written = false;  // the ids may be read before the previous kernel has ended
+  SharedExpertDown shared{};
+};
+
+// Returns whether the ids are in memory by the time that the next kernel starts.
+bool experts_up(const ExpertsUpArgs& args, const Cpu& device);
+bool experts_up(const ExpertsUpArgs& args, const Cuda& device);
+void experts_down(const ExpertsDownArgs& args, const Cpu& device);
+void experts_down(const ExpertsDownArgs& args, const Cuda& device);
+
+// The tensor-core kernels. They return false, having launched nothing, for what they cannot take.
+bool experts_up_streamed(const ExpertsUpArgs& args, const Cuda& device);
+bool experts_down_streamed(const ExpertsDownArgs& args, const Cuda& device);
+inline bool experts_up_streamed(const ExpertsUpArgs&, const Cpu&) { return false; }
+inline bool experts_down_streamed(const ExpertsDownArgs&, const Cpu&) { return false; }
+
+// What stands for the result of a route whose id is no expert's.
+COREX_INLINE float result_without_expert(int64_t id) { return id < 0 ? 0.0f : not_a_number(); }
+
+COREX_INLINE float route_term(float product, float weight, DType type) {
+  return weighted_term(round_to(product, type), weight, type);
+}
+
+}  // namespace corex

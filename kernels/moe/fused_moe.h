@@ -1,0 +1,50 @@
+// The whole MoE block for few tokens, in three launches on the tuned path: the norm, router and
+// shared gate and up projections; routing and the experts' gate and up; down and the ordered sum.
+#pragma once
+
+#include "linear/linear.h"
+#include "moe/experts.h"
+
+namespace corex {
+
+struct FusedMoeArgs {
+  View x, out;  // (T, H)
+  View router;  // (E, H)
+  View w13, w2;
+  View shared_gate, shared_w13, shared_w2;  // (1, H), (2S, H), (H, S); all three or none
+  int64_t top_k;
+  bool renormalize, static_weights;
+  InputNorm norm{};
+};
+
+template <typename Device>
+void fused_moe(const FusedMoeArgs& a, const Device& device) {
+  Host& host = device.host;
+  const DType type = a.x.dtype;
+  const int64_t tokens = a.x.size[0], hidden = a.x.size[1];
+
+  const View logits = host.scratch(DType::f32, {tokens, a.router.size[0]});
+  LinearArgs front{a.x, {{a.router, logits}}, 1, a.static_weights, a.norm};
+  if (a.norm.weight) front.normed = host.scratch(type, {tokens, hidden});
+  SharedExpertDown shared;
+  if (a.shared_w2) {
+    // The shared expert needs no routing, so its weights load while the router is waited for.
+    shared = {host.scratch(type, {tokens, a.shared_w2.size[1]}), a.shared_w2,
+              host.scratch(DType::f32, {tokens, 1})};
+    front.projections[front.count++] = {a.shared_gate, shared.gate};
+    front.projections[front.count++] = {a.shared_w13, shared.activated, true};
+  }
+  linear(front, device);
+
+  const View ids = host.scratch(DType::i32, {tokens, a.top_k});
+  const View weights = host.scratch(DType::f32, {tokens, a.top_k});
+  const View activated = host.scratch(type, {tokens, a.top_k, a.w2.size[2]});
+  const View input = a.norm.weight ? front.normed : a.x;
+  const bool routes_are_written = experts_up(
+      {input, a.w13, ids, activated, true, a.static_weights, logits, weights, a.renormalize},
+      device);
+  experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, routes_are_written, shared},
+               device);
+}
+
+}  // namespace corex

@@ -1,0 +1,18 @@
+#include "moe/topk_softmax.h"
+
+#include "common/tasks.h"
+
+namespace corex {
+
+void topk_softmax(const TopkSoftmaxArgs& a, const Target& device) {
+  const int64_t experts = a.logits.size[1];
+  const Tasks tasks{a.logits.size[0], experts, experts, true};
+  for_each_task(
+      device, tasks, COREX_TASK(int64_t token, const Team& team) {
+        route_token(team, a.logits.row(token), a.ids.size[1], a.renormalize,
+                    reinterpret_cast<int32_t*>(a.ids.row(token).data),
+                    reinterpret_cast<float*>(a.weights.row(token).data));
+      });
+}
+
+}  // namespace corex

@@ -1,0 +1,32 @@
+// out = sum · inverse_rms(sum) · (weight_offset + weight) · silu(gate), over the last dimension,
+// where sum is x + residual, rounded as `sum_out` holds it. Outputs may be their inputs.
+#pragma once
+
+#include "common/device.h"
+
+namespace corex {
+
+struct RmsNormArgs {
+  View x, out;  // (T, N, D)
+  View weight;  // (D)
+  float weight_offset, eps;
+  View residual{}, sum_out{}, gate{};  // optional, (T, N, D); a residual needs a sum_out
+};
+
+void rms_norm(const RmsNormArgs& args, const Cpu& device);
+void rms_norm(const RmsNormArgs& args, const Cuda& device);
+
+// The residual addition and norm that open each half of a decoder layer.
+struct InputNorm {
+  View weight{};    // (H), applied as 1 + weight. Absent: no norm
+  View residual{};  // (T, H), optional
+  View sum_out{};   // (T, H)
+  float eps = 0;
+
+  RmsNormArgs args(const View& x, const View& out) const {
+    const auto heads = [&](const View& view) { return view.split(1, 1, x.size[1]); };
+    return {heads(x), heads(out), weight, 1.0f, eps, heads(residual), heads(sum_out)};
+  }
+};
+
+}  // namespace corex

@@ -1,0 +1,17 @@
+"""The forward passes of a Qwen3.5 layer. They take tensors, pick ops by flag and import no vLLM."""
+
+from model_patches.blocks.attention import AttentionWeights, attention_block
+from model_patches.blocks.gdn import GdnState, GdnWeights, gdn_block
+from model_patches.blocks.moe import MoeWeights, moe_block
+from model_patches.blocks.projection import InputNorm
+
+__all__ = [
+    "AttentionWeights",
+    "GdnState",
+    "GdnWeights",
+    "InputNorm",
+    "MoeWeights",
+    "attention_block",
+    "gdn_block",
+    "moe_block",
+]

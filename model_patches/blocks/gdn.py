@@ -1,0 +1,82 @@
+"""The Gated DeltaNet mixer."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+import corex_ops
+from model_patches.blocks.projection import InputNorm, ops_for, project
+from model_patches.paths import STEPS, Site, choose
+
+
+class GdnWeights(NamedTuple):
+    in_qkvz: Tensor  # (C + Hv·Dv, H): all q, all k, all v, then the norm's gate
+    in_ba: Tensor  # (2·Hv, H)
+    conv: Tensor  # (C, W)
+    a_log: Tensor  # (Hv,)
+    dt_bias: Tensor  # (Hv,)
+    norm: Tensor  # (Dv,)
+    eps: float
+    out: Tensor  # (H, Hv·Dv)
+
+
+class GdnState(NamedTuple):
+    """The state pools, changed in place, and the batch's place in them as `corex_ops` takes it."""
+
+    conv: Tensor  # (slots, C, W - 1)
+    recurrent: Tensor  # (slots, Hv, Dv, Dk)
+    slots: Tensor | None = None
+    starts: Tensor | None = None
+    has_state: Tensor | None = None
+    null_slot: int = -1
+
+    @property
+    def is_decode(self) -> bool:
+        return self.starts is None and self.has_state is None
+
+
+# Stands in for the state: takes qkv (T, C), b and a (T, Hv), and does `advance`'s job.
+Advance = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _site(qkv: Tensor, key_size: int = 0) -> Site:
+    return Site(qkv.device, qkv.dtype, qkv.shape[0], key_size=key_size)
+
+
+def advance(qkv: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, state: GdnState) -> Tensor:
+    """The convolution and the delta rule: (T, Hv, Dv), before the norm."""
+    site, sequences = _site(qkv, state.recurrent.shape[-1]), state[2:]
+    qkv = ops_for("GDN convolution", site).gdn_conv(qkv, weights.conv, state.conv, *sequences)
+    return ops_for("GDN decode" if state.is_decode else "GDN prefill", site).gdn_delta_rule(
+        qkv, b, a, weights.a_log, weights.dt_bias, state.recurrent, *sequences
+    )
+
+
+def gdn_block(
+    x: Tensor,
+    weights: GdnWeights,
+    state: GdnState | Advance,
+    norm: InputNorm | None = None,
+    *,
+    static_weights: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The mixer's output for x (T, H), and the residual stream."""
+    w, heads, channels = weights, weights.a_log.shape[0], weights.conv.shape[0]
+    (qkvz, ba), residual = project(x, [w.in_qkvz, w.in_ba], norm, static_weights=static_weights)
+    qkv, gate = qkvz[:, :channels], qkvz[:, channels:].unflatten(1, (heads, w.norm.shape[0]))
+    b, a = ba[:, :heads], ba[:, heads:]
+
+    if (
+        isinstance(state, GdnState)
+        and state.is_decode
+        and choose("GDN block", _site(qkv, state.recurrent.shape[-1])) != STEPS
+    ):
+        parameters = w.conv, w.a_log, w.dt_bias, w.norm, w.eps
+        pools = state.conv, state.recurrent, state.slots, state.null_slot
+        mixed = corex_ops.gdn_decode(qkv, gate, b, a, *parameters, *pools, static_weights)
+    else:
+        core = advance(qkv, b, a, w, state) if isinstance(state, GdnState) else state(qkv, b, a)
+        mixed = ops_for("GDN norm", _site(qkv)).gated_rms_norm(core, gate, w.norm, w.eps)
+    (out,), _ = project(mixed.flatten(1), [w.out], static_weights=static_weights)
+    return out, residual

@@ -1,0 +1,1 @@
+"""The `corex-ops` command."""

@@ -1,0 +1,118 @@
+"""Arguments that several commands take."""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from model_patches import checkpoints
+
+
+class CommandError(Exception):
+    """The command cannot run, for the reason given."""
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return [positive(part) for part in text.split(",")] if text else []
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"expected a JSON object, not {text!r}")
+    return value
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    sizes = ", ".join(checkpoints.SIZES)
+    parser.add_argument(
+        "model", help=f"a checkpoint's folder or hub name, or random weights: {sizes}"
+    )
+    parser.add_argument("--layers", type=positive, help="cut random weights to this many layers")
+    parser.add_argument(
+        "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto"
+    )
+    parser.add_argument(
+        "--engine-args", type=_json_object, default={}, metavar="JSON", help="options for vllm.LLM"
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+def is_size(model: str) -> bool:
+    return model.lower() in map(str.lower, checkpoints.SIZES) and not Path(model).exists()
+
+
+def require_vllm() -> None:
+    if find_spec("vllm") is None:
+        raise CommandError("this command needs vLLM: pip install 'corex-ops[vllm]'")
+
+
+def read_config(model: str) -> Any:
+    """The transformers config of a checkpoint that the plugin serves."""
+    import transformers
+
+    if "/" not in model.strip("/") or model.startswith(("/", ".")) or Path(model).exists():
+        if not Path(model, "config.json").is_file():
+            sizes = ", ".join(checkpoints.SIZES)
+            raise CommandError(f"{model} is no folder with a config.json, nor one of {sizes}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read the config of {model}: {error}") from error
+    if config.get_text_config().model_type != "qwen3_5_moe_text":
+        raise CommandError(f"{model} is of type {config.model_type}; the plugin serves qwen3_5_moe")
+    return config
+
+
+@contextmanager
+def model_folder(model: str, layers: int | None, *, weights: bool = True) -> Iterator[str]:
+    """The checkpoint itself, or a temporary one of random weights for a size's name."""
+    require_vllm()
+    if not is_size(model):
+        if layers:
+            raise CommandError("--layers cuts random weights, and cannot cut a checkpoint")
+        read_config(model)
+        yield model
+        return
+    config = checkpoints.text_config(model, **({"num_hidden_layers": layers} if layers else {}))
+    if "num_experts" not in config:
+        raise CommandError(f"{model} is a dense model; the plugin serves the MoE ones")
+    if config["num_hidden_layers"] < config["full_attention_interval"]:
+        raise CommandError(f"--layers is {layers}; vLLM needs an attention layer, so at least 4")
+    with tempfile.TemporaryDirectory(prefix="corex-ops-") as folder:
+        if weights:
+            import torch
+
+            progress(f"Writing a checkpoint of random weights, of size {model}")
+            device = "cuda" if has_gpu() else "cpu"
+            checkpoints.write_random_checkpoint(
+                folder, config, dtype=torch.bfloat16, fused_experts=True, device=device
+            )
+            torch.cuda.empty_cache()
+        else:
+            checkpoints.write_config(folder, config)
+        yield folder

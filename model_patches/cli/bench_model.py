@@ -1,0 +1,131 @@
+"""`corex-ops bench model`: the plugin and its baseline, one after the other on the same device."""
+
+import argparse
+import json
+import os
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+from model_patches.cli import arguments
+from model_patches.cli.arguments import CommandError, counts, progress
+from model_patches.compare.process import Call, plugin_report, run_side
+from model_patches.tables import format_table
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("model", help="time the plugin beside stock vLLM or transformers")
+    arguments.add_model_arguments(parser)
+    parser.add_argument(
+        "--against",
+        choices=("stock", "transformers"),
+        help="default: stock with a GPU; without one, stock has no kernels, so transformers",
+    )
+    parser.add_argument("--batches", type=counts, help="default: 1,4,16,64 with a GPU, else 1,4")
+    parser.add_argument(
+        "--prompts", type=counts, help="default: 512,2048,8192 with a GPU, else 512"
+    )
+    parser.add_argument(
+        "--steps", type=arguments.positive, help="to time; default: 128 with a GPU, else 16"
+    )
+    parser.set_defaults(run=run)
+
+
+def engine_options(batches: list[int], prompts: list[int], steps: int, gpu: bool) -> dict[str, Any]:
+    longest = max([*prompts, steps + max(batches, default=0)])
+    options: dict[str, Any] = {
+        "skip_tokenizer_init": True,
+        "max_model_len": longest + 256,
+        "max_num_seqs": max(batches, default=1),
+        "max_num_batched_tokens": max(longest, 2048),
+    }
+    if gpu:
+        options["gpu_memory_utilization"] = 0.95
+        # Stock at its best: without a graph its short prefill is bound by the host.
+        sizes = [16, 256, 512, 2048]
+        options["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": sizes}
+    return options
+
+
+def _device_name(gpu: bool) -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if gpu else f"CPU, {len(os.sched_getaffinity(0))} cores"
+
+
+def run(args: argparse.Namespace) -> int:
+    gpu = arguments.has_gpu()
+    against = args.against or ("stock" if gpu else "transformers")
+    batches = ([1, 4, 16, 64] if gpu else [1, 4]) if args.batches is None else args.batches
+    prompts = ([512, 2048, 8192] if gpu else [512]) if args.prompts is None else args.prompts
+    steps = args.steps or (128 if gpu else 16)
+    cases: dict[str, Call] = {
+        **{f"decode, batch {n}": ("decode_ms", {"batch": n, "steps": steps}) for n in batches},
+        **{f"prefill {n}": ("prefill_ms", {"tokens": n}) for n in prompts},
+    }
+    if not cases:
+        raise CommandError("--batches and --prompts are both empty, so there is nothing to time")
+    names, timed = list(cases), list(cases.values())
+
+    # vLLM draws random weights by itself, in no time and with no file.
+    no_file = against == "stock" and arguments.is_size(args.model)
+    options = engine_options(batches, prompts, steps, gpu) | {"dtype": args.dtype}
+    options |= {"load_format": "dummy"} if no_file else {}
+    with arguments.model_folder(args.model, args.layers, weights=not no_file) as folder:
+
+        def measure(side: str, extra: list[Call]) -> Any:
+            def done(index: int) -> None:
+                if index < len(names):
+                    progress(f"  {side}: timed {names[index]} ({index + 1} of {len(names)})")
+
+            progress(f"Starting {side}")
+            return run_side(
+                side, folder, options | args.engine_args, timed + extra, on_call_done=done
+            )
+
+        cache: list[Call] = [("cache_tokens", {})]
+        routing: list[Call] = [("distinct_experts", {"batch": n, "steps": 16}) for n in batches]
+        plugin = measure("plugin", cache + routing)
+        baseline = measure(against, cache if against == "stock" else []).results
+
+    experts = dict(zip(names, plugin.results[len(names) + 1 :], strict=False))
+    report = {
+        "model": args.model,
+        "layers": args.layers,
+        "random_weights": arguments.is_size(args.model),
+        "device": _device_name(gpu),
+        "versions": {name: version(name) for name in ("corex-ops", "vllm", "torch")},
+        "flashinfer": find_spec("flashinfer") is not None,
+        "against": against,
+        "cases": [
+            {
+                "case": name,
+                "plugin_ms": ours,
+                "baseline_ms": theirs,
+                "speedup": theirs / ours,
+                "distinct_experts": experts.get(name),
+            }
+            for name, ours, theirs in zip(names, plugin.results, baseline, strict=False)
+        ],
+        "cache_tokens": {
+            "plugin": plugin.results[len(names)],
+            "baseline": baseline[-1] if against == "stock" else None,
+        },
+    }
+    progress(plugin_report(plugin.log))
+    print(json.dumps(report, indent=2) if args.json else _text(report))
+    return 0
+
+
+def _text(report: dict[str, Any]) -> str:
+    rows = [["", "plugin, ms", f"{report['against']}, ms", "speed-up", "experts a layer"]]
+    for case in report["cases"]:
+        times = [f"{case[side]:.2f}" for side in ("plugin_ms", "baseline_ms")]
+        experts = f"{case['distinct_experts']:.1f}" if case["distinct_experts"] else ""
+        rows.append([case["case"], *times, f"{case['speedup']:.2f}x", experts])
+    weights = " with random weights" if report["random_weights"] else ""
+    lines = [f"\n{report['model']}{weights}, on {report['device']}:", format_table(rows)]
+    if (cache := report["cache_tokens"])["baseline"]:
+        share = cache["plugin"] / cache["baseline"]
+        lines.append(f"KV cache: {cache['plugin']} tokens, {share:.1%} of stock's")
+    return "\n".join(lines)

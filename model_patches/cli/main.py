@@ -1,0 +1,31 @@
+"""Parses the command line. The commands import torch only once they run."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from model_patches.cli import bench_model, demo, verify
+from model_patches.cli.arguments import CommandError
+from model_patches.compare.process import EngineError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 for success, 1 for a check that failed, and 2 if the command could not run."""
+    parser = argparse.ArgumentParser(prog="corex-ops", description="Faster Qwen3.5 MoE in vLLM.")
+    parser.add_argument("--version", action="version", version=version("corex-ops"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    verify.add_parser(commands)
+    bench = commands.add_parser("bench", help="measure speed")
+    bench_model.add_parser(bench.add_subparsers(required=True, metavar="WHAT"))
+    demo.add_parser(commands)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except (CommandError, EngineError) as error:
+        print(f"corex-ops: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

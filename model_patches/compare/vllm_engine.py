@@ -1,0 +1,76 @@
+"""A model on vLLM, with or without the plugin."""
+
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm import LLM, SamplingParams
+
+from corex_ops import reference
+from model_patches import blocks, paths
+from model_patches.compare.engine import Engine, Tokens
+
+
+def _paths_taken(_: object) -> list[tuple[str, str, int]]:
+    return [(step, path, count) for (step, path), count in paths.taken.items()]
+
+
+class VllmEngine(Engine):
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self.llm = LLM(model, **options)
+        self.config = self.llm.llm_engine.vllm_config
+        super().__init__(self.config.model_config.get_vocab_size())
+
+    def _run(self, prompts: list[Tokens], options: list[dict[str, Any]]) -> list[Any]:
+        common = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        return self.llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            [SamplingParams(**common, **each) for each in options],
+            use_tqdm=False,
+        )
+
+    def generate(self, prompts: list[Tokens], new: int) -> list[Tokens]:
+        outputs = self._run(prompts, [{"max_tokens": new}] * len(prompts))
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    def score(self, sequences: list[Tokens], new: int) -> list[list[float]]:
+        """Needs the option `enable_trace_replay`, which cannot score a prompt in the same request."""
+        prompts = [sequence[:-new] for sequence in sequences]
+        forced = [{"trace_decode_token_ids": s[-new:], "max_tokens": new} for s in sequences]
+        decoded = self._run(prompts, [options | {"logprobs": 0} for options in forced])
+        prefilled = self._run(prompts, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(prompts))
+        scores = []
+        for sequence, prefill, decode in zip(sequences, prefilled, decoded, strict=True):
+            steps = [*prefill.prompt_logprobs[1:], *decode.outputs[0].logprobs]
+            scores.append([step[t].logprob for step, t in zip(steps, sequence[1:], strict=True)])
+        return scores
+
+    def paths_taken(self) -> list[list[tuple[str, str, int]]]:
+        """For each rank: every step and path chosen so far, and how often."""
+        return self.llm.apply_model(_paths_taken)
+
+    def cache_tokens(self) -> int:
+        return self.config.cache_config.kv_cache_size_tokens
+
+    def distinct_experts(self, batch: int, steps: int) -> float | None:
+        """How many experts a layer touches in a decode step, on average. Random weights can
+        collapse the routing, which flatters a time. None unless our layers run in this process."""
+        worker = getattr(self.llm.llm_engine.model_executor, "driver_worker", None)
+        if worker is None:
+            return None
+        counts, moe_block = [], blocks.moe_block
+
+        def counting(x: torch.Tensor, w: blocks.MoeWeights, norm: Any, **options: Any) -> Any:
+            if len(x) == batch:
+                logits, _ = reference.norm_linear(x, *norm, [w.router])
+                counts.append(logits.topk(w.top_k).indices.unique().numel())
+            return moe_block(x, w, norm, **options)
+
+        # A graph's replay runs no Python, and the runner has no public switch for them.
+        graphs = getattr(worker.model_runner, "cudagraph_manager", None) or mock.Mock()
+        with (
+            mock.patch.object(graphs, "_graphs_captured", False),
+            mock.patch.object(blocks, "moe_block", counting),
+        ):
+            self.generate(self.random_prompts(batch, batch + 1), steps)
+        return sum(counts) / len(counts) if counts else None

@@ -1,0 +1,62 @@
+"""The feature flags. Each is a boolean here, read at import from the variable VLLM + its name.
+
+Layers look at them on every call, so a program may also assign to them. A CUDA graph keeps the
+paths that it was captured with.
+"""
+
+import os
+from typing import NamedTuple
+
+_SPELLINGS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+class Flag(NamedTuple):
+    name: str
+    default: bool
+    meaning: str
+
+    @property
+    def variable(self) -> str:
+        return f"VLLM{self.name}"
+
+    def from_environment(self) -> bool | None:
+        """The variable's value, or None if it is unset or empty."""
+        text = os.environ.get(self.variable, "")
+        if not text.strip():
+            return None
+        if text.strip().lower() not in _SPELLINGS:
+            raise ValueError(
+                f"{self.variable} is {text!r}; expected one of {', '.join(_SPELLINGS)}"
+            )
+        return _SPELLINGS[text.strip().lower()]
+
+
+FLAGS: dict[str, Flag] = {}
+
+
+def _flag(name: str, meaning: str, default: bool = True) -> bool:
+    flag = FLAGS[name] = Flag(name, default, meaning)
+    value = flag.from_environment()
+    return default if value is None else value
+
+
+_USE_COREX = _flag("_USE_COREX", "The whole plugin. Off: stock's model and kernels")
+_COREX_STRICT = _flag("_COREX_STRICT", "A fallback is an error", default=False)
+
+_USE_IX_FUSED_MOE = _flag("_USE_IX_FUSED_MOE", "The whole MoE block as one op")
+_USE_COREX_MOE_TOPK_SOFTMAX = _flag("_USE_COREX_MOE_TOPK_SOFTMAX", "Routing")
+_USE_COREX_MOE_DIRECT_ROUTED = _flag("_USE_COREX_MOE_DIRECT_ROUTED", "Experts for few tokens")
+_USE_COREX_MOE_EXACT_REDUCE = _flag("_USE_COREX_MOE_EXACT_REDUCE", "The ordered sum of experts")
+_USE_COREX_GDN_CAUSAL_CONV = _flag("_USE_COREX_GDN_CAUSAL_CONV", "The GDN convolution")
+_USE_COREX_GDN_PACKED_DECODE = _flag("_USE_COREX_GDN_PACKED_DECODE", "A GDN decode step as one op")
+_USE_COREX_GDN_CHUNK_RECURRENT = _flag("_USE_COREX_GDN_CHUNK_RECURRENT", "GDN prefill")
+_USE_COREX_GDN_GATED_NORM = _flag("_USE_COREX_GDN_GATED_NORM", "The GDN gated norm")
+_USE_COREX_ATTN_HEAD_RMS_NORM = _flag(
+    "_USE_COREX_ATTN_HEAD_RMS_NORM", "The q/k norm with rotary embedding, and the output gate"
+)
+_USE_COREX_LINEAR = _flag(
+    "_USE_COREX_LINEAR", "Projections and LM head for few tokens, and the layers' norms"
+)

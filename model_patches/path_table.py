@@ -1,0 +1,119 @@
+"""Which path each kind of layer takes in a given model, worked out from the table of paths."""
+
+import math
+from collections.abc import Iterator
+from importlib.metadata import version
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+
+from model_patches.paths import (
+    ENGINE,
+    LINEAR,
+    PATHS,
+    STEPS,
+    PassedOver,
+    Path,
+    Site,
+    explain,
+    few_tokens,
+)
+from model_patches.tables import format_table
+
+
+class ModelOnRank(NamedTuple):
+    """The sites of one rank's layers. Their token counts are filled in later."""
+
+    projections: Site
+    moe: Site
+    gdn: Site
+
+    @classmethod
+    def from_config(
+        cls,
+        config: dict[str, Any],
+        ranks: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        engine_has_experts: bool,
+        engine_has_prefill: bool,
+    ) -> "ModelOnRank":
+        site = Site(device, dtype, 1, config["hidden_size"])
+        widths = config["moe_intermediate_size"], config["shared_expert_intermediate_size"]
+        row = math.gcd(site.row, *(width // ranks for width in widths))
+        moe = site._replace(
+            row=row, experts=config["num_experts"], engine_has_kernel=engine_has_experts
+        )
+        gdn = site._replace(
+            key_size=config["linear_key_head_dim"], engine_has_kernel=engine_has_prefill
+        )
+        return cls(site, moe, gdn)
+
+
+class Choice(NamedTuple):
+    layer: str
+    path: Path
+    passed: list[PassedOver]
+
+    @property
+    def reasons(self) -> str:
+        return "; ".join(dict.fromkeys(miss.reason for miss in self.passed))
+
+
+def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
+    """The steps that run for a batch of `tokens`. A fused op stands for the steps that it covers."""
+    plain, moe, gdn = (site._replace(tokens=tokens) for site in model)
+
+    def choice(step: str, site: Site) -> Choice:
+        return Choice(step, *explain(step, site))
+
+    yield (projections := choice("projections", plain))
+    if projections.path == LINEAR:
+        yield choice("norm", plain)
+
+    yield (block := choice("MoE block", moe))
+    if block.path == STEPS:
+        experts = choice("experts", moe)
+        if experts.path == ENGINE:
+            yield experts
+        else:
+            yield from (choice("routing", moe), experts, choice("reduction", moe))
+
+    yield (block := choice("GDN block", gdn))
+    if block.path == STEPS:
+        yield choice("GDN decode", gdn)
+    yield (prefill := choice("GDN prefill", gdn))
+    if block.path == STEPS or prefill.path != ENGINE:
+        yield choice("GDN convolution", gdn)
+    yield choice("GDN norm", gdn)
+
+    yield choice("q/k norm", plain)
+    yield choice("attention", plain._replace(engine_has_kernel=plain.device.type == "cuda"))
+    yield choice("output gate", plain)
+    yield choice("LM head", plain)
+
+
+def render(model: ModelOnRank) -> str:
+    """A row for each kind of layer and range of token counts over which its path is the same."""
+    firsts = sorted({1, *(few_tokens(site) + 1 for site in model)})
+    by_layer: dict[str, list[tuple[int, Choice]]] = {}
+    for index, tokens in enumerate(firsts):
+        for choice in choices(model, tokens):
+            by_layer.setdefault(choice.layer, []).append((index, choice))
+
+    rows = [("layer", "tokens", "path", "why not a better path")]
+    for layer in sorted(by_layer, key=list(PATHS).index):
+        for (name, reasons), run in groupby(
+            by_layer[layer], lambda e: (e[1].path.name, e[1].reasons)
+        ):
+            indices = [index for index, _ in run]
+            first, after = firsts[indices[0]], firsts[indices[-1] + 1 :]
+            span = f"{first}-{after[0] - 1}" if after else f"{first}+"
+            rows.append((layer, span, name, reasons))
+    site = model.projections
+    dtype = str(site.dtype).removeprefix("torch.")
+    return (
+        f"corex-ops {version('corex-ops')} paths on {site.device}, {dtype}:\n{format_table(rows)}"
+    )

@@ -1,0 +1,148 @@
+"""The one table of paths, and the rule that picks among them."""
+
+import logging
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from corex_ops import support
+from model_patches import flags
+
+# Only loggers under "vllm" reach vLLM's log. Without vLLM this is an ordinary logger.
+logger = logging.getLogger("vllm.corex")
+
+
+class FallbackError(RuntimeError):
+    """A layer would have fallen back under VLLM_COREX_STRICT=1."""
+
+
+class Site(NamedTuple):
+    """All that a choice depends on."""
+
+    device: torch.device
+    dtype: torch.dtype
+    tokens: int
+    row: int = 0  # of the weights: the largest number that divides all their row lengths
+    experts: int = 0
+    key_size: int = 0
+    engine_has_kernel: bool = False
+
+
+class Path(NamedTuple):
+    name: str
+    op: str | None = None  # the op that must accept the site
+    flags: tuple[str, ...] = ()  # that must all be on
+    few_tokens: bool = False
+
+
+def _ours(op: str, *needed: str, few_tokens: bool = False) -> Path:
+    return Path(f"corex.{op}", op, needed, few_tokens)
+
+
+TORCH, LINEAR, ENGINE, STEPS = Path("torch"), Path("F.linear"), Path("vLLM"), Path("in steps")
+DIRECT_ROUTED = Path(
+    "corex.experts_up, experts_down", "experts_up", ("_USE_COREX_MOE_DIRECT_ROUTED",), True
+)
+EXPERT_LOOP = Path("F.linear per expert")
+
+# For each step of a layer, its paths, best first. The last one takes anything.
+PATHS: dict[str, tuple[Path, ...]] = {
+    "projections": (_ours("linear", "_USE_COREX_LINEAR", few_tokens=True), LINEAR),
+    "LM head": (_ours("linear", "_USE_COREX_LINEAR", few_tokens=True), LINEAR),
+    "norm": (_ours("add_rms_norm", "_USE_COREX_LINEAR"), TORCH),
+    "MoE block": (
+        _ours(
+            "fused_moe",
+            "_USE_IX_FUSED_MOE",
+            "_USE_COREX_LINEAR",
+            "_USE_COREX_MOE_TOPK_SOFTMAX",
+            "_USE_COREX_MOE_DIRECT_ROUTED",
+            "_USE_COREX_MOE_EXACT_REDUCE",
+            few_tokens=True,
+        ),
+        STEPS,
+    ),
+    "routing": (_ours("topk_softmax", "_USE_COREX_MOE_TOPK_SOFTMAX"), TORCH),
+    "experts": (DIRECT_ROUTED, ENGINE, EXPERT_LOOP),
+    "reduction": (_ours("reduce_experts", "_USE_COREX_MOE_EXACT_REDUCE"), TORCH),
+    "GDN block": (
+        _ours(
+            "gdn_decode",
+            "_USE_COREX_GDN_CAUSAL_CONV",
+            "_USE_COREX_GDN_PACKED_DECODE",
+            "_USE_COREX_GDN_GATED_NORM",
+        ),
+        STEPS,
+    ),
+    "GDN convolution": (_ours("gdn_conv", "_USE_COREX_GDN_CAUSAL_CONV"), TORCH),
+    "GDN decode": (_ours("gdn_delta_rule", "_USE_COREX_GDN_PACKED_DECODE"), TORCH),
+    "GDN prefill": (ENGINE, _ours("gdn_delta_rule", "_USE_COREX_GDN_CHUNK_RECURRENT"), TORCH),
+    "GDN norm": (_ours("gated_rms_norm", "_USE_COREX_GDN_GATED_NORM"), TORCH),
+    "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
+    "attention": (ENGINE, TORCH),
+    "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
+}
+
+# How often each (step, path name) was chosen in this process. A graph's replays do not count.
+taken: Counter[tuple[str, str]] = Counter()
+_reported: set[str] = set()
+
+
+class PassedOver(NamedTuple):
+    path: Path
+    reason: str
+    is_fallback: bool  # and not a planned switch, or a flag that the user turned off
+
+
+def few_tokens(site: Site) -> int:
+    """Up to here, reading the weights once for each few tokens beats a library's GEMM."""
+    return 16 if support.uses_tensor_cores(site.device, site.dtype, site.row) else 4
+
+
+def _pass_over(path: Path, site: Site) -> PassedOver | None:
+    for name in path.flags:
+        if not getattr(flags, name) or not flags._USE_COREX:
+            return PassedOver(
+                path, f"VLLM{name if flags._USE_COREX else '_USE_COREX'} is off", False
+            )
+    if path.few_tokens and site.tokens > few_tokens(site):
+        return PassedOver(path, f"over {few_tokens(site)} tokens", False)
+    if path.op is None:
+        return None
+    reason = support.why_not(
+        path.op, site.device, site.dtype, experts=site.experts, key_size=site.key_size
+    )
+    return PassedOver(path, reason, True) if reason else None
+
+
+def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
+    """The path that `step` takes, and why it takes none of the better ones."""
+    passed = []
+    for path in PATHS[step][:-1]:
+        if path == ENGINE and not site.engine_has_kernel:
+            continue
+        miss = _pass_over(path, site)
+        if miss is None:
+            return path, passed
+        passed.append(miss)
+    return PATHS[step][-1], passed
+
+
+def report_fallback(what: str, reason: str) -> None:
+    """Warns once for each reason, or raises in strict mode."""
+    if flags._COREX_STRICT:
+        raise FallbackError(f"{what}: {reason}. VLLM_COREX_STRICT=1 makes this an error.")
+    if reason not in _reported:
+        _reported.add(reason)
+        logger.warning("corex-ops: %s: %s", what, reason)
+
+
+def choose(step: str, site: Site) -> Path:
+    """The path that `step` takes now."""
+    path, passed = explain(step, site)
+    for miss in passed:
+        if miss.is_fallback:
+            report_fallback(f"{step} falls back to {path.name}", miss.reason)
+    taken[step, path.name] += 1
+    return path

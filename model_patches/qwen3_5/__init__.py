@@ -1,0 +1,1 @@
+"""vLLM's Qwen3.5 MoE model over our blocks."""

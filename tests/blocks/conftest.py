@@ -1,0 +1,11 @@
+import pytest
+
+from model_patches import flags, paths
+
+
+@pytest.fixture(autouse=True)
+def fresh_choices(monkeypatch):
+    for name, flag in flags.FLAGS.items():
+        monkeypatch.setattr(flags, name, flag.default)
+    monkeypatch.setattr(paths, "_reported", set())
+    paths.taken.clear()

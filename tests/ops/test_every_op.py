@@ -1,0 +1,140 @@
+"""What holds for all ops alike."""
+
+import pytest
+import torch
+
+import corex_ops
+from corex_ops import reference
+from tests.ops.cases import every_op
+from tests.tensors import Maker, assert_close, assert_same_bits, exact
+
+OPS = sorted(every_op(Maker("cpu", torch.float32), 1))
+STATES = ("state", "conv_state")
+PER_TOKEN = {"x", "residual", "gate", "logits", "activated", "outputs", "qkv", "query", "key"}
+each_op = pytest.mark.parametrize("name", OPS)
+
+
+def run(name, arguments, ops=corex_ops):
+    """The op's outputs, then the states that it leaves. The arguments stay as they are."""
+    states = {key: arguments[key].clone() for key in STATES if key in arguments}
+    out = getattr(ops, name)(**arguments | states)
+    return [*(out if isinstance(out, tuple) else [out]), *states.values()]
+
+
+def assert_all_same(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        assert_same_bits(one, other)
+
+
+def test_the_cases_cover_every_op():
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("corex::")}
+    assert registered == {f"corex::{name}" for name in OPS}
+    assert set(reference.__all__) == set(corex_ops.__all__) - {"why_not"} == set(OPS)
+
+
+@each_op
+def test_matches_its_reference(device, name):
+    arguments = every_op(Maker(device, torch.float32), 3)[name]
+    wide = {key: exact(value) for key, value in arguments.items()}
+    for actual, expected in zip(run(name, arguments), run(name, wide, reference), strict=True):
+        assert_close(actual, expected, torch.float32)
+
+
+@each_op
+def test_opcheck(device, name):
+    arguments = every_op(Maker(device, torch.bfloat16), 3)[name]
+    results = torch.library.opcheck(getattr(torch.ops.corex, name).default, (), arguments)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@each_op
+def test_an_idle_rank(device, dtype, ops, name):
+    arguments, one_token = (every_op(Maker(device, dtype), tokens)[name] for tokens in (0, 1))
+    results, usual = run(name, arguments, ops), run(name, one_token)
+    states = [arguments[key] for key in STATES if key in arguments]
+    outputs = len(results) - len(states)
+    assert [(out.shape, out.dtype) for out in results[:outputs]] == [
+        ((0, *out.shape[1:]), out.dtype) for out in usual[:outputs]
+    ]
+    assert_all_same(results[outputs:], states)
+
+
+@pytest.mark.gpu
+@pytest.mark.profiled
+def test_an_idle_rank_launches_nothing():
+    def launches(tokens):
+        cases = every_op(Maker("cuda", torch.bfloat16), tokens)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for name, arguments in cases.items():
+                getattr(corex_ops, name)(**arguments)
+            torch.cuda.synchronize()
+        return " ".join(event.key for event in profile.key_averages() if "corex" in event.key)
+
+    assert not launches(0)
+    for tuned in ("linear_kernel", "experts_up_kernel", "experts_down_kernel", "decode_kernel"):
+        assert tuned in launches(1)
+
+
+@each_op
+def test_sums_in_arrival_order(device, name):
+    arguments = every_op(Maker(device, torch.bfloat16), 7)[name]
+    first = run(name, arguments)
+    for _ in range(100):
+        assert_all_same(run(name, arguments), first)
+
+
+@pytest.mark.large
+@each_op
+def test_offsets_pass_two_to_the_31(device, name):
+    arguments = every_op(Maker(device, torch.bfloat16), 3)[name]
+    spread = dict(arguments)
+    storage = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=device)
+    for index, key in enumerate(sorted(PER_TOKEN & set(arguments))):
+        value = arguments[key]
+        view = storage.as_strided(value.shape, (2**30, *value.stride()[1:]), index * 2**16)
+        spread[key] = view.copy_(value)
+    for actual, expected in zip(run(name, spread), run(name, arguments), strict=True):
+        assert_close(actual, expected, torch.bfloat16)
+
+
+@pytest.mark.large
+def test_offsets_pass_two_to_the_31_in_the_experts(device):
+    arguments = every_op(Maker(device, torch.bfloat16), 3)["fused_moe"]
+    arguments |= {key: arguments[key][:3] for key in ("router", "w13", "w2")} | {"top_k": 3}
+    storage = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=device)
+    spread = {
+        key: storage.as_strided(w.shape, (2**30, *w.stride()[1:]), offset).copy_(w)
+        for key, w, offset in (("w13", arguments["w13"], 0), ("w2", arguments["w2"], 2**16))
+    }
+    assert_all_same(run("fused_moe", arguments | spread), run("fused_moe", arguments))
+
+
+@pytest.mark.overlapping
+@each_op
+def test_scratch_carried_over(device, name):
+    """Scratch comes from torch's allocator, so each call inherits what the last one left."""
+    cases = {tokens: every_op(Maker(device, torch.bfloat16), tokens)[name] for tokens in (8, 1, 2, 4)}
+    fresh = {tokens: run(name, arguments) for tokens, arguments in cases.items()}
+    order = (8, 1, 2, 4, 1)
+    for tokens in order:
+        assert_all_same(run(name, cases[tokens]), fresh[tokens])
+    if device.type == "cuda":
+        pool, replays = torch.cuda.graph_pool_handle(), {}
+        for tokens, arguments in cases.items():
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool):
+                replays[tokens] = graph, run(name, arguments)
+        for tokens in order:
+            replays[tokens][0].replay()
+            assert_all_same(replays[tokens][1], fresh[tokens])
+
+
+@pytest.mark.gpu
+@each_op
+def test_references_run_under_graph_capture(name):
+    arguments = every_op(Maker("cuda", torch.float32), 3)[name]
+    eager = run(name, arguments, reference)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = run(name, arguments, reference)
+    graph.replay()
+    for actual, expected in zip(captured, eager, strict=True):
+        assert_close(actual, expected, torch.float32)

@@ -1,0 +1,162 @@
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import corex_ops
+from corex_ops import reference
+from tests.ops.cases import input_norm, moe_weights
+from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits, exact
+
+SIZE = st.integers(1, 90) | st.integers(1, 80).map(lambda n: 8 * n)
+ALIGNED = st.integers(1, 80).map(lambda n: 8 * n)
+IDS = st.sampled_from([torch.int32, torch.int64])
+NAN, INF = float("nan"), float("inf")
+
+
+@given(st.integers(1, 9), st.integers(1, 600), st.integers(1, 40), st.booleans(), DTYPES, LAYOUTS)
+@example(2, 8000, 10, True, torch.bfloat16, "dense")
+def test_topk_softmax(device, tokens, experts, top_k, renormalize, dtype, layout):
+    """In half precision many logits tie, and the lowest id must win."""
+    logits, top_k = Maker(device, dtype, layout)(tokens, experts), min(top_k, experts)
+    weights, ids = corex_ops.topk_softmax(logits, top_k, renormalize)
+    expected_weights, expected_ids = reference.topk_softmax(exact(logits), top_k, renormalize)
+    assert_same_bits(ids, expected_ids)
+    assert_close(weights, expected_weights, scale=0)
+
+
+def test_graph_padding_holds_nan(device, dtype, ops):
+    logits = Maker(device, dtype)(4, 256)
+    logits[0], logits[1], logits[2, 77] = NAN, -INF, INF
+    weights, ids = ops.topk_softmax(logits, 8, True)
+    assert weights.isfinite().all()
+    for row in ids.tolist():
+        assert len(set(row)) == 8 and set(row) <= set(range(256))
+    assert ids[2, 0] == 77
+    alone_weights, alone_ids = ops.topk_softmax(logits[3:], 8, True)
+    assert_same_bits(weights[3:], alone_weights)
+    assert_same_bits(ids[3:], alone_ids)
+
+
+def test_graph_padding_holds_nan_through_the_fused_block(device, dtype):
+    make = Maker(device, dtype)
+    x, weights = make(4, 64), moe_weights(make, 64, 16, 256, 16)
+    x[0], x[1], x[2, 5] = NAN, -INF, INF
+    out = corex_ops.fused_moe(x, **weights, top_k=8, renormalize=True)
+    assert out[0].isnan().all()
+    assert_same_bits(out[3:], corex_ops.fused_moe(x[3:], **weights, top_k=8, renormalize=True))
+
+
+@given(st.integers(1, 35), SIZE, SIZE, st.integers(1, 9), st.integers(1, 20), st.booleans(), DTYPES, LAYOUTS, IDS)
+@example(16, 2048, 512, 9, 8, True, torch.bfloat16, "dense", torch.int32)
+@example(3, 24, 13, 2, 5, True, torch.float16, "dense", torch.int64)
+def test_experts_up(device, tokens, hidden, width, experts, top_k, gated, dtype, layout, id_type):
+    """The ids repeat within a token, and some are -1."""
+    make = Maker(device, dtype, layout)
+    x, w13 = make(tokens, hidden), make.matrix(experts, 2 * width, hidden)
+    ids = make.ids(experts, tokens, top_k, low=-1, dtype=id_type)
+    expected = reference.experts_up(*exact([x, w13]), ids, gated)
+    assert_close(corex_ops.experts_up(x, w13, ids, gated), expected)
+
+
+@given(st.integers(1, 35), SIZE, SIZE, st.integers(1, 9), st.integers(1, 20), DTYPES, LAYOUTS, IDS)
+@example(16, 2048, 512, 9, 8, torch.bfloat16, "dense", torch.int32)
+@example(5, 5001, 4736, 2, 8, torch.float16, "dense", torch.int64)
+def test_experts_down(device, tokens, hidden, width, experts, top_k, dtype, layout, id_type):
+    make = Maker(device, dtype, layout)
+    activated, w2 = make(tokens, top_k, width), make.matrix(experts, hidden, width)
+    ids = make.ids(experts, tokens, top_k, low=-1, dtype=id_type)
+    weights = make(tokens, top_k, scale=top_k**-0.5 / 2)
+    expected = reference.experts_down(*exact([activated, w2, ids, weights]))
+    assert_close(corex_ops.experts_down(activated, w2, ids, weights), expected)
+
+
+def test_experts_down_is_the_serial_sum_of_rounded_products(device, dtype):
+    """Small whole numbers make every product exact, so only the promised roundings remain."""
+    make = Maker(device, dtype)
+    activated, w2 = make.ids(9, 3, 8, 512).to(dtype), make.ids(9, 5, 40, 512, low=-3).to(dtype)
+    ids, weights = make.ids(5, 3, 8), make(3, 8, scale=0.1, dtype=torch.float32)
+    products = torch.einsum("tki,tkhi->tkh", exact(activated), exact(w2)[ids.long()]).to(dtype)
+    expected = reference.reduce_experts(products, weights)
+    assert_same_bits(corex_ops.experts_down(activated, w2, ids, weights), expected)
+
+
+def test_id_minus_one_marks_padding(device, dtype, ops):
+    make = Maker(device, dtype)
+    x, w13, w2 = make(2, 64), make.matrix(8, 32, 64), make.matrix(8, 64, 16)
+    ids = make.ints([[3, -1, 5, -1], [-1] * 4])
+    weights = torch.where(ids >= 0, 0.5, NAN)
+    unused = [0, 1, 2, 4, 6, 7]
+    w13[unused], w2[unused] = NAN, NAN
+    activated = ops.experts_up(x, w13, ids)
+    assert not activated[ids < 0].any()
+    activated[ids < 0] = NAN
+    out = ops.experts_down(activated, w2, ids, weights)
+    pair = make.ints([[3, 5]])
+    expected = reference.experts_up(*exact([x[:1], w13]), pair)
+    assert_close(out[:1], reference.experts_down(expected, exact(w2), pair, weights[:1, ::2]))
+    assert not out[1].any()
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_an_id_past_the_last_expert_gives_nan(dtype):
+    make = Maker("cuda", dtype)
+    ids = make.ints([[1, 2**32 + 1], [0, 1]], dtype=torch.int64)
+    up = corex_ops.experts_up(make(2, 64), make.matrix(2, 32, 64), ids)
+    assert up.isnan().all(-1).tolist() == [[False, True], [False, False]]
+    down = corex_ops.experts_down(make(2, 2, 16), make.matrix(2, 64, 16), ids, make(2, 2))
+    assert down[0].isnan().all() and down[1].isfinite().all()
+
+
+def by_definition(terms, order, rounded):
+    """One column of a reduction, in scalar steps."""
+    if order == "tree_float" and len(terms) > 1:
+        level = [sum(terms[i + 1 : i + 2], terms[i]) for i in range(0, len(terms), 2)]
+        return by_definition(level, order, rounded)
+    total = terms[0]
+    for term in terms[1:]:
+        total = rounded(total + term) if order == "serial_half" else total + term
+    return rounded(total)
+
+
+@pytest.mark.parametrize("order", ["serial_float", "tree_float", "serial_half", "unrounded"])
+@given(st.integers(1, 3), st.integers(1, 23), st.integers(1, 70), DTYPES, DTYPES, LAYOUTS)
+def test_reductions_are_exact(device, ops, order, tokens, top_k, hidden, dtype, weight_type, layout):
+    make = Maker(device, dtype, layout)
+    outputs, weights = make(tokens, top_k, hidden, scale=9), make(tokens, top_k, dtype=weight_type)
+
+    def rounded(value):
+        return value.to(dtype).float()
+
+    products = (outputs.float() * weights.float()[..., None]).cpu().unbind(1)
+    terms = [product if order == "unrounded" else rounded(product) for product in products]
+    expected = by_definition(terms, order, rounded).to(dtype)
+    assert_same_bits(ops.reduce_experts(outputs, weights, order).cpu(), expected)
+
+
+@given(
+    st.integers(1, 5) | st.integers(6, 35),
+    st.tuples(SIZE, SIZE, st.just(0) | SIZE) | st.tuples(ALIGNED, ALIGNED, ALIGNED),
+    st.integers(1, 20),
+    st.integers(1, 10),
+    st.booleans(),
+    DTYPES,
+    LAYOUTS,
+)
+@example(1, (2048, 512, 512), 12, 8, True, torch.bfloat16, "dense")
+@example(16, (2048, 128, 128), 40, 8, True, torch.float16, "dense")
+@example(7, (64, 16, 8), 512, 10, True, torch.bfloat16, "dense")
+@example(3, (64, 8, 0), 2000, 10, True, torch.bfloat16, "dense")
+@example(4, (250, 74, 53), 7, 3, True, torch.float32, "dense")
+def test_fused_moe(device, tokens, sizes, experts, top_k, renormalize, dtype, layout):
+    make, (hidden, width, shared_width) = Maker(device, dtype, layout), sizes
+    x, norm = make(tokens, hidden), list(input_norm(make, tokens, hidden).values())
+    weights = moe_weights(make, hidden, width, experts, shared_width)
+    rest = [*weights.values(), min(top_k, experts), renormalize]
+    assert_close(corex_ops.fused_moe(x, *rest), reference.fused_moe(*exact([x, *rest])))
+
+    # The reference starts from the rounded norm, so that both choose the same experts.
+    normed, total = corex_ops.add_rms_norm(x, *norm)
+    out, fused_total = corex_ops.norm_fused_moe(x, *norm, *rest)
+    assert_same_bits(fused_total, total)
+    assert_close(out, reference.fused_moe(*exact([normed, *rest])))

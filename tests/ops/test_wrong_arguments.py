@@ -1,0 +1,70 @@
+import re
+
+import pytest
+import torch
+
+import corex_ops
+from tests.ops.cases import every_op
+from tests.tensors import Maker, assert_same_bits
+
+
+def refuse(device, name, change, message):
+    arguments = every_op(Maker(device, torch.bfloat16), 3)[name]
+    arguments |= {key: edit(arguments.get(key)) for key, edit in change.items()}
+    before = {key: arguments[key].clone() for key in ("state", "conv_state") if key in arguments}
+    with pytest.raises(ValueError, match=re.escape(f"corex::{name}: {message}")):
+        getattr(corex_ops, name)(**arguments)
+    for key, value in before.items():
+        assert_same_bits(arguments[key], value)
+
+
+def ints(*values):
+    return lambda _: torch.tensor(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("linear", {"x": lambda x: x[None]}, "x has shape (1, 3, 256); expected (T, H)"),
+        ("linear", {"x": lambda x: x[:, :9]}, "weights[0] has shape (96, 256); expected (N0=96, H=9)"),
+        ("linear", {"x": torch.Tensor.half}, "weights[0] has dtype bfloat16; expected float16"),
+        ("linear", {"x": torch.Tensor.double}, "x has dtype float64; expected bfloat16 or float16 or"),
+        ("linear", {"weights": lambda _: []}, "weights holds 0 tensors; expected 1 to 4"),
+        ("norm_linear", {"residual": lambda r: r[:2]}, "residual has shape (2, 256); expected (T=3,"),
+        ("topk_softmax", {"top_k": lambda _: 17}, "top_k is 17; expected 1 to 16"),
+        ("experts_up", {"ids": torch.Tensor.float}, "ids has dtype float32; expected int32 or int64"),
+        ("experts_up", {"w13": lambda w: w[:, 1:]}, "w13 has 127 rows an expert; expected an even"),
+        ("reduce_experts", {"order": lambda _: "any"}, "order is 'any'; expected serial_float"),
+        ("fused_moe", {"w2": lambda w: w[..., :9]}, "w13 has shape (16, 128, 256); expected (E=16, 2I=18,"),
+        ("fused_moe", {"shared": lambda s: s[:2]}, "shared holds 2 tensors"),
+        ("gdn_decode", {"norm_weight": lambda w: w[1:]}, "norm_weight has shape (127); expected (Dv=128)"),
+        ("gdn_decode", {"qkv": lambda x: x[:, 1:]}, "qkv has 1023 channels; expected 2 * Hk * Dk"),
+        ("gdn_decode", {"conv_state": lambda s: s.mT}, "conv_state has shape (5, 3, 1024)"),
+        ("gdn_decode", {"slots": lambda _: None}, "state holds 5 sequences; expected 3"),
+        ("gdn_decode", {"state": lambda s: s[:1].expand_as(s)}, "state is changed in place, but"),
+        ("qk_norm_rope", {"cos_sin": lambda t: t[:, 1:]}, "cos_sin has 63 columns"),
+        ("qk_norm_rope", {"positions": lambda p: p.expand(3, 3)}, "with three rows of positions"),
+    ],
+)
+def test_the_error_names_the_argument(device, name, change, message):
+    refuse(device, name, change, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("experts_up", {"ids": lambda ids: ids * 0 + 16}, "ids holds 16; expected less than 16"),
+        ("gdn_decode", {"slots": ints(1, 2, 5)}, "slots holds 5; expected less than 5"),
+        ("gdn_decode", {"slots": ints(1, 2, 1)}, "slots holds 1 twice"),
+        ("gdn_conv", {"starts": ints(0, 2, 1, 3)}, "starts falls from 2 to 1"),
+        ("gdn_conv", {"starts": ints(0, 1, 2, 4)}, "starts holds 4; expected less than 4"),
+        ("qk_norm_rope", {"positions": ints(0, -1, 2)}, "positions holds -1; expected at least 0"),
+    ],
+)
+def test_the_cpu_also_checks_indices(name, change, message):
+    refuse("cpu", name, change, message)
+
+
+@pytest.mark.gpu
+def test_tensors_on_two_devices():
+    refuse("cuda", "gdn_decode", {"slots": torch.Tensor.cpu}, "slots is on cpu; expected cuda:0")
