@@ -55,4 +55,4 @@ def why_not(
 def uses_tensor_cores(device: torch.device, dtype: torch.dtype, row: int) -> bool:
     """Whether projections of contiguous rows of `row` elements run on the tuned kernels."""
     is_half = dtype in (torch.bfloat16, torch.float16)
-    return device.type == "cuda" and is_half and row % 8 == 0 and _code_arch(device) >= 80
+    return device.type == "cuda" and is_half and row % 32 == 0 and _code_arch(device) >= 80

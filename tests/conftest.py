@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 import torch
@@ -35,3 +36,13 @@ def device(request):
 @pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def broken_library(tmp_path_factory):
+    """A library with an unresolved symbol, as one built against another torch has."""
+    path = tmp_path_factory.mktemp("broken") / "libcorex.so"
+    source = "extern int from_another_torch; int* use = &from_another_torch;"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path

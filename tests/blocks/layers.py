@@ -69,7 +69,9 @@ class Decoder:
         """The next tokens of one sequence."""
         residual, options = None, {"static_weights": static_weights}
         starts = torch.tensor([0, len(x)], device=x.device) if len(x) > 1 else None
-        for layer, (weights, state), moe in zip(self.model.layers, self.mixers, self.moes, strict=True):
+        for layer, (weights, state), moe in zip(
+            self.model.layers, self.mixers, self.moes, strict=True
+        ):
             norm = blocks.InputNorm(residual, layer.input_layernorm.weight, self.eps)
             if isinstance(weights, blocks.GdnWeights):
                 state = state._replace(starts=starts)
@@ -88,7 +90,9 @@ def causal_attention(cache):
         keys, values = (torch.cat(part).transpose(0, 1) for part in zip(*cache, strict=True))
         seen = query.new_ones(len(query), keys.shape[1], dtype=torch.bool)
         seen = seen.tril(keys.shape[1] - len(query))
-        out = F.scaled_dot_product_attention(query.transpose(0, 1), keys, values, seen, enable_gqa=True)
+        out = F.scaled_dot_product_attention(
+            query.transpose(0, 1), keys, values, seen, enable_gqa=True
+        )
         return out.transpose(0, 1)
 
     return attend

@@ -9,7 +9,15 @@ from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, exact
 SECTIONS = st.lists(st.integers(0, 12), min_size=3, max_size=3)
 
 
-@given(st.integers(1, 6), st.integers(1, 5), SECTIONS, st.integers(1, 200), st.booleans(), DTYPES, LAYOUTS)
+@given(
+    st.integers(1, 6),
+    st.integers(1, 5),
+    SECTIONS,
+    st.integers(1, 200),
+    st.booleans(),
+    DTYPES,
+    LAYOUTS,
+)
 @example(3, 16, [11, 11, 10], 192, True, torch.bfloat16, "padded")
 @example(2, 2, [8, 4, 4], 0, False, torch.float16, "dense")
 def test_qk_norm_rope(device, tokens, heads, sections, unrotated, has_axes, dtype, layout):

@@ -113,7 +113,9 @@ def test_offsets_pass_two_to_the_31_in_the_experts(device):
 @each_op
 def test_scratch_carried_over(device, name):
     """Scratch comes from torch's allocator, so each call inherits what the last one left."""
-    cases = {tokens: every_op(Maker(device, torch.bfloat16), tokens)[name] for tokens in (8, 1, 2, 4)}
+    cases = {
+        tokens: every_op(Maker(device, torch.bfloat16), tokens)[name] for tokens in (8, 1, 2, 4)
+    }
     fresh = {tokens: run(name, arguments) for tokens, arguments in cases.items()}
     order = (8, 1, 2, 4, 1)
     for tokens in order:

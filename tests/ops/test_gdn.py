@@ -54,7 +54,16 @@ def test_delta_rule(device, lengths, key_heads, repeats, sizes, dtype, state_typ
     assert_close(arguments["state"], wide["state"])
 
 
-@given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 4), HEAD_SIZES, st.sampled_from([4, 4, 1, 5]), DTYPES, DTYPES, LAYOUTS)
+@given(
+    st.integers(1, 5),
+    st.integers(1, 3),
+    st.integers(1, 4),
+    HEAD_SIZES,
+    st.sampled_from([4, 4, 1, 5]),
+    DTYPES,
+    DTYPES,
+    LAYOUTS,
+)
 @example(9, 16, 2, (128, 128), 4, torch.bfloat16, torch.float32, "dense")
 @example(2, 2, 3, (128, 128), 4, torch.float16, torch.bfloat16, "padded")
 @example(2, 1, 8, (128, 128), 4, torch.float32, torch.float16, "dense")
@@ -72,7 +81,9 @@ def test_decode(device, tokens, key_heads, repeats, sizes, taps, dtype, state_ty
 
     assert_close(corex_ops.gdn_decode(**gdn, slots=slots), expected, scale=4)
     assert_same_bits(gdn["conv_state"], history)
-    assert_close(gdn["state"], wide["state"], max(dtype, state_type, key=lambda t: torch.finfo(t).eps))
+    assert_close(
+        gdn["state"], wide["state"], max(dtype, state_type, key=lambda t: torch.finfo(t).eps)
+    )
 
 
 @pytest.mark.parametrize("size", [128, 20])
@@ -110,7 +121,9 @@ def test_a_recycled_slot(device, dtype, ops, tokens):
         gdn = gdn_arguments(make, tokens, 1)
         gdn["state"].fill_(filler)
         gdn["conv_state"].fill_(filler)
-        results.append([prefill(ops, make, gdn, 0, tokens, has_state), gdn["state"], gdn["conv_state"]])
+        results.append(
+            [prefill(ops, make, gdn, 0, tokens, has_state), gdn["state"], gdn["conv_state"]]
+        )
     for recycled, fresh in zip(*results, strict=True):
         assert fresh.isfinite().all()
         assert_same_bits(recycled, fresh)
@@ -130,7 +143,10 @@ def test_a_prefill_in_pieces(device, ops, cut):
 
 def test_a_short_piece_keeps_part_of_the_history(device, ops):
     history = torch.tensor([[[1.0, 2, 3]]], device=device)
-    x, taps = torch.tensor([[4.0], [5]], device=device), torch.tensor([[1.0, 10, 100, 1000]], device=device)
+    x, taps = (
+        torch.tensor([[4.0], [5]], device=device),
+        torch.tensor([[1.0, 10, 100, 1000]], device=device),
+    )
     out = ops.gdn_conv(x, taps, history, starts=torch.tensor([0, 2], device=device))
     assert out.flatten().tolist() == [4321, 5432]
     assert history.flatten().tolist() == [3, 4, 5]
@@ -152,7 +168,9 @@ def test_fp16_overflows_before_the_norm(device, ops, size):
     torch.testing.assert_close(out, torch.full_like(out, 0.7311), atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("split", [lambda ba: ba.split(32, -1), lambda ba: (ba[:, ::2], ba[:, 1::2])])
+@pytest.mark.parametrize(
+    "split", [lambda ba: ba.split(32, -1), lambda ba: (ba[:, ::2], ba[:, 1::2])]
+)
 def test_strided_gates(device, dtype, split):
     make = Maker(device, dtype)
     gdn = gdn_arguments(make, 3, 3, key_heads=16, heads=32)

@@ -8,8 +8,8 @@ from corex_ops import reference
 from tests.ops.cases import input_norm, moe_weights
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits, exact
 
-SIZE = st.integers(1, 90) | st.integers(1, 80).map(lambda n: 8 * n)
-ALIGNED = st.integers(1, 80).map(lambda n: 8 * n)
+ALIGNED = st.integers(1, 20).map(lambda n: 32 * n)
+SIZE = st.integers(1, 90) | ALIGNED
 IDS = st.sampled_from([torch.int32, torch.int64])
 NAN, INF = float("nan"), float("inf")
 
@@ -40,16 +40,26 @@ def test_graph_padding_holds_nan(device, dtype, ops):
 
 def test_graph_padding_holds_nan_through_the_fused_block(device, dtype):
     make = Maker(device, dtype)
-    x, weights = make(4, 64), moe_weights(make, 64, 16, 256, 16)
+    x, weights = make(4, 64), moe_weights(make, 64, 32, 256, 32)
     x[0], x[1], x[2, 5] = NAN, -INF, INF
     out = corex_ops.fused_moe(x, **weights, top_k=8, renormalize=True)
     assert out[0].isnan().all()
     assert_same_bits(out[3:], corex_ops.fused_moe(x[3:], **weights, top_k=8, renormalize=True))
 
 
-@given(st.integers(1, 35), SIZE, SIZE, st.integers(1, 9), st.integers(1, 20), st.booleans(), DTYPES, LAYOUTS, IDS)
+@given(
+    st.integers(1, 35),
+    SIZE,
+    SIZE,
+    st.integers(1, 9),
+    st.integers(1, 20),
+    st.booleans(),
+    DTYPES,
+    LAYOUTS,
+    IDS,
+)
 @example(16, 2048, 512, 9, 8, True, torch.bfloat16, "dense", torch.int32)
-@example(3, 24, 13, 2, 5, True, torch.float16, "dense", torch.int64)
+@example(3, 96, 13, 2, 5, True, torch.float16, "dense", torch.int64)
 def test_experts_up(device, tokens, hidden, width, experts, top_k, gated, dtype, layout, id_type):
     """The ids repeat within a token, and some are -1."""
     make = Maker(device, dtype, layout)
@@ -83,7 +93,7 @@ def test_experts_down_is_the_serial_sum_of_rounded_products(device, dtype):
 
 def test_id_minus_one_marks_padding(device, dtype, ops):
     make = Maker(device, dtype)
-    x, w13, w2 = make(2, 64), make.matrix(8, 32, 64), make.matrix(8, 64, 16)
+    x, w13, w2 = make(2, 64), make.matrix(8, 64, 64), make.matrix(8, 64, 32)
     ids = make.ints([[3, -1, 5, -1], [-1] * 4])
     weights = torch.where(ids >= 0, 0.5, NAN)
     unused = [0, 1, 2, 4, 6, 7]
@@ -104,7 +114,7 @@ def test_on_a_gpu_an_id_past_the_last_expert_gives_nan(dtype):
     ids = make.ints([[1, 2**32 + 1], [0, 1]], dtype=torch.int64)
     up = corex_ops.experts_up(make(2, 64), make.matrix(2, 32, 64), ids)
     assert up.isnan().all(-1).tolist() == [[False, True], [False, False]]
-    down = corex_ops.experts_down(make(2, 2, 16), make.matrix(2, 64, 16), ids, make(2, 2))
+    down = corex_ops.experts_down(make(2, 2, 32), make.matrix(2, 64, 32), ids, make(2, 2))
     assert down[0].isnan().all() and down[1].isfinite().all()
 
 
@@ -121,7 +131,9 @@ def by_definition(terms, order, rounded):
 
 @pytest.mark.parametrize("order", ["serial_float", "tree_float", "serial_half", "unrounded"])
 @given(st.integers(1, 3), st.integers(1, 23), st.integers(1, 70), DTYPES, DTYPES, LAYOUTS)
-def test_reductions_are_exact(device, ops, order, tokens, top_k, hidden, dtype, weight_type, layout):
+def test_reductions_are_exact(
+    device, ops, order, tokens, top_k, hidden, dtype, weight_type, layout
+):
     make = Maker(device, dtype, layout)
     outputs, weights = make(tokens, top_k, hidden, scale=9), make(tokens, top_k, dtype=weight_type)
 
@@ -137,16 +149,16 @@ def test_reductions_are_exact(device, ops, order, tokens, top_k, hidden, dtype, 
 @given(
     st.integers(1, 5) | st.integers(6, 35),
     st.tuples(SIZE, SIZE, st.just(0) | SIZE) | st.tuples(ALIGNED, ALIGNED, ALIGNED),
-    st.integers(1, 20),
+    st.integers(1, 20) | st.sampled_from([8, 24, 264]),
     st.integers(1, 10),
     st.booleans(),
     DTYPES,
     LAYOUTS,
 )
-@example(1, (2048, 512, 512), 12, 8, True, torch.bfloat16, "dense")
+@example(1, (2048, 512, 512), 16, 8, True, torch.bfloat16, "dense")
 @example(16, (2048, 128, 128), 40, 8, True, torch.float16, "dense")
-@example(7, (64, 16, 8), 512, 10, True, torch.bfloat16, "dense")
-@example(3, (64, 8, 0), 2000, 10, True, torch.bfloat16, "dense")
+@example(7, (64, 32, 1056), 512, 10, True, torch.bfloat16, "dense")
+@example(3, (64, 32, 0), 2000, 10, True, torch.bfloat16, "dense")
 @example(4, (250, 74, 53), 7, 3, True, torch.float32, "dense")
 def test_fused_moe(device, tokens, sizes, experts, top_k, renormalize, dtype, layout):
     make, (hidden, width, shared_width) = Maker(device, dtype, layout), sizes

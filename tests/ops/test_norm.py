@@ -21,7 +21,11 @@ def test_add_rms_norm(device, tokens, hidden, has_residual, dtype, layout):
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 300), DTYPES, DTYPES, LAYOUTS)
 def test_gated_rms_norm(device, tokens, heads, size, dtype, x_dtype, layout):
     make = Maker(device, dtype, layout)
-    x, gate, weight = make(tokens, heads, size, dtype=x_dtype), make(tokens, heads, size), make(size)
+    x, gate, weight = (
+        make(tokens, heads, size, dtype=x_dtype),
+        make(tokens, heads, size),
+        make(size),
+    )
     out = corex_ops.gated_rms_norm(x, gate, weight, 1e-6)
     assert out.dtype == dtype
     assert_close(out, reference.gated_rms_norm(*exact([x, gate, weight]), 1e-6))

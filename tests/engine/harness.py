@@ -1,0 +1,77 @@
+"""Starts real engines on the best device present, and scores their tokens with transformers."""
+
+import os
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from PIL import Image
+
+from model_patches import flags
+from model_patches.compare.process import run_side
+from model_patches.compare.transformers_engine import TransformersEngine
+
+ON_GPU = torch.cuda.is_available()
+ROOT = Path(__file__).parents[2]
+IMAGE_PROMPT = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
+EVERY_FLAG_OFF = {flag.variable: "0" for name, flag in flags.FLAGS.items() if name != "_USE_COREX"}
+FUSED_OPS = {"corex.fused_moe", "corex.gdn_decode", "corex.linear", "corex.qk_norm_rope"}
+
+# Small enough for a dozen engines to share a GPU.
+MODEST = {"max_model_len": 4096, "max_num_seqs": 24}
+if ON_GPU:
+    MODEST |= {"gpu_memory_utilization": 0.04, "kv_cache_memory_bytes": 1 << 30}
+    MODEST |= {"additional_config": {"gdn_prefill_backend": "triton"}}
+# vLLM's Triton kernels would multiply float32 as TF32.
+ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee", "VLLM_COREX_STRICT": "1"}
+
+
+def run_engine(folder, calls, *, side="plugin", environment=None, **options):
+    """The calls' results, the names of our ops that ran on each rank, and the log."""
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    (*results, ranks), log = run_side(
+        side,
+        folder,
+        MODEST | {"enable_trace_replay": True} | options,
+        [*calls, ("paths_taken", {})],
+        environment=ENVIRONMENT | {"PYTHONPATH": path} | (environment or {}),
+        engine="tests.engine.probe:Probe",
+    )
+    ops = [{name for _, name, _ in rank if name.startswith("corex.")} for rank in ranks]
+    return results, ops, log
+
+
+def sequences(*lengths, seed=0):
+    chance = random.Random(seed)
+    return [chance.choices(range(250), k=length) for length in lengths]
+
+
+def write_image(path):
+    Image.radial_gradient("L").resize((192, 128)).convert("RGB").save(path)
+    return str(path)
+
+
+class Truth:
+    """The errors of log-probabilities against transformers in float32."""
+
+    def __init__(self, folder):
+        self.folder, self.engine = folder, TransformersEngine(str(folder), {"dtype": "float32"})
+
+    def errors(self, tokens, logprobs, **inputs):
+        (expected,) = self.engine.score([tokens], 0, **inputs)
+        return (torch.tensor(logprobs) - torch.tensor(expected[-len(logprobs) :])).abs()
+
+    def of_scores(self, batch, scores):
+        return torch.cat([self.errors(*pair) for pair in zip(batch, scores, strict=True)])
+
+    def of_answer(self, answer, image=None):
+        inputs = {}
+        if image:
+            processor = transformers.AutoProcessor.from_pretrained(self.folder)
+            inputs = dict(processor.image_processor(Image.open(image), return_tensors="pt"))
+            is_image = torch.tensor([answer["tokens"]]) == processor.image_token_id
+            assert is_image.sum() > 4
+            inputs["mm_token_type_ids"] = is_image.int()
+            inputs = {name: value.to(self.engine.device) for name, value in inputs.items()}
+        return self.errors(answer["tokens"], answer["logprobs"], **inputs)

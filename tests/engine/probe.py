@@ -1,0 +1,81 @@
+"""The commands' vLLM engine, with the further requests that the tests make. Runs in a subprocess."""
+
+from unittest import mock
+
+from PIL import Image
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+
+from model_patches.compare.vllm_engine import VllmEngine
+from model_patches.plugin import register
+
+
+def pretend_flashinfer_is_installed():
+    """Makes vLLM's first choice for Hopper, which interleaves w13, report that it can run."""
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+    oracle, original = (
+        unquantized.UnquantizedMoEKernelOracle,
+        unquantized.UnquantizedMoEKernelOracle.try_backend,
+    )
+
+    def try_backend(self, backend, *args, **kwargs):
+        if backend.name.startswith("FLASHINFER"):
+            return original(self, unquantized.UnquantizedMoeBackend.TRITON, *args, **kwargs)
+        return original(self, backend, *args, **kwargs)
+
+    mock.patch.object(oracle, "try_backend", try_backend).start()
+
+
+def describe(model):
+    experts = [m for m in model.modules() if hasattr(m, "w13_weight")]
+    storages = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    held = [v for m in model.modules() for v in vars(m).values() if hasattr(v, "untyped_storage")]
+    backend = getattr(experts[0].quant_method, "unquantized_backend", None) if experts else None
+    return {
+        "backend": backend and backend.name,
+        "largest_other_tensor": max(
+            [
+                t.numel()
+                for t in held
+                if t.untyped_storage().data_ptr() not in storages and t.dim() == 2
+            ],
+            default=0,
+        ),
+    }
+
+
+class Probe(VllmEngine):
+    def __init__(self, model, options):
+        register()  # vLLM then registers a second time
+        if options.pop("pretend_flashinfer", False):
+            pretend_flashinfer_is_installed()
+        adapter = options.pop("adapter", None)
+        super().__init__(model, options)
+        if adapter:
+            generate, request = self.llm.generate, LoRARequest("adapter", 1, adapter)
+            self.llm.generate = lambda *args, **more: generate(*args, lora_request=request, **more)
+
+    def answer(self, prompt, new, image=None, forced=None):
+        """One greedy or forced answer, with the log-probabilities of its new tokens."""
+        request = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if image:
+            request["multi_modal_data"] = {"image": Image.open(image)}
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=new,
+            logprobs=0,
+            ignore_eos=True,
+            trace_decode_token_ids=forced,
+        )
+        (output,) = self.llm.generate([request], params, use_tqdm=False)
+        completion = output.outputs[0]
+        steps = zip(completion.logprobs, completion.token_ids, strict=True)
+        return {
+            "tokens": [*output.prompt_token_ids, *completion.token_ids],
+            "logprobs": [step[token].logprob for step, token in steps],
+            "cached": output.num_cached_tokens,
+        }
+
+    def describe(self):
+        return self.llm.apply_model(describe)[0]

@@ -1,0 +1,168 @@
+"""On a GPU in bf16, whatever works on stock is as close to float32 transformers as stock is."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from model_patches.checkpoints import text_config, write_random_checkpoint
+from tests.engine.harness import (
+    EVERY_FLAG_OFF,
+    FUSED_OPS,
+    IMAGE_PROMPT,
+    Truth,
+    run_engine,
+    sequences,
+    write_image,
+)
+from tests.engine.variants import write_adapter, write_fp8
+
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
+
+NEW = 48
+BATCHES = [
+    sequences(*[96] * size, seed=seed) for seed, size in enumerate([1, 1, 1, 3, 4, 7, 16, 24])
+]
+SCORES = [("score", {"sequences": batch, "new": NEW}) for batch in BATCHES]
+LONG, FORCED = sequences(2500, 200, seed=99)
+NEW_ENDING = LONG[:2400] + [1, 2, 3]
+REPETITIVE = sequences(6, seed=5)[0] * 8
+
+truth_of = cache(Truth)
+
+
+class Run(NamedTuple):
+    results: list
+    ops: set
+    log: str
+    truth: Truth
+
+    def error(self):
+        pairs = zip(BATCHES, self.results, strict=False)
+        return torch.cat([self.truth.of_scores(*pair) for pair in pairs]).mean()
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    return write_image(tmp_path_factory.mktemp("image") / "image.png")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, image, broken_library):
+    """Starts every engine at once, since most of their time is start-up on the host."""
+    root = tmp_path_factory.mktemp("half")
+    # The GDN heads of the real models, so that vLLM's kernels and cache blocks are the usual ones.
+    sizes = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    sizes |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    config = text_config("tiny", **sizes)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    stretched = config | {"rope_parameters": config["rope_parameters"] | yarn}
+    text = write_random_checkpoint(root / "text", config, dtype=torch.bfloat16)
+    vision = write_random_checkpoint(root / "vision", stretched, dtype=torch.bfloat16, vision=True)
+    (fp8, dequantized), (adapter, merged) = write_fp8(text, root), write_adapter(text, root)
+
+    def forced(prompt, **more):
+        return ("answer", {"prompt": prompt, "new": len(FORCED), "forced": FORCED, **more})
+
+    cached = [forced(LONG), forced(NEW_ENDING), ("describe", {})]
+    seeing = [forced(IMAGE_PROMPT, image=image)]
+    no_video = {"limit_mm_per_prompt": {"video": 0}}
+    lora = {"enable_lora": True, "max_lora_rank": 8, "adapter": str(adapter), "enforce_eager": True}
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+    drafts = {"speculative_config": drafts, "enable_trace_replay": False}
+    greedy = [("answer", {"prompt": REPETITIVE, "new": 200})]
+    broken = {"COREX_LIBRARY": str(broken_library), "VLLM_COREX_STRICT": "0"}
+    stock = {"side": "stock"}
+    # name: the checkpoint, its float32 truth, the calls, and the engine's options
+    cases = {
+        "lora": (text, merged, SCORES, lora),
+        "stock lora": (text, merged, SCORES, lora | stock),
+        "speculation": (text, text, greedy, drafts),
+        "fp8": (fp8, dequantized, SCORES, {}),
+        "stock fp8": (fp8, dequantized, SCORES, stock),
+        "vision": (vision, vision, SCORES + seeing, no_video),
+        "stock vision": (vision, vision, SCORES + seeing, no_video | stock),
+        "default": (text, text, SCORES + cached, {"pretend_flashinfer": True}),
+        "stock": (text, text, SCORES + cached, stock),
+        "eager": (text, text, SCORES, {"enforce_eager": True}),
+        "bf16 state": (text, text, SCORES, {"mamba_ssm_cache_dtype": "bfloat16"}),
+        "flags off": (text, text, SCORES, {"environment": EVERY_FLAG_OFF}),
+        "offload": (text, text, SCORES, {"cpu_offload_gb": 0.01}),
+        "broken library": (text, text, SCORES, {"environment": broken}),
+    }
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        futures = {
+            name: pool.submit(run_engine, folder, calls, **options)
+            for name, (folder, _, calls, options) in cases.items()
+        }
+
+        def finished(name):
+            results, (ops,), log = futures[name].result()
+            return Run(results, ops, log, truth_of(cases[name][1]))
+
+        yield finished
+
+
+def assert_as_close(error, stock_error):
+    assert error <= 1.25 * stock_error
+
+
+@pytest.mark.parametrize("name", ["default", "eager", "bf16 state"])
+def test_our_layers(runs, name):
+    assert runs(name).ops >= FUSED_OPS
+    assert not runs("stock").ops
+    assert_as_close(runs(name).error(), runs("stock").error())
+
+
+def test_every_flag_off_inside_cuda_graphs(runs):
+    assert not runs("flags off").ops and " paths on " in runs("flags off").log
+    assert_as_close(runs("flags off").error(), runs("stock").error())
+
+
+def test_an_image_with_yarn(runs, image):
+    ours, stock = runs("vision"), runs("stock vision")
+    assert ours.ops >= FUSED_OPS
+    assert_as_close(ours.error(), stock.error())
+    assert_as_close(
+        *(run.truth.of_answer(run.results[-1], image).median() for run in (ours, stock))
+    )
+
+
+def test_a_promised_checkpoint_never_written(runs):
+    ours, stock = runs("default"), runs("stock")
+    assert ours.results[-2]["cached"] == stock.results[-2]["cached"] > 0
+    assert_as_close(*(run.truth.of_answer(run.results[-2]).median() for run in (ours, stock)))
+
+
+def test_expert_weights_repacked_at_load(runs):
+    assert runs("default").results[-1]["backend"] == "TRITON"
+
+
+@pytest.mark.parametrize(
+    ("name", "baseline", "reason"),
+    [
+        pytest.param("fp8", "stock fp8", "quantized (fp8)", id="mixed_quantized_checkpoints"),
+        pytest.param("lora", "stock lora", "LoRA is enabled", id="lora_skipped_by_reading_weight"),
+        pytest.param("offload", "stock", "offloaded to the CPU", id="cpu_offload"),
+        pytest.param("broken library", "stock", "undefined symbol", id="another_torch_build"),
+    ],
+)
+def test_what_stays_on_stock_layers(runs, name, baseline, reason):
+    run = runs(name)
+    (line,) = (line for line in run.log.splitlines() if "every layer stays vLLM's own" in line)
+    assert reason in line and not run.ops
+    assert_as_close(run.error(), runs(baseline).error())
+
+
+def test_the_adapter_changes_the_result(runs):
+    adapted = runs("lora")
+    assert adapted._replace(truth=runs("stock").truth).error() > 5 * adapted.error()
+
+
+def test_rejected_drafts(runs):
+    run = runs("speculation")
+    assert "speculative decoding is enabled" in run.log and not run.ops
+    assert_as_close(run.truth.of_answer(run.results[0]).mean(), runs("stock").error())
