@@ -14,8 +14,10 @@
 
 #ifdef __CUDA_ARCH__
 #define COREX_UNROLL _Pragma("unroll")
+#define COREX_NO_UNROLL _Pragma("unroll 1")
 #else
 #define COREX_UNROLL
+#define COREX_NO_UNROLL
 #endif
 
 namespace corex {
@@ -101,6 +103,21 @@ COREX_INLINE uint32_t encode(float value, DType type) {
   return type == DType::f16 ? encode_f16(value) : encode_bf16(value);
 }
 
+// Two values of a 16-bit format in one word.
+COREX_INLINE uint32_t encode_pair(float low, float high, DType type) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t bits;
+  if (type == DType::f16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+#else
+  return encode(low, type) | encode(high, type) << 16;
+#endif
+}
+
 COREX_INLINE float round_to(float value, DType type) { return decode(encode(value, type), type); }
 
 // A product that no compiler folds into a later addition.
@@ -112,9 +129,18 @@ COREX_INLINE float unfused_product(float a, float b) {
 #endif
 }
 
+// On a GPU the relative error grows with |x|, to about 1e-6 at 10.
+COREX_INLINE float exponential(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return expf(x);
+#endif
+}
+
 COREX_INLINE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0f, 1.0f + expf(-x));
+  return __fdividef(1.0f, 1.0f + exponential(-x));
 #else
   return 1.0f / (1.0f + expf(-x));
 #endif

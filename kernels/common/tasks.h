@@ -26,7 +26,8 @@ constexpr int64_t kMaxGpuScratchFloats = 8000;
 #endif
 
 // A lane's share of `size` elements: one at a time, or a pack at a time.
-#define COREX_FOR_LANE(i, team, size) for (int64_t i = (team).lane; i < (size); i += (team).width)
+#define COREX_FOR_LANE(i, team, size) \
+  COREX_NO_UNROLL for (int64_t i = (team).lane; i < (size); i += (team).width)
 #define COREX_FOR_PACK(i, team, size) \
-  for (int64_t i = (team).lane * kPack; i < (size); i += (team).width * kPack)
+  COREX_NO_UNROLL for (int64_t i = (team).lane * kPack; i < (size); i += (team).width * kPack)
 #define COREX_FOR_ELEMENT(j) COREX_UNROLL for (int j = 0; j < kPack; ++j)

@@ -16,7 +16,7 @@ struct CpuTeam {
 
   float sum(float value) const { return value; }
   float max(float value) const { return value; }
-  uint32_t max(uint32_t value) const { return value; }
+  int32_t max(int32_t value) const { return value; }
   void sync() const {}
   float dot(const Row& a, const Row& b) const { return dot_cpu(a, b); }
 };

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kMaxTeamWidth)
   extern __shared__ Pack team_scratch[];
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  const int teams = blockDim.x / width, index = threadIdx.x / width;
+  const int shift = __ffs(width) - 1, teams = blockDim.x >> shift, index = threadIdx.x >> shift;
   const GpuTeam team{static_cast<int>(threadIdx.x) & (width - 1), width,
                      reinterpret_cast<float*>(team_scratch + index * scratch_packs)};
   const int64_t task = int64_t{blockIdx.x} * teams + index;

@@ -12,6 +12,7 @@ constexpr int kMaxTeamWidth = 256;
 struct GpuTeam {
   int lane, width;  // the width is a power of two
   float* scratch;
+  bool whole_warp_joins = false;  // every team of the warp reduces together, which is quicker
 
   __device__ float sum(float value) const {
     return reduce(value, [](float a, float b) { return a + b; });
@@ -21,11 +22,11 @@ struct GpuTeam {
     return reduce(value, [](float a, float b) { return fmaxf(a, b); });
   }
 
-  __device__ uint32_t max(uint32_t value) const {
+  __device__ int32_t max(int32_t value) const {
 #if __CUDA_ARCH__ >= 800
     if (width == kWarpSize) return __reduce_max_sync(members(), value);
 #endif
-    return reduce(value, [](uint32_t a, uint32_t b) { return larger(a, b); });
+    return reduce(value, [](int32_t a, int32_t b) { return larger(a, b); });
   }
 
   // Orders the team's reads and writes, in scratch and in global memory.
@@ -49,14 +50,23 @@ struct GpuTeam {
 
  private:
   __device__ unsigned members() const {
-    if (width >= kWarpSize) return ~0u;
+    if (width >= kWarpSize || whole_warp_joins) return ~0u;
     return ((1u << width) - 1) << (threadIdx.x % kWarpSize - lane);
   }
 
   template <typename T, typename Combine>
   __device__ T reduce(T value, Combine combine) const {
-    for (int gap = smaller(width, kWarpSize) / 2; gap > 0; gap /= 2) {
-      value = combine(value, __shfl_xor_sync(members(), value, gap));
+    const auto exchange = [&](unsigned mask, int lanes) {
+      COREX_UNROLL
+      for (int gap = kWarpSize / 2; gap > 0; gap /= 2) {
+        if (gap < lanes) value = combine(value, __shfl_xor_sync(mask, value, gap));
+      }
+    };
+    // A constant mask spares each shuffle a check.
+    if (width >= kWarpSize) {
+      exchange(~0u, kWarpSize);
+    } else {
+      exchange(members(), width);
     }
     if (width <= kWarpSize) return value;
     __shared__ T of_warp[kMaxTeamWidth / kWarpSize];
@@ -64,7 +74,10 @@ struct GpuTeam {
     if (lane % kWarpSize == 0) of_warp[lane / kWarpSize] = value;
     __syncthreads();
     value = of_warp[0];
-    for (int warp = 1; warp < width / kWarpSize; ++warp) value = combine(value, of_warp[warp]);
+    COREX_UNROLL
+    for (int warp = 1; warp < kMaxTeamWidth / kWarpSize; ++warp) {
+      if (warp * kWarpSize < width) value = combine(value, of_warp[warp]);
+    }
     return value;
   }
 };

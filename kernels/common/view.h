@@ -32,7 +32,7 @@ COREX_INLINE Words encode_pack(const Pack& pack, DType type) {
   Words words;
   COREX_UNROLL
   for (int i = 0; i < 4; ++i) {
-    words.at[i] = encode(pack.at[2 * i], type) | encode(pack.at[2 * i + 1], type) << 16;
+    words.at[i] = encode_pair(pack.at[2 * i], pack.at[2 * i + 1], type);
   }
   return words;
 }

@@ -2,12 +2,13 @@
 // loads it while the input projection is still running.
 #include "common/launch.cuh"
 #include "common/team.cuh"
+#include "common/trace.cuh"
 #include "gdn/gdn.h"
 
 namespace corex {
 namespace {
 
-constexpr int kHead = 128, kThreads = 2 * kHead, kTaps = 4, kMaxCluster = 8;
+constexpr int kHead = 128, kThreads = 4 * kHead, kTaps = 4, kMaxCluster = 8;
 constexpr int kRowLanes = 8, kQuads = kHead / kRowLanes / 4;  // a lane has four quads of a row
 constexpr int kPassRows = kThreads / kRowLanes, kPasses = kHead / kPassRows;
 
@@ -22,6 +23,7 @@ struct Matrix {
 };
 
 struct Params {
+  Knob knob;
   int key_heads, heads_per_key;
   float eps;
   int64_t null_slot, pool_size;
@@ -45,8 +47,7 @@ __device__ void store_quad(char* row, int column, float4 v) {
   if (kState == DType::f32) {
     *reinterpret_cast<float4*>(row + column * 4) = v;
   } else {
-    *reinterpret_cast<uint2*>(row + column * 2) = {encode(v.x, kState) | encode(v.y, kState) << 16,
-                                                   encode(v.z, kState) | encode(v.w, kState) << 16};
+    *reinterpret_cast<uint2*>(row + column * 2) = {encode_pair(v.x, v.y, kState), encode_pair(v.z, v.w, kState)};
   }
 }
 
@@ -54,48 +55,46 @@ __device__ float add_products(float total, float4 a, float4 b) {
   return total + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
 }
 
-// One channel's convolution. All but the newest tap is summed before the input exists.
-struct Channel {
-  float older_taps = 0, newest_weight = 0, kept[kTaps - 1] = {};
-
-  __device__ void load(const Row& weight, const Row& history) {
-    COREX_UNROLL
-    for (int tap = 0; tap < kTaps - 1; ++tap) {
-      const float value = history[tap];
-      older_taps += weight[tap] * value;
-      if (tap > 0) kept[tap - 1] = value;
-    }
-    newest_weight = weight[kTaps - 1];
-  }
-
-  __device__ float step(float input, DType type) {
-    kept[kTaps - 2] = input;
-    return activate_convolution(older_taps + newest_weight * input, type);
-  }
-
-  __device__ void store(const Row& history) const {
-    COREX_UNROLL
-    for (int tap = 0; tap < kTaps - 1; ++tap) history.set(tap, kept[tap]);
-  }
-};
+// Before the recurrence, each quarter of the block looks after one of these, an element a thread.
+enum Role { kQuery, kKey, kValue, kGate };
 
 template <DType kState>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
-  __shared__ __align__(16) float qk[2 * kHead], values[kHead], outputs[kHead];
-  let_next_kernel_start();
-  const int head = blockIdx.x, token = blockIdx.y, element = threadIdx.x % kHead;
-  // The first half of the block looks after q and v, and the second after k and the output.
-  const bool is_first_half = threadIdx.x < kHead;
-  const Row out = p.out.row(token).slice(head * kHead, kHead);
+  __shared__ __align__(16) float vectors[3][kHead], outputs[kHead];
+  __shared__ __align__(16) float squares[2][kHead / kWarpSize], beta_and_decay[2];
+  STAMP(0);
+  if (p.knob.policy == 2) let_next_kernel_start();
+  const int head = blockIdx.x, token = blockIdx.y;
+  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
   const int64_t slot = p.slots.data ? p.slots.integer(token) : token;
   const bool is_padding = slot < 0 || slot == p.null_slot;
   if (is_padding || slot >= p.pool_size) {
     wait_for_earlier_kernels();
-    if (!is_first_half) out.set(element, is_padding ? 0.0f : not_a_number());
+    if (role == kGate) p.out.row(token).set(head * kHead + element, is_padding ? 0.0f : not_a_number());
     return;
   }
 
-  const GpuTeam row_team{static_cast<int>(threadIdx.x % kRowLanes), kRowLanes, nullptr};
+  const int key_head = head / p.heads_per_key;
+  const int channel = (role * p.key_heads + (role == kValue ? head : key_head)) * kHead + element;
+  const bool convolves = p.conv_weight.data && role != kGate, normalizes = p.gate.data;
+  Matrix histories = p.conv_state, gates = p.gate;
+  histories.data += slot * p.conv_slot_stride;
+  gates.data += token * p.gate_token_stride;
+  const Row history = histories.row(channel);
+  float window[kTaps] = {}, taps[kTaps] = {};
+  if (convolves) {
+    COREX_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {
+      if (tap < kTaps - 1) window[tap] = history[tap];
+      taps[tap] = p.conv_weight.row(channel)[tap];
+    }
+  } else if (role == kGate) {
+    // These threads have no taps, and registers are scarce.
+    taps[0] = p.a_log[head], taps[1] = p.dt_bias[head];
+    if (normalizes) taps[2] = p.norm_weight[element];
+  }
+
+  const GpuTeam row_team{static_cast<int>(threadIdx.x % kRowLanes), kRowLanes, nullptr, true};
   const auto column = [&](int quad) { return (quad * kRowLanes + row_team.lane) * 4; };
   const int first_row = threadIdx.x / kRowLanes;
   char* rows = p.state + slot * p.slot_stride + head * p.head_stride + first_row * p.row_stride;
@@ -107,91 +106,105 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
       state[pass][quad] = load_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad));
     }
   }
-
-  const int qk_index =
-      ((is_first_half ? 0 : p.key_heads) + head / p.heads_per_key) * kHead + element;
-  const int v_index = (2 * p.key_heads + head) * kHead + element;
-  Matrix history = p.conv_state;
-  history.data += slot * p.conv_slot_stride;
-  const bool convolves = p.conv_weight.data != nullptr, normalizes = p.gate.data != nullptr;
-  Channel qk_channel, v_channel;
-  if (convolves) {
-    qk_channel.load(p.conv_weight.row(qk_index), history.row(qk_index));
-    if (is_first_half) v_channel.load(p.conv_weight.row(v_index), history.row(v_index));
-  }
-  const float a_log = p.a_log[head], dt_bias = p.dt_bias[head];
-  const float norm_weight = normalizes ? p.norm_weight[element] : 0;
-
-  wait_for_earlier_kernels();
-  Matrix gate = p.gate;
-  gate.data += token * p.gate_token_stride;
-  const float qk_input = p.qkv.row(token)[qk_index], v_input = p.qkv.row(token)[v_index];
-  const float b = p.b.row(token)[head], a = p.a.row(token)[head];
-  const float z = normalizes ? gate.row(head)[element] : 0;
-  qk[threadIdx.x] = convolves ? qk_channel.step(qk_input, p.qkv.dtype) : qk_input;
-  if (is_first_half) values[element] = convolves ? v_channel.step(v_input, p.qkv.dtype) : v_input;
+  const Row input = role == kGate && normalizes ? gates.row(head).slice(element, 1)
+                                                : p.qkv.row(token).slice(role == kGate ? 0 : channel, 1);
+  const Row b = p.b.row(token).slice(head, 1), a = p.a.row(token).slice(head, 1);
+  float sum = taps[0] * window[0] + taps[1] * window[1] + taps[2] * window[2];
 #if __CUDA_ARCH__ >= 900
-  // The blocks of a key head form a cluster. All read its history before one overwrites it.
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  // The blocks of a key head form a cluster. All read its history before one overwrites it, and
+  // the store makes sure that the reads have returned.
+  if (role != kGate) *static_cast<volatile float*>(&vectors[role][element]) = sum;
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 #endif
-  if (convolves && is_first_half) v_channel.store(history.row(v_index));
-  const float beta = sigmoid(b), decay = decay_of(a, a_log, dt_bias);
-  const float output_scale = norm_weight * silu(z);
-  __syncthreads();
 
-  float q_q = 0, k_k = 0, q_k = 0, state_q[kPasses] = {}, state_k[kPasses] = {};
-  float4 key[kQuads];
+  STAMP(1);
+  wait_for_earlier_kernels();
+  STAMP(2);
+  if (p.knob.policy != 2) let_next_kernel_start();
+  float output_scale = 1;
+  if (role == kGate) {
+    const float z = input[0], b_value = b[0], a_value = a[0];
+    if (element == 0) beta_and_decay[0] = sigmoid(b_value);
+    if (element == kWarpSize) beta_and_decay[1] = decay_of(a_value, taps[0], taps[1]);
+    if (normalizes) output_scale = taps[2] * silu(z);
+  } else {
+    float value = window[kTaps - 1] = input[0];
+    if (convolves) value = activate_convolution(sum + taps[kTaps - 1] * value, input.dtype);
+    vectors[role][element] = value;
+    if (role != kValue) {
+      const float total = this_warp().sum(value * value);
+      if (this_warp().lane == 0) squares[role][element / kWarpSize] = total;
+    }
+    if (convolves && (role == kValue || head == key_head * p.heads_per_key)) {
+      COREX_UNROLL
+      for (int tap = 1; tap < kTaps; ++tap) history.set(tap - 1, window[tap]);
+    }
+  }
+  __syncthreads();
+  STAMP(3);
+
+  const auto quad_of = [&](int which, int quad) {
+    return *reinterpret_cast<const float4*>(vectors[which] + column(quad));
+  };
+  const auto scale_of = [&](int which) {
+    float total = squares[which][0];
+    COREX_UNROLL
+    for (int w = 1; w < kHead / kWarpSize; ++w) total += squares[which][w];
+    return inverse_length(total);
+  };
+  float recalled[kPasses] = {}, steps[kPasses], results[kPasses] = {};
   COREX_UNROLL
   for (int quad = 0; quad < kQuads; ++quad) {
-    const float4 query = *reinterpret_cast<const float4*>(qk + column(quad));
-    key[quad] = *reinterpret_cast<const float4*>(qk + kHead + column(quad));
-    q_q = add_products(q_q, query, query);
-    k_k = add_products(k_k, key[quad], key[quad]);
-    q_k = add_products(q_k, query, key[quad]);
     COREX_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      state_q[pass] = add_products(state_q[pass], state[pass][quad], query);
-      state_k[pass] = add_products(state_k[pass], state[pass][quad], key[quad]);
+      recalled[pass] = add_products(recalled[pass], state[pass][quad], quad_of(kKey, quad));
     }
   }
-  const float q_scale = inverse_length(row_team.sum(q_q)) * inverse_sqrt(kHead);
-  const float k_scale = inverse_length(row_team.sum(k_k));
-  q_k = row_team.sum(q_k);
-  float steps[kPasses];
+  const float beta = beta_and_decay[0], decay = beta_and_decay[1], key_scale = scale_of(kKey);
   COREX_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int row = first_row + pass * kPassRows;
-    steps[pass] = beta * (values[row] - decay * k_scale * row_team.sum(state_k[pass])) * k_scale;
-    // The new state times q, from the old state's products.
-    const float output = (decay * row_team.sum(state_q[pass]) + steps[pass] * q_k) * q_scale;
-    if (row_team.lane == 0) outputs[row] = output;
+    const float value = vectors[kValue][first_row + pass * kPassRows];
+    steps[pass] = beta * (value - decay * key_scale * row_team.sum(recalled[pass])) * key_scale;
+  }
+  COREX_UNROLL
+  for (int quad = 0; quad < kQuads; ++quad) {
+    const float4 key = quad_of(kKey, quad), query = quad_of(kQuery, quad);
+    COREX_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float4& s = state[pass][quad];
+      const float step = steps[pass];
+      s = {decay * s.x + step * key.x, decay * s.y + step * key.y, decay * s.z + step * key.z,
+           decay * s.w + step * key.w};
+      if (p.knob.l2 == 0) store_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad), s);
+      results[pass] = add_products(results[pass], s, query);
+    }
+  }
+  const float query_scale = scale_of(kQuery) * inverse_sqrt(kHead);
+  COREX_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const float output = row_team.sum(results[pass]) * query_scale;
+    if (row_team.lane == 0) outputs[first_row + pass * kPassRows] = output;
   }
   __syncthreads();
+  STAMP(4);
 
-  if (!is_first_half) {
-    float scale = 1;
-    if (normalizes) {
-      float squares = 0;
-      for (int i = this_warp().lane; i < kHead; i += kWarpSize) squares += outputs[i] * outputs[i];
-      scale = inverse_sqrt(this_warp().sum(squares) / kHead + p.eps) * output_scale;
+  if (role == kGate) {
+  if (normalizes) {
+    float total = 0;
+    COREX_UNROLL
+    for (int i = 0; i < kHead; i += kWarpSize) {
+      total += outputs[i + this_warp().lane] * outputs[i + this_warp().lane];
     }
-    out.set(element, outputs[element] * scale);
+    output_scale *= inverse_sqrt(this_warp().sum(total) / kHead + p.eps);
   }
+  p.out.row(token).set(head * kHead + element, outputs[element] * output_scale);
+  }
+  if (p.knob.l2 == 0) return;
   COREX_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
     COREX_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const float4 s = state[pass][quad], k = key[quad];
-      const float step = steps[pass];
-      store_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad),
-                         {decay * s.x + step * k.x, decay * s.y + step * k.y,
-                          decay * s.z + step * k.z, decay * s.w + step * k.w});
-    }
+    for (int quad = 0; quad < kQuads; ++quad) store_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad), state[pass][quad]);
   }
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-  if (convolves && head % p.heads_per_key == 0) qk_channel.store(history.row(qk_index));
 }
 
 Matrix matrix_of(const View& view, int dim) {
@@ -211,7 +224,7 @@ bool gdn_decode_head128(const GdnArgs& a, const Cuda& device) {
   if (a.conv_weight && (a.conv_weight.size[1] != kTaps || heads_per_key > max_cluster))
     return false;
 
-  const Params p{static_cast<int>(a.key_heads),
+  const Params p{knob(1), static_cast<int>(a.key_heads),
                  static_cast<int>(heads_per_key),
                  a.eps,
                  sequences.null_slot,

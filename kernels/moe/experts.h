@@ -30,7 +30,7 @@ struct ExpertsDownArgs {
   View activated;     // (T, K, I)
   View w2;            // (E, H, I)
   View ids, weights;  // (T, K)
-  View out;           // (T, H)
+  View out;           // (T, H), contiguous
   bool static_weights;
   bool routes_are_written = false;  // the ids may be read before the previous kernel has ended
   SharedExpertDown shared{};

@@ -9,107 +9,164 @@ namespace {
 
 using namespace stream;
 
+constexpr int kMaxRoutedExperts = 2 * kWarpSize * kPack;  // two packs of scores a lane
+
 struct Params {
-  int tokens, slots, experts, row_bytes, depth;
-  int inputs_at, routes_at, partials_at, rings_at;  // in shared memory
+  Knob knob;
+  int tokens, experts, pitch;
+  int routes_at, buffers_at;  // in shared memory, which starts with the tokens
+  Divisor slots, tiles_per_expert;
+  Rounds rounds;
   bool renormalize;
   TiledMatrix matrix;
   int64_t expert_stride, x_stride;  // bytes
   const char* x;
   uint16_t* out;
+  const float* logits;  // contiguous
   float* weights;
-  View logits, ids;
+  View ids;
 };
 
+#if __CUDA_ARCH__ >= 800
+
+template <int kPacks>
+__device__ void route_in_registers(const Params& p, int token, RouteGroups& groups) {
+  Pack scores[kPacks];
+  const float* logits = p.logits + token * p.experts;
+  COREX_UNROLL
+  for (int i = 0; i < kPacks; ++i) {
+    const int first = (lane() + i * kWarpSize) * kPack;
+    if (first < p.experts) {
+      auto* to = reinterpret_cast<float4*>(&scores[i]);
+      to[0] = __ldcg(reinterpret_cast<const float4*>(logits + first));
+      to[1] = __ldcg(reinterpret_cast<const float4*>(logits + first) + 1);
+    }
+  }
+  const int first = token * p.slots.value;
+  route_token(this_warp(), scores, kPacks, 1, p.experts, p.slots.value, p.renormalize,
+              groups.ids + first, groups.weights + first);
+}
+
+#endif
+
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 2) experts_up_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMaxThreads, 2) experts_up_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  const int routes = p.tokens * p.slots, outputs = p.matrix.outputs;
-  const RouteGroups groups(shared + p.routes_at, routes);
+  RouteGroups& groups = *reinterpret_cast<RouteGroups*>(shared + p.routes_at);
+  const Rounds& rounds = p.rounds;
+  const int routes = p.tokens * p.slots.value;
 
+  STAMP(0);
+#pragma unroll 1
+  for (int pass = p.knob.l2 < 3 || !p.logits; pass < 2; ++pass) {
+  if (pass == 1) {
   wait_for_earlier_kernels();
-  copy_rows_async(shared + p.inputs_at, p.x, p.x_stride, p.tokens, p.row_bytes);
+  STAMP(1);
+#pragma unroll 1
+  for (int t = warps() - 1 - warp(); t < p.tokens; t += warps()) {
+    copy_row_async(shared_address(shared) + t * p.pitch, p.x + t * p.x_stride, p.matrix.row_bytes,
+                   lane(), kWarpSize);
+  }
+  }
   if (p.logits) {
-    // The ring is idle until the routing is known.
-    char* scratch = shared + p.rings_at + warp() * p.depth * kStageBytes;
-    for (int token = warp(); token < p.tokens; token += kWarps) {
-      route_token(this_warp(reinterpret_cast<float*>(scratch)), p.logits.row(token), p.slots,
-                  p.renormalize, groups.ids + token * p.slots, groups.weights + token * p.slots);
+#pragma unroll 1
+    for (int token = warp(); token < p.tokens; token += warps()) {
+      if (p.experts <= kWarpSize * kPack) {
+        route_in_registers<1>(p, token, groups);
+      } else {
+        route_in_registers<2>(p, token, groups);
+      }
     }
   } else {
     groups.load_ids(p.ids, p.slots, p.experts);
   }
-  wait_for_all_copies();
+  }
+  wait_for_copies();
   __syncthreads();
-  if (p.logits && blockIdx.x == gridDim.x - 1 && threadIdx.x < routes) {
-    reinterpret_cast<int32_t*>(p.ids.data)[threadIdx.x] = groups.ids[threadIdx.x];
-    p.weights[threadIdx.x] = groups.weights[threadIdx.x];
-    __threadfence();  // the next kernel reads these as soon as it starts
-  }
-
-  const int tiles_per_expert = p.matrix.tiles();
-  const int tiles = tiles_of_block(groups.build(p.tokens, p.slots, p.experts) * tiles_per_expert);
-  const Span span = warp_span(p.row_bytes);
-  auto stream = start_stream<kType>(
-      shared + p.rings_at, p.depth, span.begin < span.end ? tiles : 0, [&](int i) {
-        const int tile = tile_of_block(i), group = tile / tiles_per_expert;
-        return p.matrix.job(tile - group * tiles_per_expert, span,
-                            groups.experts[group] * p.expert_stride);
-      });
-  stream.pass_on_if_drained();
-
-  for (int route = blockIdx.x; !p.logits && route < routes; route += gridDim.x) {
-    const int id = groups.ids[route];
-    for (int i = threadIdx.x; (id < 0 || id >= p.experts) && i < outputs; i += kThreads) {
-      p.out[int64_t{route} * outputs + i] = encode(result_without_expert(id), kType);
+  STAMP(2);
+  const int tiles = rounds.tiles_of_block(groups.build(p.tokens, routes) * p.tiles_per_expert.value);
+  auto stream = start_stream<kType>(shared + p.buffers_at, tiles * rounds.chunks.value, [&](int job) {
+    const int tile = rounds.tile_of_job(job), group = p.tiles_per_expert.quotient(tile);
+    const int id = groups.expert(p.tokens, group);
+    if (id < 0 || id >= p.experts) return Job{};
+    return p.matrix.job(tile - group * p.tiles_per_expert.value, rounds.chunk_of_job(job),
+                        id * p.expert_stride);
+  }, p.knob);
+  if (p.logits && blockIdx.x == 0) {
+    if (threadIdx.x < routes) {
+      reinterpret_cast<int32_t*>(p.ids.data)[threadIdx.x] = groups.ids[threadIdx.x];
+      p.weights[threadIdx.x] = groups.weights[threadIdx.x];
+      __threadfence();  // the next kernel reads the ids as soon as it starts
     }
+    __syncthreads();
   }
-  multiply_shared_tiles(stream, tiles, shared + p.inputs_at, p.tokens, p.row_bytes,
-                        reinterpret_cast<float*>(shared + p.partials_at),
-                        [&](int i, int token, int row, float product, float partner) {
-                          const int tile = tile_of_block(i), group = tile / tiles_per_expert;
-                          const int column = p.matrix.output(tile - group * tiles_per_expert, row);
-                          const int slot = groups.slot(group, token);
-                          if (column < 0 || slot == kNoSlot) return;
-                          p.out[int64_t{token * p.slots + slot} * outputs + column] =
-                              encode(p.matrix.value(product, partner), kType);
-                        });
+
+  stream.after_wait();
+  stream.after_loads();
+  STAMP(3);
+
+  rounds.run<1>(
+      stream, shared, tiles,
+      [&](int job, int) {
+        const int group = p.tiles_per_expert.quotient(rounds.tile_of_job(job));
+        const int route = groups.member(p.tokens, group, supplied_token());
+        const int token = route == RouteGroups::kNoRoute ? 0 : p.slots.quotient(route);
+        return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * kChunkBytes;
+      },
+      [&](int tile, int, float value) {
+        STAMP(4);
+        const int group = p.tiles_per_expert.quotient(tile);
+        const int column = Rounds::finish(p.matrix, tile - group * p.tiles_per_expert.value, value);
+        const int route = groups.member(p.tokens, group, product_token());
+        if (column < 0 || route == RouteGroups::kNoRoute) return;
+        if (groups.ids[route] >= p.experts) value = not_a_number();
+        p.out[route * p.matrix.outputs + column] = encode(value, kType);
+      });
+  STAMP(5);
 #endif
 }
 
-// Fills in the shared memory layout, and returns its size, or 0 if the tokens do not fit.
-size_t plan(Params& p, const Chip& chip) {
+// Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
+int plan(Params& p, const Chip& chip) {
   SharedPlan shared;
-  p.inputs_at = shared.take(int64_t{p.tokens} * token_pitch(p.row_bytes));
-  p.routes_at = shared.take(RouteGroups::bytes(p.tokens * p.slots));
-  p.partials_at = shared.take(partials_bytes(p.tokens));
-  p.rings_at = shared.rings();
-  p.depth = shared.depth(chip);
-  return p.depth ? shared.bytes(p.depth) : 0;
+  shared.take(int64_t{p.tokens} * p.pitch);
+  p.routes_at = shared.take(sizeof(RouteGroups));
+  p.rounds.plan(shared, p.matrix.chunks(), 1, p.knob.tiles);
+  p.buffers_at = shared.used();
+  return shared.warps(chip, larger<int>(p.knob.warps, ceil_div(p.tokens * p.slots.value, kWarpSize)));
+}
+
+bool can_take(const ExpertsUpArgs& a) {
+  const int64_t slots = a.ids.size[1], outputs = a.out.size[2], experts = a.w13.size[0];
+  const bool takes_logits = a.logits.dtype == DType::f32 && experts <= kMaxRoutedExperts &&
+                            experts % kPack == 0 && a.logits.stride[0] == experts;
+  // The bound on the outputs keeps a Divisor exact for every tile of a launch.
+  return can_stream(a.x, a.out.dtype) && can_stream(a.w13, a.out.dtype) &&
+         a.x.size[0] * slots * outputs > 0 && slots <= kMaxRoutes && experts <= kMaxExperts &&
+         outputs <= (a.gated ? 13000 : 26000) &&
+         (!a.logits || (takes_logits && a.logits.has_aligned_rows()));
 }
 
 }  // namespace
 
 bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
-  const int64_t tokens = a.x.size[0], slots = a.ids.size[1], outputs = a.out.size[2];
-  const int64_t experts = a.w13.size[0];
-  if (device.chip.code_arch < 80 || !can_stream(a.x, a.out.dtype) ||
-      !can_stream(a.w13, a.out.dtype) || tokens * slots * outputs == 0 || slots > kMaxSlots ||
-      outputs > (1 << 20) || experts > (a.logits ? kMinDepth * kStageBytes / 4 : 1 << 30)) {
-    return false;
-  }
+  if (device.chip.code_arch < 80 || !can_take(a)) return false;
+  const int64_t tokens = a.x.size[0];
   Params p{};
-  p.slots = slots;
-  p.experts = experts;
-  p.row_bytes = a.x.size[1] * 2;
+  p.knob = knob(4);
+  p.slots = a.ids.size[1];
+  p.experts = a.w13.size[0];
   p.renormalize = a.renormalize;
-  p.matrix = {a.w13.data, a.w13.stride_bytes(1), static_cast<int>(outputs), a.gated};
+  p.matrix = {a.w13.data, a.w13.stride_bytes(1), static_cast<int>(a.x.size[1] * 2),
+              static_cast<int>(a.out.size[2]), a.gated};
+  p.pitch = token_pitch(p.matrix.row_bytes);
+  p.tiles_per_expert = p.matrix.tiles();
   p.expert_stride = a.w13.stride_bytes(0);
   p.x_stride = a.x.stride_bytes(0);
-  p.tokens = tokens_per_launch(tokens, slots);
-  const size_t shared_bytes = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
-  if (shared_bytes == 0) return false;
+  p.tokens = tokens_per_launch(tokens, p.slots.value);
+  const int warps = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
+  if (warps == 0) return false;
 
   const auto kernel =
       a.x.dtype == DType::bf16 ? experts_up_kernel<DType::bf16> : experts_up_kernel<DType::f16>;
@@ -118,10 +175,11 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.x = a.x.row(first).data;
     p.out = reinterpret_cast<uint16_t*>(a.out.row(first).data);
     p.weights = reinterpret_cast<float*>(a.weights.row(first).data);
-    p.logits = a.logits.narrow(0, first, p.tokens);
+    p.logits = reinterpret_cast<const float*>(a.logits.row(first).data);
     p.ids = a.ids.narrow(0, first, p.tokens);
-    const int blocks = smaller(p.tokens * p.slots * p.matrix.tiles(), device.chip.multiprocessors);
-    launch_streamed(device, kernel, p, blocks, shared_bytes, a.static_weights);
+    p.rounds.blocks = p.knob.tiles ? ceil_div(p.tokens * p.slots.value * p.tiles_per_expert.value, p.knob.tiles) :
+        smaller(p.tokens * p.slots.value * p.tiles_per_expert.value, device.chip.multiprocessors);
+    launch_streamed(device, kernel, p, p.rounds.blocks, warps, a.static_weights);
   }
   return true;
 }

@@ -9,7 +9,10 @@ void topk_softmax(const TopkSoftmaxArgs& a, const Target& device) {
   const Tasks tasks{a.logits.size[0], experts, experts, true};
   for_each_task(
       device, tasks, COREX_TASK(int64_t token, const Team& team) {
-        route_token(team, a.logits.row(token), a.ids.size[1], a.renormalize,
+        Pack* scores = reinterpret_cast<Pack*>(team.scratch) + team.lane;
+    int count = 0;
+    COREX_FOR_PACK(i, team, experts) scores[count++ * team.width] = a.logits.row(token).load(i);
+    route_token(team, scores, count, team.width, experts, a.ids.size[1], a.renormalize,
                     reinterpret_cast<int32_t*>(a.ids.row(token).data),
                     reinterpret_cast<float*>(a.weights.row(token).data));
       });

@@ -18,63 +18,53 @@ struct TopkSoftmaxArgs {
 void topk_softmax(const TopkSoftmaxArgs& args, const Cpu& device);
 void topk_softmax(const TopkSoftmaxArgs& args, const Cuda& device);
 
-// One token. The team's scratch holds E floats, and each lane touches only its own packs of them.
+// One token. A lane holds the logits of packs lane, lane + width, and so on, `count` of them, at
+// scores[0], scores[stride], ...; they are overwritten. Registers serve if `count` is a constant.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
 template <typename Team>
-COREX_INLINE void route_token(const Team& team, const Row& logits, int top_k, bool renormalize,
-                              int32_t* ids, float* weights) {
+COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int stride, int experts,
+                              int top_k, bool renormalize, int32_t* ids, float* weights) {
   constexpr float kTaken = -1.0f;
-  Pack* scores = reinterpret_cast<Pack*>(team.scratch);
-  const int experts = logits.size, packs = (experts + kPack - 1) / kPack;
-
-  float top = -FLT_MAX;
-  for (int i = team.lane; i < packs; i += team.width) {
-    Pack pack = logits.load(i * kPack);
-    COREX_UNROLL
-    for (int j = 0; j < kPack; ++j) {
-      pack.at[j] = fminf(fmaxf(pack.at[j], -FLT_MAX), FLT_MAX);
-      if (i * kPack + j < experts) top = fmaxf(top, pack.at[j]);
-    }
-    scores[i] = pack;
-  }
-  top = team.max(top);
-
-  float total = 0;
-  for (int i = team.lane; i < packs; i += team.width) {
-    Pack pack = scores[i];
-    COREX_UNROLL
-    for (int j = 0; j < kPack; ++j) {
-      pack.at[j] = i * kPack + j < experts ? expf(pack.at[j] - top) : kTaken;
-      total += fmaxf(pack.at[j], 0.0f);
-    }
-    scores[i] = pack;
-  }
-
-  float chosen = 0;
-  for (int slot = 0; slot < top_k; ++slot) {
-    float best = kTaken;
-    int best_id = -1;
-    for (int i = team.lane; i < packs; i += team.width) {
-      const Pack pack = scores[i];
+  const auto each = [&](auto visit) {
+    for (int i = 0; i < count; ++i) {
       COREX_UNROLL
       for (int j = 0; j < kPack; ++j) {
-        if (pack.at[j] > best) best_id = i * kPack + j;
-        best = fmaxf(best, pack.at[j]);
+        visit((team.lane + i * team.width) * kPack + j, scores[i * stride].at[j]);
       }
     }
-    // Floats from zero up sort like their bits.
-    const uint32_t key = best_id < 0 ? 0 : to_bits(best) + 1, top_key = team.max(key);
-    const int id = ~team.max(key == top_key ? ~static_cast<uint32_t>(best_id) : 0u);
-    if (id == best_id) team.scratch[id] = kTaken;
-    chosen += from_bits(top_key - 1);
+  };
+
+  float top = -FLT_MAX, total = 0, chosen = 0;
+  each([&](int id, float& score) {
+    score = id < experts ? fminf(fmaxf(score, -FLT_MAX), FLT_MAX) : -FLT_MAX;
+    top = fmaxf(top, score);
+  });
+  top = team.max(top);
+  each([&](int id, float& score) {
+    score = id < experts ? exponential(score - top) : kTaken;
+    total += fmaxf(score, 0.0f);
+  });
+
+  // Floats from zero up sort like their bits, and kTaken's are a negative number.
+  COREX_NO_UNROLL
+  for (int slot = 0; slot < top_k; ++slot) {
+    float best = kTaken;
+    each([&](int, float score) { best = fmaxf(best, score); });
+    best = from_bits(team.max(static_cast<int32_t>(to_bits(best))));
+    int32_t lowest = INT32_MAX;
+    each([&](int id, float score) { lowest = smaller(lowest, score == best ? id : INT32_MAX); });
+    lowest = -team.max(-lowest);
+    each([&](int id, float& score) { score = id == lowest ? kTaken : score; });
+    chosen += best;
     if ((slot & (team.width - 1)) == team.lane) {
-      ids[slot] = id;
-      weights[slot] = from_bits(top_key - 1);
+      ids[slot] = lowest;
+      weights[slot] = best;
     }
   }
   const float divisor = renormalize ? chosen : team.sum(total);
+  COREX_NO_UNROLL
   for (int slot = team.lane; slot < top_k; slot += team.width) weights[slot] /= divisor;
 }
 

@@ -1,38 +1,57 @@
 #include "norm/rms_norm.h"
 
+#include "common/rows.h"
 #include "common/tasks.h"
 
 namespace corex {
+namespace {
+
+template <typename Rows>
+void normalize(Rows, const RmsNormArgs& a, const Target& device) {
+  const int64_t heads = a.x.size[1], size = a.x.size[2];
+  const float inverse_size = 1.0 / size;
+  for_each_task(device, {a.x.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
+    const TokenAndHead at(task, heads);
+    const auto row = [&](const View& view) { return Rows::of(view, at.token, at.head); };
+    const auto scale_at = [&](int64_t i) {
+      Pack scale = Rows::of(a.weight).load(i);
+      COREX_FOR_ELEMENT(j) scale.at[j] += a.weight_offset;
+      if (a.gate) {
+        const Pack gate = row(a.gate).load(i);
+        COREX_FOR_ELEMENT(j) scale.at[j] *= silu(gate.at[j]);
+      }
+      return scale;
+    };
+    // On a GPU a lane mostly has one pack. Keeping its last saves a second trip to memory.
+    Pack value{};
+    int64_t last = -1;
+    float squares = 0;
+    COREX_FOR_PACK(i, team, size) {
+      value = row(a.x).load(i);
+      if (a.residual) {
+        const Pack residual = row(a.residual).load(i);
+        COREX_FOR_ELEMENT(j) value.at[j] = round_to(value.at[j] + residual.at[j], row(a.x).dtype);
+      }
+      if (a.sum_out) row(a.sum_out).store(i, value);
+      COREX_FOR_ELEMENT(j) squares += value.at[j] * value.at[j];
+      last = i;
+    }
+    const float inverse = inverse_sqrt(team.sum(squares) * inverse_size + a.eps);
+    COREX_NO_UNROLL
+    for (int64_t i = last; i >= 0; i -= team.width * kPack) {
+      if (i != last) value = (a.sum_out ? row(a.sum_out) : row(a.x)).load(i);
+      const Pack scale = scale_at(i);
+      COREX_FOR_ELEMENT(j) value.at[j] = value.at[j] * inverse * scale.at[j];
+      row(a.out).store(i, value);
+    }
+  });
+}
+
+}  // namespace
 
 void rms_norm(const RmsNormArgs& a, const Target& device) {
-  const int64_t heads = a.x.size[1], size = a.x.size[2];
-  for_each_task(
-      device, {a.x.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
-        const int64_t token = task / heads, head = task % heads;
-        const Row x = a.x.row(token, head), sum = a.sum_out ? a.sum_out.row(token, head) : x;
-        float squares = 0;
-        COREX_FOR_PACK(i, team, size) {
-          Pack value = x.load(i);
-          if (a.residual) {
-            const Pack residual = a.residual.row(token, head).load(i);
-            COREX_FOR_ELEMENT(j) value.at[j] = round_to(value.at[j] + residual.at[j], sum.dtype);
-          }
-          if (a.sum_out) sum.store(i, value);
-          COREX_FOR_ELEMENT(j) squares += value.at[j] * value.at[j];
-        }
-        const float inverse = inverse_sqrt(team.sum(squares) / size + a.eps);
-        COREX_FOR_PACK(i, team, size) {
-          Pack value = sum.load(i);
-          const Pack weight = a.weight.row().load(i);
-          COREX_FOR_ELEMENT(j)
-          value.at[j] = value.at[j] * inverse * (a.weight_offset + weight.at[j]);
-          if (a.gate) {
-            const Pack gate = a.gate.row(token, head).load(i);
-            COREX_FOR_ELEMENT(j) value.at[j] *= silu(gate.at[j]);
-          }
-          a.out.row(token, head).store(i, value);
-        }
-      });
+  with_rows({a.x, a.out, a.weight, a.residual, a.sum_out, a.gate},
+            [&](auto rows) { normalize(rows, a, device); });
 }
 
 }  // namespace corex
