@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from corex_ops import support
+from corex_ops._library import LOAD_ERROR
 from model_patches import flags
 
 # Only loggers under "vllm" reach vLLM's log. Without vLLM this is an ordinary logger.
@@ -135,7 +136,9 @@ def report_fallback(what: str, reason: str) -> None:
         raise FallbackError(f"{what}: {reason}. VLLM_COREX_STRICT=1 makes this an error.")
     if reason not in _reported:
         _reported.add(reason)
-        logger.warning("corex-ops: %s: %s", what, reason)
+        # Importing corex_ops has warned of a library that does not load.
+        level = logging.INFO if reason == LOAD_ERROR else logging.WARNING
+        logger.log(level, "corex-ops: %s: %s", what, reason)
 
 
 def choose(step: str, site: Site) -> Path:

@@ -19,7 +19,7 @@ def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor,
 def experts_up(
     x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True, static_weights: bool = False
 ) -> Tensor:
-    """x (T, H) through the experts `ids` (T, K): silu(gate) · up as (T, K, I), or both (T, K, 2I)."""
+    """x (T, H) through experts `ids` (T, K): silu(gate) · up (T, K, I), or both (T, K, 2I)."""
     return kernels.experts_up(x, w13, ids, gated, static_weights)
 
 
@@ -67,11 +67,15 @@ def norm_fused_moe(
     top_k: int,
     renormalize: bool,
     static_weights: bool = False,
+    upcoming: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`add_rms_norm`, then `fused_moe`. Returns the block's output and x + residual."""
-    return kernels.norm_fused_moe(
-        x, residual, norm_weight, eps, router, w13, w2, shared, top_k, renormalize, static_weights
-    )
+    """`add_rms_norm`, then `fused_moe`. Returns the block's output and x + residual.
+
+    `upcoming` is the next projection's weight. It changes no result: a GPU fetches part of it into
+    its cache while the routing leaves memory idle.
+    """
+    block = router, w13, w2, shared, top_k, renormalize
+    return kernels.norm_fused_moe(x, residual, norm_weight, eps, *block, static_weights, upcoming)
 
 
 @fake("topk_softmax")

@@ -109,11 +109,13 @@ Tensor fused_moe_op(Tensor x, Tensor router, Tensor w13, Tensor w2, std::vector<
 std::tuple<Tensor, Tensor> norm_fused_moe_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
                                              double eps, Tensor router, Tensor w13, Tensor w2,
                                              std::vector<Tensor> shared, int64_t top_k,
-                                             bool renormalize, bool static_weights) {
+                                             bool renormalize, bool static_weights,
+                                             OptionalTensor upcoming) {
   Call call("norm_fused_moe", x);
   FusedMoeArgs args = moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights);
   const CheckedNorm checked = check_input_norm(call, args.x, residual, norm_weight, eps);
   args.norm = checked.norm;
+  args.upcoming = call.floats("upcoming", upcoming, "N M");
   return {run_fused_moe(call, args, router, w13, w2, shared), checked.sum};
 }
 
@@ -131,7 +133,7 @@ COREX_OP(fused_moe,
          "bool renormalize, bool static_weights=False) -> Tensor")
 COREX_OP(norm_fused_moe,
          "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor router, Tensor w13, "
-         "Tensor w2, Tensor[] shared, int top_k, bool renormalize, bool static_weights=False) "
-         "-> (Tensor, Tensor)")
+         "Tensor w2, Tensor[] shared, int top_k, bool renormalize, bool static_weights=False, "
+         "Tensor? upcoming=None) -> (Tensor, Tensor)")
 
 }  // namespace corex

@@ -1,5 +1,6 @@
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "common/launch.cuh"
 
@@ -32,6 +33,22 @@ Chip describe_chip(int device) {
                      attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)};
   }
   return chips[device];
+}
+
+void prefer_shared_memory(const void* kernel, int dynamic_bytes) {
+  static std::mutex mutex;
+  static std::set<std::pair<const void*, int>> done;
+  int device;
+  check_cuda(cudaGetDevice(&device), "reading the current device");
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (done.count({kernel, device})) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared),
+             "setting the shared memory split");
+  check_cuda(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+      "raising the shared memory limit");
+  done.insert({kernel, device});
 }
 
 CurrentDevice::CurrentDevice(int device) : device_(device) {

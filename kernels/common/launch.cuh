@@ -59,15 +59,8 @@ void launch(const Cuda& device, const Launch& shape, void (*kernel)(Params...),
   check_cuda(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
 }
 
-// Two kernels share a multiprocessor only if they split its L1 and shared memory alike.
-template <typename Kernel>
-void prefer_shared_memory(Kernel kernel, int dynamic_bytes) {
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  cudaSharedmemCarveoutMaxShared),
-             "setting the shared memory split");
-  check_cuda(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
-      "raising the shared memory limit");
-}
+// Lets a kernel use up to `dynamic_bytes` of shared memory on the current device. Two kernels share
+// a multiprocessor only if they split its L1 and shared memory alike, so all ask for the most.
+void prefer_shared_memory(const void* kernel, int dynamic_bytes);
 
 }  // namespace corex

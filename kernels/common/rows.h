@@ -45,7 +45,8 @@ template <typename Run>
 void with_rows(std::initializer_list<View> views, Run run) {
   const DType type = views.begin()->dtype;
   bool is_aligned = size_of(type) == 2;
-  for (const View& view : views) is_aligned &= !view || (view.dtype == type && view.has_aligned_rows());
+  for (const View& view : views)
+    is_aligned &= !view || (view.dtype == type && view.has_aligned_rows());
   if (!is_aligned) return run(AnyRows{});
   if (type == DType::bf16) return run(AlignedRows<DType::bf16>{});
   run(AlignedRows<DType::f16>{});

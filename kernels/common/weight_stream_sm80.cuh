@@ -3,18 +3,18 @@
 // the tokens on tensor cores. The first jobs are copied before the tokens exist, which keeps memory
 // busy between kernels.
 //
-// With so few warps an instruction takes about 2.5 ns, so the code after the wait for the previous
+// With so few warps an instruction takes 2 to 5 ns, so the code after the wait for the previous
 // kernel is kept short: no divisions, and no unrolling of loops that mostly run once.
 #pragma once
 
 #include "common/launch.cuh"
 #include "common/team.cuh"
-#include "common/trace.cuh"
 
 namespace corex {
 namespace stream {
 
-constexpr int kMinWarps = 6, kMaxWarps = 12, kMaxThreads = kMaxWarps * kWarpSize;
+constexpr int kMinWarps = 6, kSmallBlockWarps = 8, kMaxWarps = 12,
+              kMaxThreads = kMaxWarps * kWarpSize;
 constexpr int kTileRows = 8, kHalfTile = 4;  // a gated tile: four gate rows, then their up rows
 constexpr int kChunkBytes = 1024, kStepBytes = 64;
 constexpr int kBufferPitch = kChunkBytes + 16, kBufferBytes = kTileRows * kBufferPitch + 16;
@@ -48,11 +48,10 @@ class SharedPlan {
     return static_cast<int>(offset);
   }
 
-  // Enough to cover memory latency, and if possible few enough to leave half of the multiprocessor
-  // to the next kernel. Zero if nothing fits.
+  // As many as `wanted`, if their buffers fit. Zero if too few do to cover memory's latency.
   int warps(const Chip& chip, int wanted) const {
     const int64_t buffers = (chip.shared_bytes_per_block - used_) / kBufferBytes;
-    return buffers >= smaller(wanted, +kMinWarps) ? smaller<int64_t>(buffers, wanted) : 0;
+    return buffers >= kMinWarps ? smaller<int64_t>(buffers, wanted) : 0;
   }
 
   int used() const { return static_cast<int>(used_); }
@@ -71,7 +70,7 @@ int fit_tokens(int& tokens, Plan plan) {
 template <typename Params>
 void launch_streamed(const Cuda& device, void (*kernel)(Params), const Params& params, int blocks,
                      int warps, bool starts_early) {
-  prefer_shared_memory(kernel, device.chip.shared_bytes_per_block);
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), device.chip.shared_bytes_per_block);
   size_t shared_bytes = params.buffers_at + warps * kBufferBytes;
   launch(device, {dim3(blocks), warps * kWarpSize, shared_bytes, starts_early}, kernel, params);
 }
@@ -126,47 +125,37 @@ __device__ __forceinline__ void copy_async(uint32_t to, const char* from) {
 // `threads` threads, of which this is number `thread`, copy a row to shared memory.
 __device__ __forceinline__ void copy_row_async(uint32_t to, const char* from, int bytes, int thread,
                                                int threads) {
-#pragma unroll 1
+  COREX_NO_UNROLL
   for (int at = thread * 16; at < bytes; at += threads * 16) copy_async(to + at, from + at);
 }
 
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 // `describe(j)` gives the block's job j. Warp w takes jobs w, w + warps, and so on.
 template <DType kType, typename Describe>
 class WeightStream {
  public:
-  __device__ WeightStream(char* buffers, int jobs, Describe describe, Knob knob)
+  __device__ WeightStream(char* buffers, int jobs, int tokens, Describe describe)
       : buffer_(shared_address(buffers) + warp() * kBufferBytes),
         job_(warp()),
         jobs_(jobs),
-        describe_(describe), knob_(knob) {
+        describe_(describe) {
 #if __CUDA_ARCH__ >= 900
-    if (lane() == 0) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
+    if (lane() == 0)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
+    // Weights that are read once should leave L2 to the rest. More tokens may read an expert twice.
+    if (tokens <= kQuad) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(cache_policy_));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(cache_policy_));
+    }
 #endif
     fetch(job_or_nothing(job_));
     next_ = job_or_nothing(job_ + warps());
-  }
-  __device__ void before_wait() {
-    if (knob_.l2 % 3 == 2) prefetch_next();
-    if (knob_.policy == 0) pass_on_if_drained();
-    if (knob_.policy == 2) let_next_kernel_start();
-  }
-  __device__ void after_wait() { if (knob_.policy == 1) let_next_kernel_start(); if (knob_.policy == 3) pass_on_if_drained(); }
-  __device__ void after_loads() { if (knob_.l2 % 3 == 1) prefetch_next(); }
-  __device__ void prefetch_next() const {
-#if __CUDA_ARCH__ >= 900
-    if (next_.bytes > 0 && lane() % 8 < 2)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(lane() % 2 ? next_.rows[1] : next_.rows[0]), "r"(next_.bytes) : "memory");
-    __syncwarp();
-#endif
-  }
-
-  // The next kernel's weights queue up right behind this one's last.
-  __device__ void pass_on_if_drained() const {
-    if (job_ + warps() >= jobs_) let_next_kernel_start();
   }
 
   // Multiplies this warp's jobs before `end` with kQuads quads of tokens. `input(j, quad)` is the
@@ -174,32 +163,26 @@ class WeightStream {
   // with this lane's result.
   template <int kQuads, typename Input, typename Take>
   __device__ void multiply_until(int end, Input input, Take take) {
-#pragma unroll 1
+    COREX_NO_UNROLL
     while (job_ < end) {
       const int job = job_;
       job_ += warps();
       uint32_t inputs[kQuads];
       COREX_UNROLL
-      for (int q = 0; q < kQuads; ++q) inputs[q] = input(job, q) + lane() % 2 * 16 + (lane() & 8) * 4;
-#if __CUDA_ARCH__ >= 900
-      if (bytes_ > 0) {
-      asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W; }" ::"r"(barrier()), "r"(phase_) : "memory");
-      phase_ ^= 1; }
-#else
-      wait_for_copies();
-      __syncwarp();
-#endif
+      for (int q = 0; q < kQuads; ++q)
+        inputs[q] = input(job, q) + lane() % 2 * 16 + (lane() & 8) * 4;
+      wait_for_buffer();
       float sums[2][kQuads][4] = {};
       if (bytes_ == kChunkBytes) {
         COREX_UNROLL
-        for (int i = 0; i < kChunkBytes / kStepBytes; ++i) step(i * kStepBytes, inputs, sums[i % 2]);
+        for (int i = 0; i < kChunkBytes / kStepBytes; ++i)
+          step(i * kStepBytes, inputs, sums[i % 2]);
       } else {
-#pragma unroll 1
+        COREX_NO_UNROLL
         for (int at = 0; at < bytes_; at += kStepBytes) step(at, inputs, sums[0]);
       }
       __syncwarp();
       fetch(next_);
-      pass_on_if_drained();
       COREX_UNROLL
       for (int q = 0; q < kQuads; ++q) {
         take(job, q, (sums[0][q][0] + sums[0][q][3]) + (sums[1][q][0] + sums[1][q][3]));
@@ -210,28 +193,62 @@ class WeightStream {
 
  private:
   __device__ Job job_or_nothing(int job) const { return job < jobs_ ? describe_(job) : Job{}; }
+
+#if __CUDA_ARCH__ >= 900
+  // Hopper's copy engine fetches the rows, and counts their bytes on a barrier behind the buffer.
   __device__ uint32_t barrier() const { return buffer_ + kTileRows * kBufferPitch; }
 
   __device__ void fetch(const Job& job) {
     bytes_ = job.bytes;
     if (bytes_ <= 0) return;
-#if __CUDA_ARCH__ >= 900
-    if (lane() == 0) asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()), "r"(8 * bytes_) : "memory");
-    if (lane() % 8 < 2)
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(buffer_ + (lane() / 8 + lane() % 2 * 4) * kBufferPitch), "l"(lane() % 2 ? job.rows[1] : job.rows[0]), "r"(bytes_), "r"(barrier()) : "memory");
+    if (lane() == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()),
+                   "r"(kTileRows * bytes_)
+                   : "memory");
+    }
+    if (lane() % 8 < 2) {
+      const uint32_t to = buffer_ + (lane() / 8 + lane() % 2 * kHalfTile) * kBufferPitch;
+      const char* from = lane() % 2 ? job.rows[1] : job.rows[0];
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+          "[%1], %2, [%3], %4;" ::"r"(to),
+          "l"(from), "r"(bytes_), "r"(barrier()), "l"(cache_policy_)
+          : "memory");
+    }
     __syncwarp();
+  }
+
+  __device__ void wait_for_buffer() {
+    if (bytes_ <= 0) return;
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done "
+        "bra again; }" ::"r"(barrier()),
+        "r"(phase_)
+        : "memory");
+    phase_ ^= 1;
+  }
+
+  uint64_t cache_policy_;
+  int phase_ = 0;
 #else
+  __device__ void fetch(const Job& job) {
+    bytes_ = job.bytes;
     const int piece = lane() % 8 * 16;
     COREX_UNROLL
     for (int half = 0; half < 2; ++half) {
       const uint32_t to = buffer_ + (lane() / 8 + half * kHalfTile) * kBufferPitch + piece;
       COREX_UNROLL
       for (int at = 0; at < kChunkBytes; at += 128) {
-        if (at < bytes_ - piece) copy_async(to + at, job.rows[half] + piece + at);
+        if (at + piece < bytes_) copy_async(to + at, job.rows[half] + piece + at);
       }
     }
-#endif
   }
+
+  __device__ void wait_for_buffer() {
+    wait_for_copies();
+    __syncwarp();
+  }
+#endif
 
   // The 16 × 16 operand is the tile's even 16-byte pieces over its odd ones, and the 8 columns are
   // four tokens split the same way. So a row's product is the sum of two of the results.
@@ -264,79 +281,18 @@ class WeightStream {
   }
 
   uint32_t buffer_;
-  int job_, jobs_, bytes_, phase_ = 0;
+  int job_, jobs_, bytes_;
   Describe describe_;
-  Knob knob_;
   Job next_;
 };
 
 template <DType kType, typename Describe>
-__device__ WeightStream<kType, Describe> start_stream(char* buffers, int jobs, Describe describe, Knob knob) {
-  return {buffers, jobs, describe, knob};
+__device__ WeightStream<kType, Describe> start_stream(char* buffers, int jobs, int tokens,
+                                                      Describe describe) {
+  return {buffers, jobs, tokens, describe};
 }
 
 #endif  // __CUDA_ARCH__ >= 800
-
-// For kernels in which each tile gives outputs of its own. Block b takes tiles b, b + blocks, and
-// so on, in rounds: the warps leave their chunks' products in shared memory, and then add them up.
-struct Rounds {
-  Divisor chunks;
-  int blocks;
-  int tiles_per_round;
-  int products_at;  // in shared memory
-
-  void plan(SharedPlan& shared, int chunk_count, int quads, int most) {
-    chunks = chunk_count;
-    tiles_per_round = larger(1, 4 * kMaxWarps / smaller(quads, 2) / chunk_count);
-    if (most) tiles_per_round = smaller(tiles_per_round, most);
-    products_at = shared.take(tiles_per_round * chunk_count * quads * kWarpSize * sizeof(float));
-  }
-
-#if __CUDA_ARCH__ >= 800
-  __device__ int tiles_of_block(int tiles) const {
-    return (tiles + gridDim.x - 1 - blockIdx.x) / gridDim.x;
-  }
-  __device__ int tile(int i) const { return blockIdx.x + i * gridDim.x; }
-  __device__ int tile_of_job(int job) const { return tile(chunks.quotient(job)); }
-  __device__ int chunk_of_job(int job) const { return job - chunks.quotient(job) * chunks.value; }
-
-  // A whole warp calls emit(tile, quad, this lane's product).
-  template <int kQuads, typename Stream, typename Input, typename Emit>
-  __device__ void run(Stream& stream, char* shared, int tiles, Input input, Emit emit) const {
-    float* products = reinterpret_cast<float*>(shared + products_at) + lane();
-#pragma unroll 1
-    for (int first = 0; first < tiles; first += tiles_per_round) {
-      const int count = smaller(tiles - first, tiles_per_round), first_job = first * chunks.value;
-      if (first > 0) __syncthreads();
-      stream.template multiply_until<kQuads>(
-          first_job + count * chunks.value, input, [&](int job, int quad, float product) {
-            products[((job - first_job) * kQuads + quad) * kWarpSize] = product;
-          });
-      __syncthreads();
-#pragma unroll 1
-      for (int i = warp(); i < count * kQuads; i += warps()) {
-        const float* parts = products + (i / kQuads * chunks.value * kQuads + i % kQuads) * kWarpSize;
-        float product = 0;
-#pragma unroll 1
-        for (int chunk = 0; chunk < chunks.value; chunk += 4) {
-          COREX_UNROLL
-          for (int c = chunk; c < chunk + 4; ++c) {
-            product += c < chunks.value ? parts[c * kQuads * kWarpSize] : 0.0f;
-          }
-        }
-        emit(tile(first + i / kQuads), i % kQuads, product);
-      }
-    }
-  }
-
-  // Turns a lane's product into its value, and returns the output that it is for, or -1.
-  static __device__ int finish(const TiledMatrix& matrix, int tile, float& product) {
-    if (matrix.gated) product = silu(product) * __shfl_down_sync(~0u, product, kHalfTile * kQuad);
-    const int column = tile * matrix.outputs_per_tile() + product_row();
-    return product_row() < matrix.outputs_per_tile() && column < matrix.outputs ? column : -1;
-  }
-#endif
-};
 
 }  // namespace stream
 }  // namespace corex

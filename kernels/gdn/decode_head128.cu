@@ -2,7 +2,6 @@
 // loads it while the input projection is still running.
 #include "common/launch.cuh"
 #include "common/team.cuh"
-#include "common/trace.cuh"
 #include "gdn/gdn.h"
 
 namespace corex {
@@ -23,7 +22,6 @@ struct Matrix {
 };
 
 struct Params {
-  Knob knob;
   int key_heads, heads_per_key;
   float eps;
   int64_t null_slot, pool_size;
@@ -47,7 +45,8 @@ __device__ void store_quad(char* row, int column, float4 v) {
   if (kState == DType::f32) {
     *reinterpret_cast<float4*>(row + column * 4) = v;
   } else {
-    *reinterpret_cast<uint2*>(row + column * 2) = {encode_pair(v.x, v.y, kState), encode_pair(v.z, v.w, kState)};
+    *reinterpret_cast<uint2*>(row + column * 2) = {encode_pair(v.x, v.y, kState),
+                                                   encode_pair(v.z, v.w, kState)};
   }
 }
 
@@ -62,15 +61,16 @@ template <DType kState>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
   __shared__ __align__(16) float vectors[3][kHead], outputs[kHead];
   __shared__ __align__(16) float squares[2][kHead / kWarpSize], beta_and_decay[2];
-  STAMP(0);
-  if (p.knob.policy == 2) let_next_kernel_start();
+  // For one token, the next kernel's weights would only delay this one's state.
+  if (gridDim.y > 1) let_next_kernel_start();
   const int head = blockIdx.x, token = blockIdx.y;
   const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
   const int64_t slot = p.slots.data ? p.slots.integer(token) : token;
   const bool is_padding = slot < 0 || slot == p.null_slot;
   if (is_padding || slot >= p.pool_size) {
     wait_for_earlier_kernels();
-    if (role == kGate) p.out.row(token).set(head * kHead + element, is_padding ? 0.0f : not_a_number());
+    if (role == kGate)
+      p.out.row(token).set(head * kHead + element, is_padding ? 0.0f : not_a_number());
     return;
   }
 
@@ -106,8 +106,9 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
       state[pass][quad] = load_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad));
     }
   }
-  const Row input = role == kGate && normalizes ? gates.row(head).slice(element, 1)
-                                                : p.qkv.row(token).slice(role == kGate ? 0 : channel, 1);
+  const Row input = role == kGate && normalizes
+                        ? gates.row(head).slice(element, 1)
+                        : p.qkv.row(token).slice(role == kGate ? 0 : channel, 1);
   const Row b = p.b.row(token).slice(head, 1), a = p.a.row(token).slice(head, 1);
   float sum = taps[0] * window[0] + taps[1] * window[1] + taps[2] * window[2];
 #if __CUDA_ARCH__ >= 900
@@ -117,10 +118,8 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 #endif
 
-  STAMP(1);
   wait_for_earlier_kernels();
-  STAMP(2);
-  if (p.knob.policy != 2) let_next_kernel_start();
+  let_next_kernel_start();
   float output_scale = 1;
   if (role == kGate) {
     const float z = input[0], b_value = b[0], a_value = a[0];
@@ -141,7 +140,6 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
     }
   }
   __syncthreads();
-  STAMP(3);
 
   const auto quad_of = [&](int which, int quad) {
     return *reinterpret_cast<const float4*>(vectors[which] + column(quad));
@@ -175,7 +173,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
       const float step = steps[pass];
       s = {decay * s.x + step * key.x, decay * s.y + step * key.y, decay * s.z + step * key.z,
            decay * s.w + step * key.w};
-      if (p.knob.l2 == 0) store_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad), s);
+      store_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad), s);
       results[pass] = add_products(results[pass], s, query);
     }
   }
@@ -186,9 +184,8 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
     if (row_team.lane == 0) outputs[first_row + pass * kPassRows] = output;
   }
   __syncthreads();
-  STAMP(4);
 
-  if (role == kGate) {
+  if (role != kGate) return;
   if (normalizes) {
     float total = 0;
     COREX_UNROLL
@@ -198,13 +195,6 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
     output_scale *= inverse_sqrt(this_warp().sum(total) / kHead + p.eps);
   }
   p.out.row(token).set(head * kHead + element, outputs[element] * output_scale);
-  }
-  if (p.knob.l2 == 0) return;
-  COREX_UNROLL
-  for (int pass = 0; pass < kPasses; ++pass) {
-    COREX_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) store_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad), state[pass][quad]);
-  }
 }
 
 Matrix matrix_of(const View& view, int dim) {
@@ -224,7 +214,7 @@ bool gdn_decode_head128(const GdnArgs& a, const Cuda& device) {
   if (a.conv_weight && (a.conv_weight.size[1] != kTaps || heads_per_key > max_cluster))
     return false;
 
-  const Params p{knob(1), static_cast<int>(a.key_heads),
+  const Params p{static_cast<int>(a.key_heads),
                  static_cast<int>(heads_per_key),
                  a.eps,
                  sequences.null_slot,
@@ -249,7 +239,7 @@ bool gdn_decode_head128(const GdnArgs& a, const Cuda& device) {
   const auto kernel = a.state.dtype == DType::f32    ? decode_kernel<DType::f32>
                       : a.state.dtype == DType::bf16 ? decode_kernel<DType::bf16>
                                                      : decode_kernel<DType::f16>;
-  prefer_shared_memory(kernel, 0);
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
   const int cluster = a.conv_weight ? heads_per_key : 1;
   launch(device, {dim3(heads, sequences.count), kThreads, 0, a.static_weights, cluster}, kernel, p);
   return true;

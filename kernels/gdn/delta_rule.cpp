@@ -48,7 +48,7 @@ void gdn_recurrence(const RecurrenceArgs& a, const Target& device) {
         const int64_t key_head = head / (heads / a.key.size[1]);
         const Sequence sequence = a.sequences[task / rows / heads];
         if (!sequence.is_live) return;
-    // A lane's packs are the ones that `dot` gives it, so the team needs no barrier.
+        // A lane's packs are the ones that `dot` gives it, so the team needs no barrier.
         const Row stored = a.state.row(sequence.slot, head, row);
         const Row state{reinterpret_cast<char*>(team.scratch), size, 1, DType::f32};
         COREX_FOR_PACK(i, team, size) state.store(i, sequence.has_state ? stored.load(i) : Pack{});
@@ -71,11 +71,12 @@ void gdn_recurrence(const RecurrenceArgs& a, const Target& device) {
 void fill_idle_tokens(const View& out, const Sequences& sequences, const Target& device) {
   if (!sequences.slots && !sequences.starts && sequences.null_slot < 0) return;
   const int64_t heads = out.size[1], size = out.size[2];
-  for_each_task(device, {out.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
-    const Sequence sequence = sequences.holding(task / heads);
-    if (sequence.is_live) return;
-    COREX_FOR_LANE(i, team, size) out.row(task / heads, task % heads).set(i, sequence.filler);
-  });
+  for_each_task(
+      device, {out.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
+        const Sequence sequence = sequences.holding(task / heads);
+        if (sequence.is_live) return;
+        COREX_FOR_LANE(i, team, size) out.row(task / heads, task % heads).set(i, sequence.filler);
+      });
 }
 
 }  // namespace corex

@@ -9,18 +9,19 @@ namespace {
 template <typename Rows>
 void multiply(Rows, const GateArgs& a, const Target& device) {
   const int64_t heads = a.x.size[1], size = a.x.size[2];
-  for_each_task(device, {a.x.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
-    const TokenAndHead at(task, heads);
-    COREX_FOR_PACK(i, team, size) {
-      Pack value = Rows::of(a.x, at.token, at.head).load(i);
-      const Pack gate = Rows::of(a.gate, at.token, at.head).load(i);
-      COREX_FOR_ELEMENT(j) {
-        const float scale = a.activation == Activation::silu ? gate.at[j] : 1.0f;
-        value.at[j] *= scale * sigmoid(gate.at[j]);
-      }
-      Rows::of(a.out, at.token, at.head).store(i, value);
-    }
-  });
+  for_each_task(
+      device, {a.x.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
+        const TokenAndHead at(task, heads);
+        COREX_FOR_PACK(i, team, size) {
+          Pack value = Rows::of(a.x, at.token, at.head).load(i);
+          const Pack gate = Rows::of(a.gate, at.token, at.head).load(i);
+          COREX_FOR_ELEMENT(j) {
+            const float scale = a.activation == Activation::silu ? gate.at[j] : 1.0f;
+            value.at[j] *= scale * sigmoid(gate.at[j]);
+          }
+          Rows::of(a.out, at.token, at.head).store(i, value);
+        }
+      });
 }
 
 }  // namespace

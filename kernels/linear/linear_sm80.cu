@@ -1,5 +1,5 @@
 // linear.h on the weight stream.
-#include "common/weight_stream_sm80.cuh"
+#include "common/tile_rounds_sm80.cuh"
 #include "linear/linear.h"
 
 namespace corex {
@@ -28,75 +28,118 @@ struct Segment {
 };
 
 struct Params {
-  Knob knob;
   int tiles, tokens, row_bytes, pitch;
   int squares_at, buffers_at;  // in shared memory, which starts with the tokens
   Rounds rounds;
   float eps, inverse_hidden;
   const char* norm_weight;
-  Rows x, residual, sum_out, normed;
+  // With a norm. The last token stands in for those that the launch lacks.
+  const char *x_rows[kMaxNormTokens], *residual_rows[kMaxNormTokens];
+  Rows x, sum_out, normed;
   Segment segments[kMaxProjections];
 };
 
 #if __CUDA_ARCH__ >= 800
 
-// Leaves the normalised tokens in shared memory. `weight` is the thread's first piece of the norm's.
+constexpr uint32_t kZeros = 0x80008000;  // negative ones, which leave every sum as it is
+
+__device__ float sum_for_own_token(const float (&values)[1]) { return this_warp().sum(values[0]); }
+
+// Lane l gets the warp's sum of values[l / 8]. Halving the values with the lanes saves shuffles,
+// and the order of each sum is that of the plain one.
+__device__ float sum_for_own_token(const float (&values)[4]) {
+  const auto halve = [](float low, float high, int gap) {
+    const bool is_high = lane() & gap;
+    return (is_high ? high : low) + __shfl_xor_sync(~0u, is_high ? low : high, gap);
+  };
+  const float own = halve(halve(values[0], values[2], 16), halve(values[1], values[3], 16), 8);
+  return GpuTeam{lane() % 8, 8, nullptr, true}.sum(own);
+}
+
+template <DType kType>
+__device__ Words add(const Words& a, const Words& b) {
+  Words sum;
+  COREX_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if (kType == DType::f16) {
+      asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum.at[i]) : "r"(a.at[i]), "r"(b.at[i]));
+    } else {
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+          : "=r"(sum.at[i])
+          : "r"(a.at[i]), "r"(0x3f803f80), "r"(b.at[i]));
+    }
+  }
+  return sum;
+}
+
+// Leaves the normalised tokens in shared memory. `weight` is the thread's first piece of the
+// norm's.
 template <DType kType, int kTokens>
 __device__ void add_and_normalize(const Params& p, char* shared, Words weight) {
-  const Rows inputs{shared, p.pitch};
-  const bool writes_out = blockIdx.x == 0;
+  const int first = threadIdx.x * 16, step = blockDim.x * 16;
+  const auto input = [&](int token, int at) -> Words& {
+    return *reinterpret_cast<Words*>(shared + token * p.pitch + at);
+  };
+  // A thread copies only the pieces that it wrote itself.
+  const auto publish = [&](const Rows& to) {
+    if (blockIdx.x != 0) return;
+    COREX_NO_UNROLL
+    for (int token = 0; token < p.tokens; ++token) {
+      COREX_NO_UNROLL
+      for (int at = first; at < p.row_bytes; at += step) to.at(token, at) = input(token, at);
+    }
+  };
+
   float squares[kTokens] = {};
-#pragma unroll 1
-  for (int at = threadIdx.x * 16; at < p.row_bytes; at += blockDim.x * 16) {
+  COREX_NO_UNROLL
+  for (int at = first; at < p.row_bytes; at += step) {
     Words x[kTokens], residual[kTokens];
     COREX_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const int token = kTokens == 1 ? 0 : smaller(t, p.tokens - 1);
-      x[t] = p.x.at(token, at);
-      residual[t] = p.residual.data ? p.residual.at(token, at) : Words{};
+      x[t] = *reinterpret_cast<const Words*>(p.x_rows[t] + at);
+      residual[t] = p.residual_rows[0] ? *reinterpret_cast<const Words*>(p.residual_rows[t] + at)
+                                       : Words{{kZeros, kZeros, kZeros, kZeros}};
     }
     COREX_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      Pack sum = decode_pack(x[t], kType);
-      const Pack other = decode_pack(residual[t], kType);
-      COREX_UNROLL
-      for (int j = 0; j < kPack; ++j) sum.at[j] += other.at[j];
-      const Words words = encode_pack(sum, kType);
-      sum = decode_pack(words, kType);
+      const Words words = add<kType>(x[t], residual[t]);
+      const Pack sum = decode_pack(words, kType);
       COREX_UNROLL
       for (int j = 0; j < kPack; ++j) squares[t] += sum.at[j] * sum.at[j];
-      inputs.at(t, at) = words;
-      if (writes_out && t < p.tokens) p.sum_out.at(t, at) = words;
+      input(t, at) = words;
     }
   }
-  float* of_warp = reinterpret_cast<float*>(shared + p.squares_at);
-  COREX_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    const float total = this_warp().sum(squares[t]);
-    if (lane() == 0) of_warp[t * kMaxWarps + warp()] = total;
-  }
+  // Lanes 8t to 8t + 7 end up with the warp's sum for token t, and later with its scale.
+  float* of_warp = reinterpret_cast<float*>(shared + p.squares_at) + lane() / 8 * kMaxWarps;
+  const float total = sum_for_own_token(squares);
+  if (lane() % 8 == 0) of_warp[warp()] = total;
+  publish(p.sum_out);
   __syncthreads();
+  float all = 0;
   COREX_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    float total = 0;
-    COREX_UNROLL
-    for (int w = 0; w < kMaxWarps; ++w) total += of_warp[t * kMaxWarps + w];
-    squares[t] = inverse_sqrt(total * p.inverse_hidden + p.eps);
+  for (int w = 0; w < kMaxWarps; w += 4) {
+    const float4 part = *reinterpret_cast<const float4*>(of_warp + w);
+    all += (part.x + part.y) + (part.z + part.w);
   }
-#pragma unroll 1
-  for (int at = threadIdx.x * 16; at < p.row_bytes; at += blockDim.x * 16) {
-    if (at != threadIdx.x * 16) weight = *reinterpret_cast<const Words*>(p.norm_weight + at);
-    const Pack scale = decode_pack(weight, kType);
+  const float own_scale = inverse_sqrt(all * p.inverse_hidden + p.eps);
+  float scales[kTokens];
+  COREX_UNROLL
+  for (int t = 0; t < kTokens; ++t)
+    scales[t] = kTokens == 1 ? own_scale : __shfl_sync(~0u, own_scale, 8 * t);
+
+  COREX_NO_UNROLL
+  for (int at = first; at < p.row_bytes; at += step) {
+    if (at != first) weight = *reinterpret_cast<const Words*>(p.norm_weight + at);
+    const Pack gain = decode_pack(weight, kType);
     COREX_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      Pack value = decode_pack(inputs.at(t, at), kType);
+      Pack value = decode_pack(input(t, at), kType);
       COREX_UNROLL
-      for (int j = 0; j < kPack; ++j) value.at[j] = value.at[j] * squares[t] * (1.0f + scale.at[j]);
-      const Words words = encode_pack(value, kType);
-      inputs.at(t, at) = words;
-      if (writes_out && t < p.tokens) p.normed.at(t, at) = words;
+      for (int j = 0; j < kPack; ++j) value.at[j] = value.at[j] * scales[t] * (1.0f + gain.at[j]);
+      input(t, at) = encode_pack(value, kType);
     }
   }
+  publish(p.normed);
 }
 
 #endif
@@ -105,7 +148,7 @@ template <DType kType, int kTokens>
 __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  STAMP(0);
+  let_next_kernel_start();
   const Rounds& rounds = p.rounds;
   const auto segment_of = [&](int tile) -> const Segment& {
     int index = 0;
@@ -117,29 +160,26 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
   const bool normalizes = kTokens <= kMaxNormTokens && p.norm_weight;
   Words norm_weight{};
   if (normalizes) {
-    if (threadIdx.x * 16 < p.row_bytes) norm_weight = reinterpret_cast<const Words*>(p.norm_weight)[threadIdx.x];
+    if (threadIdx.x * 16 < p.row_bytes)
+      norm_weight = reinterpret_cast<const Words*>(p.norm_weight)[threadIdx.x];
     // The sums of the warps that this block lacks.
-    if (threadIdx.x < kTokens * kMaxWarps && threadIdx.x % kMaxWarps >= warps()) {
+    if (threadIdx.x < kMaxNormTokens * kMaxWarps && threadIdx.x % kMaxWarps >= warps()) {
       reinterpret_cast<float*>(shared + p.squares_at)[threadIdx.x] = 0;
     }
   }
   const int tiles = rounds.tiles_of_block(p.tiles);
-  auto stream = start_stream<kType>(shared + p.buffers_at, tiles * rounds.chunks.value, [&](int job) {
-    const int tile = rounds.tile_of_job(job);
-    const Segment& segment = segment_of(tile);
-    return segment.matrix.job(tile - segment.first_tile, rounds.chunk_of_job(job));
-  }, p.knob);
+  auto stream = start_stream<kType>(
+      shared + p.buffers_at, tiles * rounds.chunks.value, p.tokens, [&](int job) {
+        const int tile = rounds.tile_of_job(job);
+        const Segment& segment = segment_of(tile);
+        return segment.matrix.job(tile - segment.first_tile, rounds.chunk_of_job(job));
+      });
 
-  stream.before_wait();
-  STAMP(1);
   wait_for_earlier_kernels();
-  STAMP(2);
-  stream.after_wait();
-  stream.after_loads();
   if (normalizes) {
     add_and_normalize<kType, kTokens <= kMaxNormTokens ? kTokens : 1>(p, shared, norm_weight);
   } else {
-#pragma unroll 1
+    COREX_NO_UNROLL
     for (int t = 0; t < p.tokens; ++t) {
       copy_row_async(shared_address(shared) + t * p.pitch, p.x.data + t * p.x.stride, p.row_bytes,
                      threadIdx.x, blockDim.x);
@@ -147,7 +187,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
     wait_for_copies();
   }
   __syncthreads();
-  STAMP(3);
 
   rounds.run<(kTokens + kQuad - 1) / kQuad>(
       stream, shared, tiles,
@@ -156,7 +195,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
         return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * kChunkBytes;
       },
       [&](int tile, int quad, float value) {
-        STAMP(4);
         const Segment& s = segment_of(tile);
         const int column = Rounds::finish(s.matrix, tile - s.first_tile, value);
         const int token = quad * kQuad + product_token();
@@ -169,7 +207,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
           reinterpret_cast<uint16_t*>(out)[column] = encode(value, kType);
         }
       });
-  STAMP(5);
 #endif
 }
 
@@ -204,15 +241,35 @@ auto kernel_for(int tokens) {
                              : linear_kernel<kType, kMaxTokens>;
 }
 
+// Measured on an H100. Small blocks, several to a multiprocessor, hand over to the next kernel most
+// smoothly. But each block prepares all the tokens, so where that is much work one large block
+// wins.
+bool prefers_small_blocks(const Params& p) { return p.tokens <= (p.norm_weight ? 1 : kQuad); }
+
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
 int plan(Params& p, const Chip& chip) {
   const int capacity = token_capacity(p.tokens);
+  const bool is_small = prefers_small_blocks(p);
   SharedPlan shared;
   shared.take(int64_t{p.norm_weight ? capacity : p.tokens} * p.pitch);
   p.squares_at = shared.take(kMaxNormTokens * kMaxWarps * sizeof(float));
-  p.rounds.plan(shared, ceil_div(p.row_bytes, kChunkBytes), ceil_div(capacity, kQuad), p.knob.tiles);
+  p.rounds.plan(shared, ceil_div(p.row_bytes, kChunkBytes), ceil_div(capacity, kQuad),
+                is_small ? 4 : INT32_MAX);
   p.buffers_at = shared.used();
-  return shared.warps(chip, p.knob.warps);
+  return shared.warps(chip, is_small ? kSmallBlockWarps : kMaxWarps);
+}
+
+int blocks_for(const Params& p, int warps, const Chip& chip) {
+  if (!prefers_small_blocks(p)) return smaller(p.tiles, chip.multiprocessors);
+  const int64_t jobs = int64_t{p.tiles} * p.rounds.chunks.value;
+  const int64_t jobs_per_warp = ceil_div(jobs, warps * chip.multiprocessors);
+  // An LM head is long enough for short-lived blocks to even out the multiprocessors' speeds.
+  if (jobs_per_warp > 64) return ceil_div(p.tiles, ceil_div(warps, p.rounds.chunks.value));
+  constexpr int kReservedPerBlock = 1024;
+  const int resident = chip.shared_bytes_per_multiprocessor /
+                       (p.buffers_at + warps * kBufferBytes + kReservedPerBlock);
+  return smaller<int64_t>(
+      p.tiles, smaller<int64_t>(jobs_per_warp, larger(resident, 1)) * chip.multiprocessors);
 }
 
 }  // namespace
@@ -220,7 +277,6 @@ int plan(Params& p, const Chip& chip) {
 bool linear_streamed(const LinearArgs& a, const Cuda& device) {
   if (device.chip.code_arch < 80 || !can_take(a)) return false;
   Params p{};
-  p.knob = knob(a.count == 2 ? 0 : a.count == 3 ? 3 : 2);
   p.row_bytes = a.x.size[1] * 2;
   p.pitch = token_pitch(p.row_bytes);
   p.norm_weight = a.norm.weight.data;
@@ -235,7 +291,11 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
   for (int64_t first = 0; first < a.x.size[0]; first += p.tokens) {
     p.tokens = smaller<int64_t>(p.tokens, a.x.size[0] - first);
     p.x = rows_from(a.x, first);
-    p.residual = rows_from(a.norm.residual, first);
+    for (int t = 0; t < kMaxNormTokens; ++t) {
+      const int64_t token = first + smaller(t, p.tokens - 1);
+      p.x_rows[t] = rows_from(a.x, token).data;
+      p.residual_rows[t] = rows_from(a.norm.residual, token).data;
+    }
     p.sum_out = rows_from(a.norm.sum_out, first);
     p.normed = rows_from(a.normed, first);
     p.tiles = 0;
@@ -245,11 +305,11 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
       const Projection& from = a.projections[i];
       const TiledMatrix matrix{from.weight.data, from.weight.stride_bytes(0), p.row_bytes,
                                static_cast<int>(from.out.size[1]), from.gated};
-      p.segments[i] = {matrix, p.tiles, from.out.dtype, rows_from(from.out, first), from.bias.row()};
+      p.segments[i] = {matrix, p.tiles, from.out.dtype, rows_from(from.out, first),
+                       from.bias.row()};
       p.tiles += matrix.tiles();
     }
-    p.rounds.blocks = p.knob.tiles ? ceil_div(p.tiles, p.knob.tiles) : smaller(p.tiles, device.chip.multiprocessors);
-    launch_streamed(device, kernel, p, p.rounds.blocks, warps, a.static_weights);
+    launch_streamed(device, kernel, p, blocks_for(p, warps, device.chip), warps, a.static_weights);
   }
   return true;
 }

@@ -17,6 +17,8 @@ struct ExpertsUpArgs {
   // With logits (T, E), the routing is done here: contiguous `ids` and `weights` are outputs.
   View logits{}, weights{};
   bool renormalize = false;
+  View
+      upcoming[2]{};  // matrices that later kernels read, worth fetching while memory would be idle
 };
 
 struct SharedExpertDown {

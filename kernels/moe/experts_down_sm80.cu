@@ -11,7 +11,6 @@ using namespace stream;
 constexpr int kMaxTilesPerBlock = 4;
 
 struct Params {
-  Knob knob;
   int tokens, experts, pitch;
   int routes_at, gates_at, products_at, buffers_at;  // in shared memory, after a row for each route
   Divisor slots, tiles, chunks;                      // of a token, of a block, of the longer row
@@ -28,19 +27,21 @@ struct Place {
 };
 
 template <DType kType>
-__global__ void __launch_bounds__(kMaxThreads, 2) experts_down_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    experts_down_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
   RouteGroups& groups = *reinterpret_cast<RouteGroups*>(shared + p.routes_at);
   const int routes = p.tokens * p.slots.value, shared_routes = p.shared ? p.tokens : 0;
   const int first_tile = blockIdx.x * p.tiles.value, columns = p.tiles.value * kTileRows;
 
-  STAMP(0);
+  let_next_kernel_start();
   if (!p.routes_are_written) wait_for_earlier_kernels();
   groups.load_ids(p.ids, p.slots, p.experts);
   __syncthreads();
   const int routed_groups = groups.build(p.tokens, routes);
-  const int jobs = (routed_groups + (shared_routes + kQuad - 1) / kQuad) * p.tiles.value * p.chunks.value;
+  const int jobs =
+      (routed_groups + (shared_routes + kQuad - 1) / kQuad) * p.tiles.value * p.chunks.value;
   const auto place_of = [&](int job) {
     const int tile = p.chunks.quotient(job), group = p.tiles.quotient(tile);
     return Place{group, tile - group * p.tiles.value, job - tile * p.chunks.value};
@@ -50,23 +51,19 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_down_kernel(const __gr
     const int token = (group - routed_groups) * kQuad + index;
     return token < p.tokens ? routes + token : RouteGroups::kNoRoute;
   };
-  auto stream = start_stream<kType>(shared + p.buffers_at, jobs, [&](int job) {
+  auto stream = start_stream<kType>(shared + p.buffers_at, jobs, p.tokens, [&](int job) {
     const Place at = place_of(job);
     if (at.group >= routed_groups) return p.shared_w2.job(first_tile + at.tile, at.chunk);
     const int id = groups.expert(p.tokens, at.group);
     if (id < 0 || id >= p.experts) return Job{};
     return p.routed_w2.job(first_tile + at.tile, at.chunk, id * p.expert_stride);
-  }, p.knob);
+  });
   const int own_token = p.slots.quotient(threadIdx.x);
   const Row weight = p.weights.row(own_token).slice(threadIdx.x - own_token * p.slots.value, 1);
   const Row gate = p.gate.row(threadIdx.x);
 
-  stream.before_wait();
-  STAMP(1);
   wait_for_earlier_kernels();
-  STAMP(2);
-  stream.after_wait();
-#pragma unroll 1
+  COREX_NO_UNROLL
   for (int route = warp(); route < routes + shared_routes; route += warps()) {
     const bool is_routed = route < routes;
     copy_row_async(shared_address(shared) + route * p.pitch,
@@ -74,7 +71,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_down_kernel(const __gr
                              : p.shared + (route - routes) * p.shared_stride,
                    is_routed ? p.routed_w2.row_bytes : p.shared_w2.row_bytes, lane(), kWarpSize);
   }
-  stream.after_loads();
   float* gates = reinterpret_cast<float*>(shared + p.gates_at);
   const float own_weight = threadIdx.x < routes ? weight[0] : 0;
   const float own_gate = threadIdx.x < shared_routes ? gate[0] : 0;
@@ -82,7 +78,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_down_kernel(const __gr
   if (threadIdx.x < shared_routes) gates[threadIdx.x] = sigmoid(own_gate);
   wait_for_copies();
   __syncthreads();
-  STAMP(3);
 
   float* products = reinterpret_cast<float*>(shared + p.products_at);  // (route, chunk, column)
   stream.template multiply_until<1>(
@@ -97,19 +92,19 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_down_kernel(const __gr
         const Place at = place_of(job);
         const int route = route_of(at.group, product_token());
         if (route == RouteGroups::kNoRoute) return;
-        products[(route * p.chunks.value + at.chunk) * columns + at.tile * kTileRows + product_row()] = product;
+        products[(route * p.chunks.value + at.chunk) * columns + at.tile * kTileRows +
+                 product_row()] = product;
       });
   __syncthreads();
-  STAMP(4);
 
   // A warp takes a route and then a token, with a lane for each column.
   static_assert(kMaxTilesPerBlock * kTileRows <= kWarpSize);
   const int route_floats = p.chunks.value * columns;
-#pragma unroll 1
+  COREX_NO_UNROLL
   for (int route = warp(); route < routes + shared_routes && lane() < columns; route += warps()) {
     float* term = products + route * route_floats + lane();
     float product = *term;
-#pragma unroll 1
+    COREX_NO_UNROLL
     for (int at = columns; at < route_floats; at += columns) product += term[at];
     if (route >= routes) {
       *term = gates[route - routes] * product;
@@ -122,11 +117,11 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_down_kernel(const __gr
   __syncthreads();
   const int column = first_tile * kTileRows + lane();
   if (lane() >= columns || column >= p.routed_w2.outputs) return;
-#pragma unroll 1
+  COREX_NO_UNROLL
   for (int token = warp(); token < p.tokens; token += warps()) {
     const float* terms = products + token * p.slots.value * route_floats + lane();
     float total = 0;
-#pragma unroll 1
+    COREX_NO_UNROLL
     for (int first = 0; first < p.slots.value; first += 8) {
       COREX_UNROLL
       for (int slot = first; slot < first + 8; ++slot) {
@@ -136,7 +131,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_down_kernel(const __gr
     if (p.shared) total += products[(routes + token) * route_floats + lane()];
     p.out[token * p.routed_w2.outputs + column] = encode(total, kType);
   }
-  STAMP(5);
 #endif
 }
 
@@ -149,7 +143,7 @@ int plan(Params& p, const Chip& chip) {
   p.gates_at = shared.take(p.tokens * sizeof(float));
   p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
   p.buffers_at = shared.used();
-  return shared.warps(chip, larger<int>(p.knob.warps, ceil_div(p.tokens * p.slots.value, kWarpSize)));
+  return shared.warps(chip, p.tokens == 1 ? kMinWarps : kMaxWarps);
 }
 
 bool can_take(const ExpertsDownArgs& a) {
@@ -173,7 +167,6 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
                        static_cast<int>(a.out.size[1]), false};
   };
   Params p{};
-  p.knob = knob(5);
   p.slots = a.ids.size[1];
   p.experts = a.w2.size[0];
   p.routes_are_written = a.routes_are_written;
@@ -185,7 +178,10 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
   p.routed_stride = a.activated.stride_bytes(1);
   p.shared_stride = a.shared.activated.stride_bytes(0);
   const int tiles = p.routed_w2.tiles();
-  p.tiles = p.knob.tiles ? p.knob.tiles : smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
+  // Each block copies all the activations, which only one token makes cheap.
+  p.tiles = tokens == 1
+                ? 1
+                : smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
   p.tokens = tokens_per_launch(tokens, p.slots.value);
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
   if (warps == 0) return false;

@@ -1,5 +1,6 @@
 // The experts' gate and up projections on the weight stream. With logits, every block works out
 // the routing for itself, which is quicker than waiting for another kernel.
+#include "common/tile_rounds_sm80.cuh"
 #include "moe/experts.h"
 #include "moe/route_groups_sm80.cuh"
 #include "moe/topk_softmax.h"
@@ -11,8 +12,13 @@ using namespace stream;
 
 constexpr int kMaxRoutedExperts = 2 * kWarpSize * kPack;  // two packs of scores a lane
 
+// Each block's share of some weights that a later kernel reads.
+struct Upcoming {
+  const char* data;
+  int share;  // bytes
+};
+
 struct Params {
-  Knob knob;
   int tokens, experts, pitch;
   int routes_at, buffers_at;  // in shared memory, which starts with the tokens
   Divisor slots, tiles_per_expert;
@@ -20,6 +26,7 @@ struct Params {
   bool renormalize;
   TiledMatrix matrix;
   int64_t expert_stride, x_stride;  // bytes
+  Upcoming upcoming[2];
   const char* x;
   uint16_t* out;
   const float* logits;  // contiguous
@@ -29,6 +36,19 @@ struct Params {
 
 #if __CUDA_ARCH__ >= 800
 
+// Called by one warp. Measured on an H100, longer pieces help less.
+__device__ void fetch_into_l2(const Upcoming& part) {
+#if __CUDA_ARCH__ >= 900
+  const char* from = part.data + blockIdx.x * part.share;
+  for (int at = lane() * kChunkBytes; at < part.share; at += kWarpSize * kChunkBytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + at),
+                 "r"(smaller(part.share - at, +kChunkBytes))
+                 : "memory");
+  }
+  __syncwarp();
+#endif
+}
+
 template <int kPacks>
 __device__ void route_in_registers(const Params& p, int token, RouteGroups& groups) {
   Pack scores[kPacks];
@@ -36,11 +56,7 @@ __device__ void route_in_registers(const Params& p, int token, RouteGroups& grou
   COREX_UNROLL
   for (int i = 0; i < kPacks; ++i) {
     const int first = (lane() + i * kWarpSize) * kPack;
-    if (first < p.experts) {
-      auto* to = reinterpret_cast<float4*>(&scores[i]);
-      to[0] = __ldcg(reinterpret_cast<const float4*>(logits + first));
-      to[1] = __ldcg(reinterpret_cast<const float4*>(logits + first) + 1);
-    }
+    if (first < p.experts) scores[i] = *reinterpret_cast<const Pack*>(logits + first);
   }
   const int first = token * p.slots.value;
   route_token(this_warp(), scores, kPacks, 1, p.experts, p.slots.value, p.renormalize,
@@ -50,27 +66,28 @@ __device__ void route_in_registers(const Params& p, int token, RouteGroups& grou
 #endif
 
 template <DType kType>
-__global__ void __launch_bounds__(kMaxThreads, 2) experts_up_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    experts_up_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
   RouteGroups& groups = *reinterpret_cast<RouteGroups*>(shared + p.routes_at);
   const Rounds& rounds = p.rounds;
   const int routes = p.tokens * p.slots.value;
 
-  STAMP(0);
-#pragma unroll 1
-  for (int pass = p.knob.l2 < 3 || !p.logits; pass < 2; ++pass) {
-  if (pass == 1) {
+  // Until the routing is known, memory has nothing else to do.
+  if (warp() == warps() - 1) {
+    COREX_UNROLL
+    for (const Upcoming& part : p.upcoming) fetch_into_l2(part);
+  }
   wait_for_earlier_kernels();
-  STAMP(1);
-#pragma unroll 1
+  // The last warp copies the first token, while the first routes it.
+  COREX_NO_UNROLL
   for (int t = warps() - 1 - warp(); t < p.tokens; t += warps()) {
     copy_row_async(shared_address(shared) + t * p.pitch, p.x + t * p.x_stride, p.matrix.row_bytes,
                    lane(), kWarpSize);
   }
-  }
   if (p.logits) {
-#pragma unroll 1
+    COREX_NO_UNROLL
     for (int token = warp(); token < p.tokens; token += warps()) {
       if (p.experts <= kWarpSize * kPack) {
         route_in_registers<1>(p, token, groups);
@@ -81,18 +98,18 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_up_kernel(const __grid
   } else {
     groups.load_ids(p.ids, p.slots, p.experts);
   }
-  }
   wait_for_copies();
   __syncthreads();
-  STAMP(2);
-  const int tiles = rounds.tiles_of_block(groups.build(p.tokens, routes) * p.tiles_per_expert.value);
-  auto stream = start_stream<kType>(shared + p.buffers_at, tiles * rounds.chunks.value, [&](int job) {
-    const int tile = rounds.tile_of_job(job), group = p.tiles_per_expert.quotient(tile);
-    const int id = groups.expert(p.tokens, group);
-    if (id < 0 || id >= p.experts) return Job{};
-    return p.matrix.job(tile - group * p.tiles_per_expert.value, rounds.chunk_of_job(job),
-                        id * p.expert_stride);
-  }, p.knob);
+  const int tiles =
+      rounds.tiles_of_block(groups.build(p.tokens, routes) * p.tiles_per_expert.value);
+  auto stream = start_stream<kType>(
+      shared + p.buffers_at, tiles * rounds.chunks.value, p.tokens, [&](int job) {
+        const int tile = rounds.tile_of_job(job), group = p.tiles_per_expert.quotient(tile);
+        const int id = groups.expert(p.tokens, group);
+        if (id < 0 || id >= p.experts) return Job{};
+        return p.matrix.job(tile - group * p.tiles_per_expert.value, rounds.chunk_of_job(job),
+                            id * p.expert_stride);
+      });
   if (p.logits && blockIdx.x == 0) {
     if (threadIdx.x < routes) {
       reinterpret_cast<int32_t*>(p.ids.data)[threadIdx.x] = groups.ids[threadIdx.x];
@@ -102,9 +119,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_up_kernel(const __grid
     __syncthreads();
   }
 
-  stream.after_wait();
-  stream.after_loads();
-  STAMP(3);
+  let_next_kernel_start();
 
   rounds.run<1>(
       stream, shared, tiles,
@@ -115,7 +130,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_up_kernel(const __grid
         return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * kChunkBytes;
       },
       [&](int tile, int, float value) {
-        STAMP(4);
         const int group = p.tiles_per_expert.quotient(tile);
         const int column = Rounds::finish(p.matrix, tile - group * p.tiles_per_expert.value, value);
         const int route = groups.member(p.tokens, group, product_token());
@@ -123,7 +137,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2) experts_up_kernel(const __grid
         if (groups.ids[route] >= p.experts) value = not_a_number();
         p.out[route * p.matrix.outputs + column] = encode(value, kType);
       });
-  STAMP(5);
 #endif
 }
 
@@ -132,9 +145,19 @@ int plan(Params& p, const Chip& chip) {
   SharedPlan shared;
   shared.take(int64_t{p.tokens} * p.pitch);
   p.routes_at = shared.take(sizeof(RouteGroups));
-  p.rounds.plan(shared, p.matrix.chunks(), 1, p.knob.tiles);
+  p.rounds.plan(shared, p.matrix.chunks(), 1, INT32_MAX);
   p.buffers_at = shared.used();
-  return shared.warps(chip, larger<int>(p.knob.warps, ceil_div(p.tokens * p.slots.value, kWarpSize)));
+  return shared.warps(chip, p.tokens == 1 ? kMaxWarps : kSmallBlockWarps);
+}
+
+// The last rows of `weight`, which its kernel cannot start on before its input exists.
+Upcoming tail_of(const View& weight, int blocks) {
+  constexpr int64_t kMostBytes = 16 << 20;  // about what memory delivers during the routing
+  const int64_t row_bytes = weight.size[1] * size_of(weight.dtype),
+                all = weight.size[0] * row_bytes;
+  if (!weight || !weight.has_aligned_rows() || weight.stride_bytes(0) != row_bytes) return {};
+  const int share = smaller(all, kMostBytes) / blocks / 16 * 16;
+  return {weight.data + all - int64_t{share} * blocks, share};
 }
 
 bool can_take(const ExpertsUpArgs& a) {
@@ -154,7 +177,6 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
   if (device.chip.code_arch < 80 || !can_take(a)) return false;
   const int64_t tokens = a.x.size[0];
   Params p{};
-  p.knob = knob(4);
   p.slots = a.ids.size[1];
   p.experts = a.w13.size[0];
   p.renormalize = a.renormalize;
@@ -177,9 +199,10 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.weights = reinterpret_cast<float*>(a.weights.row(first).data);
     p.logits = reinterpret_cast<const float*>(a.logits.row(first).data);
     p.ids = a.ids.narrow(0, first, p.tokens);
-    p.rounds.blocks = p.knob.tiles ? ceil_div(p.tokens * p.slots.value * p.tiles_per_expert.value, p.knob.tiles) :
+    const int blocks =
         smaller(p.tokens * p.slots.value * p.tiles_per_expert.value, device.chip.multiprocessors);
-    launch_streamed(device, kernel, p, p.rounds.blocks, warps, a.static_weights);
+    for (int i = 0; i < 2; ++i) p.upcoming[i] = tail_of(a.upcoming[i], blocks);
+    launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;
 }

@@ -15,6 +15,7 @@ struct FusedMoeArgs {
   int64_t top_k;
   bool renormalize, static_weights;
   InputNorm norm{};
+  View upcoming{};  // the next projection's weight, optional
 };
 
 template <typename Device>
@@ -40,9 +41,17 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   const View weights = host.scratch(DType::f32, {tokens, a.top_k});
   const View activated = host.scratch(type, {tokens, a.top_k, a.w2.size[2]});
   const View input = a.norm.weight ? front.normed : a.x;
-  const bool routes_are_written = experts_up(
-      {input, a.w13, ids, activated, true, a.static_weights, logits, weights, a.renormalize},
-      device);
+  const bool routes_are_written = experts_up({input,
+                                              a.w13,
+                                              ids,
+                                              activated,
+                                              true,
+                                              a.static_weights,
+                                              logits,
+                                              weights,
+                                              a.renormalize,
+                                              {a.shared_w2, a.upcoming}},
+                                             device);
   experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, routes_are_written, shared},
                device);
 }

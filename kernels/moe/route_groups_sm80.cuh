@@ -41,15 +41,24 @@ struct RouteGroups {
     if (tokens == 1) return routes;
     const int route = threadIdx.x;
     const bool live = route < routes;
-    int rank = 0, leader = route;
-    if (live) {
-      const int id = ids[route];
+    const int id = live ? ids[route] : -2;
+    int rank = 0,
+        leader = route;  // among the routes of its expert, from one; and its group's first
+    if (routes <= kWarpSize) {
+      const unsigned so_far = __match_any_sync(~0u, id) & ~0u >> (kWarpSize - 1 - lane());
+      rank = __popc(so_far);
+      unsigned group = so_far;
+      COREX_NO_UNROLL
+      for (int later = (rank - 1) % kQuad; live && later > 0; --later)
+        group ^= 1u << (31 - __clz(group));
+      if (live) leader = 31 - __clz(group);
+    } else if (live) {
 #pragma unroll 4
       for (int other = 0; other <= route; ++other) {
         if (ids[other] == id && rank++ % kQuad == 0) leader = other;
       }
-      reinterpret_cast<uint32_t*>(members)[route] = ~0u;
     }
+    if (live) reinterpret_cast<uint32_t*>(members)[route] = ~0u;
     const unsigned leading = __ballot_sync(~0u, live && leader == route);
     if (lane() == 0 && warp() < kMinWarps) leaders[warp()] = __popc(leading);
     if (live) group_of[route] = __popc(leading & ((1u << lane()) - 1));
@@ -57,7 +66,7 @@ struct RouteGroups {
     int groups = 0, group = live ? group_of[leader] : 0;
     COREX_UNROLL
     for (int w = 0; w < kMinWarps; ++w) {
-      if (w < warps()) groups += leaders[w];
+      groups += leaders[w];
       if (w < leader / kWarpSize) group += leaders[w];
     }
     if (live) members[group][(rank - 1) % kQuad] = route;

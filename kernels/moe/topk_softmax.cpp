@@ -10,9 +10,9 @@ void topk_softmax(const TopkSoftmaxArgs& a, const Target& device) {
   for_each_task(
       device, tasks, COREX_TASK(int64_t token, const Team& team) {
         Pack* scores = reinterpret_cast<Pack*>(team.scratch) + team.lane;
-    int count = 0;
-    COREX_FOR_PACK(i, team, experts) scores[count++ * team.width] = a.logits.row(token).load(i);
-    route_token(team, scores, count, team.width, experts, a.ids.size[1], a.renormalize,
+        int count = 0;
+        COREX_FOR_PACK(i, team, experts) scores[count++ * team.width] = a.logits.row(token).load(i);
+        route_token(team, scores, count, team.width, experts, a.ids.size[1], a.renormalize,
                     reinterpret_cast<int32_t*>(a.ids.row(token).data),
                     reinterpret_cast<float*>(a.weights.row(token).data));
       });

@@ -36,26 +36,36 @@ COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int str
     }
   };
 
-  float top = -FLT_MAX, total = 0, chosen = 0;
+  // As a tree, which is quicker than a chain when nothing else runs.
+  const auto largest = [&](auto value) {
+    int32_t top = INT32_MIN;
+    for (int i = 0; i < count; ++i) {
+      const int first = (team.lane + i * team.width) * kPack;
+      const auto at = [&](int j) { return value(first + j, scores[i * stride].at[j]); };
+      const auto pair = [&](int j) { return larger<int32_t>(at(j), at(j + 1)); };
+      top = larger(top, larger(larger(pair(0), pair(2)), larger(pair(4), pair(6))));
+    }
+    return team.max(top);
+  };
+  // Floats from zero up sort like their bits. This turns the others round, and is its own inverse.
+  const auto ordered = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
+
+  float total = 0, chosen = 0;
   each([&](int id, float& score) {
     score = id < experts ? fminf(fmaxf(score, -FLT_MAX), FLT_MAX) : -FLT_MAX;
-    top = fmaxf(top, score);
   });
-  top = team.max(top);
+  const float top =
+      from_bits(ordered(largest([&](int, float score) { return ordered(to_bits(score)); })));
   each([&](int id, float& score) {
     score = id < experts ? exponential(score - top) : kTaken;
     total += fmaxf(score, 0.0f);
   });
 
-  // Floats from zero up sort like their bits, and kTaken's are a negative number.
   COREX_NO_UNROLL
   for (int slot = 0; slot < top_k; ++slot) {
-    float best = kTaken;
-    each([&](int, float score) { best = fmaxf(best, score); });
-    best = from_bits(team.max(static_cast<int32_t>(to_bits(best))));
-    int32_t lowest = INT32_MAX;
-    each([&](int id, float score) { lowest = smaller(lowest, score == best ? id : INT32_MAX); });
-    lowest = -team.max(-lowest);
+    const float best = from_bits(largest([](int, float score) { return to_bits(score); }));
+    const int lowest =
+        -largest([&](int id, float score) { return score == best ? -id : INT32_MIN; });
     each([&](int id, float& score) { score = id == lowest ? kTaken : score; });
     chosen += best;
     if ((slot & (team.width - 1)) == team.lane) {

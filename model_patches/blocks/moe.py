@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import corex_ops
-from corex_ops.reference.moe import routed_linear, swiglu
 from corex_ops import reference
+from corex_ops.reference.moe import routed_linear, swiglu
 from model_patches.blocks.projection import InputNorm, normalize, ops_for, project
 from model_patches.paths import DIRECT_ROUTED, ENGINE, STEPS, Path, Site, choose
 
@@ -35,17 +35,19 @@ def moe_block(
     *,
     engine: Callable[[Tensor], Tensor] | None = None,
     static_weights: bool = False,
+    upcoming: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The block's output for x (T, H), and the residual stream.
 
-    `engine` is the serving engine's own block, if it has one for many tokens.
+    `engine` is the serving engine's own block, if it has one for many tokens. `upcoming` is the
+    next layer's first weight, which a GPU may fetch early.
     """
     w, site = weights, weights.site(x, engine is not None)
     if choose("MoE block", site) != STEPS:
         arguments = w.router, w.w13, w.w2, w.shared, w.top_k, w.renormalize, static_weights
         if norm is None:
             return corex_ops.fused_moe(x, *arguments), x
-        return corex_ops.norm_fused_moe(x, *norm, *arguments)
+        return corex_ops.norm_fused_moe(x, *norm, *arguments, upcoming)
 
     x, residual = normalize(x, norm)
     path = choose("experts", site)

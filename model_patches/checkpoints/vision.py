@@ -26,7 +26,7 @@ def with_vision_tower(text: dict[str, Any]) -> dict[str, Any]:
         "text_config": text,
         "vision_config": {
             "depth": 2,
-            "hidden_size": 128,
+            "hidden_size": 144,  # Heads of 72, as in the published models.
             "hidden_act": "gelu_pytorch_tanh",
             "intermediate_size": 256,
             "num_heads": 2,

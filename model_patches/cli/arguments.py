@@ -75,10 +75,10 @@ def read_config(model: str) -> Any:
     """The transformers config of a checkpoint that the plugin serves."""
     import transformers
 
-    if "/" not in model.strip("/") or model.startswith(("/", ".")) or Path(model).exists():
-        if not Path(model, "config.json").is_file():
-            sizes = ", ".join(checkpoints.SIZES)
-            raise CommandError(f"{model} is no folder with a config.json, nor one of {sizes}")
+    is_hub_name = model.count("/") == 1 and model[0] not in "/." and not Path(model).exists()
+    if not is_hub_name and not Path(model, "config.json").is_file():
+        sizes = ", ".join(checkpoints.SIZES)
+        raise CommandError(f"{model} is no folder with a config.json, nor one of {sizes}")
     try:
         config = transformers.AutoConfig.from_pretrained(model)
     except (OSError, ValueError) as error:

@@ -56,8 +56,9 @@ def run(args: argparse.Namespace) -> int:
 
     ours = [token["logprob"] for token in choice["logprobs"]["content"]]
     errors = [abs(a - b) for a, b in zip(ours, truth[-_NEW:], strict=True)]
+    mean = statistics.fmean(errors)
     print(
-        f"\nAgreement with transformers: log-probabilities differ by {statistics.fmean(errors):.1e} "
+        f"\nAgreement with transformers: log-probabilities differ by {mean:.1e} "
         f"on average and {max(errors):.1e} at most, over {_NEW} tokens"
     )
     print(f"Speed: {_NEW / seconds:.0f} tokens a second, for one request")

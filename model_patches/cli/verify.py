@@ -77,7 +77,7 @@ def _calls(folder: str, batches: list[int], tokens: int) -> list[Call]:
 
 
 def errors_by_phase(scores: list[Any], truth: list[Any]) -> dict[str, dict[str, float]]:
-    """The mean and the largest absolute error of the prefill, and of decoding at each batch size."""
+    """The mean and largest absolute error of the prefill, and of decoding at each batch size."""
     errors: dict[str, list[float]] = {"prefill": []}
     for batch, true_batch in zip(scores, truth, strict=False):
         for row, true_row in zip(batch, true_batch, strict=True):
@@ -145,11 +145,12 @@ def _text(report: dict[str, Any], log: str) -> str:
             [phase, *(f"{v:.3g}" if isinstance(v, float) else str(v) for v in values.values())]
         )
     against = "transformers in float32" if report["against"] == "both" else report["against"]
+    ops = ", ".join(report["ops"]) or "none, so this checks none of our kernels"
     verdict = "PASS: every" if report["passed"] else "FAIL: not every"
     return "\n".join(
         [
             plugin_report(log),
-            f"\nOps that ran: {', '.join(report['ops']) or 'none, so this checks none of our kernels'}",
+            f"\nOps that ran: {ops}",
             f"\nError of the log-probabilities in {report['dtype']}, against {against}:",
             format_table(rows),
             f"\n{verdict} {report['metric']} is at most {report['tolerance']:g}",

@@ -1,1 +1,1 @@
-"""Runs one model on the plugin, on stock vLLM or on transformers, for the commands and the tests."""
+"""Runs one model on the plugin, on stock vLLM or on transformers, for commands and tests."""

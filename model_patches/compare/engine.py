@@ -21,7 +21,7 @@ class Engine(ABC):
 
     @abstractmethod
     def score(self, sequences: list[Tokens], new: int) -> list[list[float]]:
-        """The log-probability of each token but the first. The last `new` are forced, one a step."""
+        """The log-probability of each token but the first. The last `new` go one a step."""
 
     def random_prompts(self, count: int, length: int) -> list[Tokens]:
         # The end of the vocabulary holds special and unused ids. Fresh prompts miss every cache.

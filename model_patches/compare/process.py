@@ -1,4 +1,4 @@
-"""Gives each engine a process of its own: vLLM picks its model classes once, and keeps its memory."""
+"""Gives each engine a process of its own: vLLM picks its model once, and keeps its memory."""
 
 import json
 import os
@@ -48,7 +48,7 @@ def run_side(
     engine: str | None = None,
     on_call_done: Callable[[int], None] | None = None,
 ) -> Outcome:
-    """Starts `side`'s engine, or the class named by `engine`, and makes the calls on it in order."""
+    """Starts `side`'s engine, or the class named by `engine`, and makes the calls in order."""
     default_engine, variables = SIDES[side]
     # With the engine in the caller's process, all requests of a batch start in the same step.
     variables = {**os.environ, **QUIET_VLLM, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", **variables}

@@ -10,6 +10,7 @@ from model_patches.compare.engine import Engine, Tokens
 
 class TransformersEngine(Engine):
     def __init__(self, model: str, options: dict[str, Any]) -> None:
+        torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions keep ten bits
         config = transformers.AutoConfig.from_pretrained(model)
         super().__init__(config.get_text_config().vocab_size)
         self.device = options.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")

@@ -34,7 +34,7 @@ class VllmEngine(Engine):
         return [list(output.outputs[0].token_ids) for output in outputs]
 
     def score(self, sequences: list[Tokens], new: int) -> list[list[float]]:
-        """Needs the option `enable_trace_replay`, which cannot score a prompt in the same request."""
+        """Needs `enable_trace_replay`, which cannot score the prompt in the same request."""
         prompts = [sequence[:-new] for sequence in sequences]
         forced = [{"trace_decode_token_ids": s[-new:], "max_tokens": new} for s in sequences]
         decoded = self._run(prompts, [options | {"logprobs": 0} for options in forced])

@@ -1,6 +1,7 @@
 """One decoder layer for CUDA and CPU: stock's parameters and caches, with our forward pass."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from model_patches import blocks, paths
 from model_patches.blocks.gdn import advance
+from model_patches.blocks.projection import normalize
 
 # vLLM has a model file for each platform, and exports the model but not its layer.
 STOCK_MODULE: Any = sys.modules[Qwen3_5Model.__module__]
@@ -23,6 +25,14 @@ STOCK_MODULE: Any = sys.modules[Qwen3_5Model.__module__]
 def engine_prefills_gdn(device: torch.device, dtype: torch.dtype) -> bool:
     """vLLM's chunked kernels need a GPU, and refuse fp32."""
     return device.type == "cuda" and dtype != torch.float32
+
+
+class CorexRmsNorm(STOCK_MODULE.Qwen3_5RMSNorm):
+    """Runs as the model's last norm. On a GPU stock's needs Triton, and refuses float32."""
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor] | Tensor:
+        normed, total = normalize(x, blocks.InputNorm(residual, self.weight, self.variance_epsilon))
+        return normed if residual is None else (normed, total)
 
 
 class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
@@ -36,6 +46,7 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         self._renormalize = getattr(config, "norm_topk_prob", True)
         self._is_sharded = vllm_config.parallel_config.tensor_parallel_size > 1
         self._engine_prefills = engine_prefills_gdn(device, vllm_config.model_config.dtype)
+        self.upcoming_weight: Callable[[], Tensor | None] = lambda: None
         if layer_type == "linear_attention" and not self._engine_prefills:
             # Our prefill writes no states from inside a prompt, so the scheduler must cut it.
             self.linear_attn._checkpoint_alignment = None
@@ -52,9 +63,18 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         norm = blocks.InputNorm(residual, self.post_attention_layernorm.weight, self._eps)
         engine = self.mlp if x.is_cuda else None
         x, residual = blocks.moe_block(
-            self._whole(x), self.moe_weights(), norm, engine=engine, static_weights=True
+            self._whole(x),
+            self.moe_weights(),
+            norm,
+            engine=engine,
+            static_weights=True,
+            upcoming=self.upcoming_weight(),
         )
         return self._whole(x), residual
+
+    def first_weight(self) -> Tensor:
+        is_gdn = self.layer_type == "linear_attention"
+        return (self.linear_attn.in_proj_qkvz if is_gdn else self.self_attn.qkv_proj).weight
 
     def _whole(self, x: Tensor) -> Tensor:
         return tensor_model_parallel_all_reduce(x) if self._is_sharded else x

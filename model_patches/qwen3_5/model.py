@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,7 +15,12 @@ from corex_ops.support import why_no_kernels
 from model_patches import path_table
 from model_patches.blocks.projection import project
 from model_patches.paths import logger, report_fallback
-from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, engine_prefills_gdn
+from model_patches.qwen3_5.layer import (
+    STOCK_MODULE,
+    CorexDecoderLayer,
+    CorexRmsNorm,
+    engine_prefills_gdn,
+)
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
 
 
@@ -38,7 +44,7 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def _build(config: VllmConfig, construct: Callable[[], None]) -> None:
+def _build(model: torch.nn.Module, config: VllmConfig, construct: Callable[[], None]) -> None:
     """Runs stock's constructor, with our parts in it if they serve this engine."""
     device: torch.device = config.device_config.device
     if reasons := reasons_to_stay_stock(config):
@@ -53,12 +59,17 @@ def _build(config: VllmConfig, construct: Callable[[], None]) -> None:
     backend = "triton" if device.type == "cuda" else config.kernel_config.moe_backend
     with (
         _replaced(STOCK_MODULE, "Qwen3_5DecoderLayer", CorexDecoderLayer),
+        _replaced(STOCK_MODULE, "Qwen3_5RMSNorm", CorexRmsNorm),
         _replaced(STOCK_MODULE, "LogitsProcessor", CorexLogitsProcessor),
         _replaced(config.kernel_config, "moe_backend", backend),
     ):
         construct()
+    layers = [module for module in model.modules() if isinstance(module, CorexDecoderLayer)]
+    for layer, following in pairwise(layers):
+        layer.upcoming_weight = following.first_weight
+
     dtype = config.model_config.dtype
-    model = path_table.ModelOnRank.from_config(
+    sites = path_table.ModelOnRank.from_config(
         config.model_config.hf_text_config.to_dict(),
         config.parallel_config.tensor_parallel_size,
         device,
@@ -66,16 +77,16 @@ def _build(config: VllmConfig, construct: Callable[[], None]) -> None:
         engine_has_experts=device.type == "cuda",
         engine_has_prefill=engine_prefills_gdn(device, dtype),
     )
-    logger.info("%s", path_table.render(model))
+    logger.info("%s", path_table.render(sites))
 
 
 class Qwen3_5MoeForCausalLM(stock.Qwen3_5MoeForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         construct = super().__init__
-        _build(vllm_config, lambda: construct(vllm_config=vllm_config, prefix=prefix))
+        _build(self, vllm_config, lambda: construct(vllm_config=vllm_config, prefix=prefix))
 
 
 class Qwen3_5MoeForConditionalGeneration(stock.Qwen3_5MoeForConditionalGeneration):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "model") -> None:
         construct = super().__init__
-        _build(vllm_config, lambda: construct(vllm_config=vllm_config, prefix=prefix))
+        _build(self, vllm_config, lambda: construct(vllm_config=vllm_config, prefix=prefix))

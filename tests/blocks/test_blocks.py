@@ -92,7 +92,9 @@ def test_overlapping_kernels_give_the_bits_of_serial_ones(tokens):
             norm = blocks.InputNorm(residual, weight, 1e-6)
             x, residual = blocks.gdn_block(x, gdn, state, norm, static_weights=static_weights)
             norm = blocks.InputNorm(residual, weight, 1e-6)
-            x, residual = blocks.moe_block(x, moe, norm, static_weights=static_weights)
+            x, residual = blocks.moe_block(
+                x, moe, norm, static_weights=static_weights, upcoming=gdn.in_qkvz
+            )
         start.copy_(x + residual)
 
     def after_many(run):

@@ -1,6 +1,7 @@
 """Through the real engine in float32, log-probabilities are within 1e-4 of transformers'."""
 
 import json
+import re
 
 import pytest
 
@@ -129,6 +130,8 @@ def test_another_torch_build(odd, broken_library):
     environment = {"COREX_LIBRARY": str(broken_library), "VLLM_COREX_STRICT": "0"}
     results, (ops,), log = run_engine(odd, CALLS, environment=environment, **FLOAT32)
     assert not ops
-    warnings = [line for line in log.splitlines() if "WARNING" in line and "corex-ops" in line]
+    warnings = [
+        line for line in log.splitlines() if re.search("(WARNING.*|Warning: )corex.ops", line)
+    ]
     assert len(warnings) == 1 and "undefined symbol" in warnings[0]
     assert_scores_match(odd, results)

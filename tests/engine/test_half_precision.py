@@ -81,6 +81,7 @@ def runs(tmp_path_factory, image, broken_library):
         "lora": (text, merged, SCORES, lora),
         "stock lora": (text, merged, SCORES, lora | stock),
         "speculation": (text, text, greedy, drafts),
+        "stock speculation": (text, text, greedy, drafts | stock),
         "fp8": (fp8, dequantized, SCORES, {}),
         "stock fp8": (fp8, dequantized, SCORES, stock),
         "vision": (vision, vision, SCORES + seeing, no_video),
@@ -165,4 +166,6 @@ def test_the_adapter_changes_the_result(runs):
 def test_rejected_drafts(runs):
     run = runs("speculation")
     assert "speculative decoding is enabled" in run.log and not run.ops
-    assert_as_close(run.truth.of_answer(run.results[0]).mean(), runs("stock").error())
+    ours, stock = run.results[0], runs("stock speculation").results[0]
+    assert ours["tokens"] == stock["tokens"]
+    assert_as_close(*(run.truth.of_answer(answer).mean() for answer in (ours, stock)))

@@ -169,6 +169,6 @@ def test_fused_moe(device, tokens, sizes, experts, top_k, renormalize, dtype, la
 
     # The reference starts from the rounded norm, so that both choose the same experts.
     normed, total = corex_ops.add_rms_norm(x, *norm)
-    out, fused_total = corex_ops.norm_fused_moe(x, *norm, *rest)
+    out, fused_total = corex_ops.norm_fused_moe(x, *norm, *rest, upcoming=make(999, hidden))
     assert_same_bits(fused_total, total)
     assert_close(out, reference.fused_moe(*exact([normed, *rest])))

@@ -1,0 +1,76 @@
+"""verify, bench model and demo, as a user calls them."""
+
+import json
+import re
+
+import pytest
+
+from model_patches.checkpoints import text_config, write_config, write_random_checkpoint
+from model_patches.cli.main import main
+from model_patches.cli.verify import errors_by_phase
+from tests.engine.harness import MODEST, ON_GPU
+
+ENGINE_ARGS = ["--engine-args", json.dumps(MODEST)]
+
+
+@pytest.mark.engine
+def test_verify_passes_and_then_fails_past_its_tolerance(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    folder = write_random_checkpoint(tmp_path, text_config("odd"))
+    command = ["verify", str(folder), "--against=transformers", "--tokens=32", *ENGINE_ARGS]
+    assert main([*command, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["dtype"], report["metric"], report["tolerance"]) == ("float32", "max", 1e-4)
+    assert list(report["phases"]) == ["prefill", "decode, batch 1", "decode, batch 4"]
+    assert "corex.fused_moe" in report["ops"]
+
+    assert main([*command, "--batches=1", "--tolerance=1e-12"]) == 1
+    out = capsys.readouterr().out
+    assert "FAIL" in out and "corex.gdn_decode" in out
+
+
+def test_verify_counts_nan_as_an_error():
+    scores = [[[0.0] * 60 + [float("nan")] + [0.0] * 18]]
+    assert errors_by_phase(scores, [[[0.0] * 79]])["decode, batch 1"]["max"] == float("inf")
+
+
+@pytest.mark.engine
+def test_bench_model(capsys):
+    cases = ["--batches=1,3", "--prompts=64", "--steps=16"]
+    assert main(["bench", "model", "tiny", *cases, *ENGINE_ARGS, "--json"]) == 0
+    printed = capsys.readouterr()
+    report = json.loads(printed.out)
+    assert report["against"] == ("stock" if ON_GPU else "transformers")
+    one, three, prefill = report["cases"]
+    assert (one["case"], prefill["case"]) == ("decode, batch 1", "prefill 64")
+    assert prefill["speedup"] == prefill["baseline_ms"] / prefill["plugin_ms"] > 0
+    assert one["distinct_experts"] == 2 < three["distinct_experts"] <= 6
+    assert "plugin: timed prefill 64 (3 of 3)" in printed.err
+
+
+@pytest.mark.engine
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert "random weights" in out and "corex.fused_moe" in out and "assistant:" in out
+    assert re.search(r"Speed: [1-9]\d* tokens a second", out)
+    mean = float(re.search(r"differ by (\S+) on average", out)[1])
+    assert mean < (0.1 if ON_GPU else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["verify", "./nowhere"], "./nowhere is no folder with a config.json"),
+        (["bench", "model", "36B"], "nor one of 35B-A3B"),
+        (["bench", "model", "27B"], "27B is a dense model"),
+        (["bench", "model", "tiny", "--layers=2"], "needs an attention layer"),
+        (["bench", "model", "tiny", "--batches=", "--prompts="], "nothing to time"),
+        (["verify", "DENSE"], "is of type qwen3_5_text"),
+        (["verify", "DENSE", "--layers=4"], "cannot cut a checkpoint"),
+    ],
+)
+def test_bad_input_names_its_cause(tmp_path, capsys, command, message):
+    dense = str(write_config(tmp_path, text_config("27B")))
+    assert main([dense if word == "DENSE" else word for word in command]) == 2
+    assert message in capsys.readouterr().err
