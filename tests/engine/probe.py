@@ -1,4 +1,4 @@
-"""The commands' vLLM engine, with the further requests that the tests make. Runs in a subprocess."""
+"""The commands' vLLM engine, with further requests for the tests. Runs in a subprocess."""
 
 from unittest import mock
 

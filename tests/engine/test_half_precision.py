@@ -28,7 +28,7 @@ BATCHES = [
 ]
 SCORES = [("score", {"sequences": batch, "new": NEW}) for batch in BATCHES]
 LONG, FORCED = sequences(2500, 200, seed=99)
-NEW_ENDING = LONG[:2400] + [1, 2, 3]
+NEW_ENDING = [*LONG[:2400], 1, 2, 3]
 REPETITIVE = sequences(6, seed=5)[0] * 8
 
 truth_of = cache(Truth)

@@ -23,7 +23,7 @@ def _copy(source, folder, weights, **config):
 
 
 def write_fp8(source, root):
-    """Block-scaled FP8 as Qwen publishes it, with the gates left alone; and its dequantized twin."""
+    """Block-scaled FP8 as Qwen publishes it, gates left alone; and its dequantized twin."""
     plain, packed, kept = _weights(source), {}, []
     for name, weight in plain.items():
         if not re.search(r"(_proj|in_proj_qkv|in_proj_z)\.weight$", name):
