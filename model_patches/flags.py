@@ -49,14 +49,35 @@ _COREX_STRICT = _flag("_COREX_STRICT", "A fallback is an error", default=False)
 _USE_IX_FUSED_MOE = _flag("_USE_IX_FUSED_MOE", "The whole MoE block as one op")
 _USE_COREX_MOE_TOPK_SOFTMAX = _flag("_USE_COREX_MOE_TOPK_SOFTMAX", "Routing")
 _USE_COREX_MOE_DIRECT_ROUTED = _flag("_USE_COREX_MOE_DIRECT_ROUTED", "Experts for few tokens")
+_USE_COREX_BATCHED_GEMM = _flag("_USE_COREX_BATCHED_GEMM", "Experts as a grouped GEMM")
+_USE_COREX_MOE_INDEX_COMBINE = _flag(
+    "_USE_COREX_MOE_INDEX_COMBINE", "Sorting routes by expert, for the grouped GEMM"
+)
+_USE_COREX_MOE_WEIGHT_GATHER = _flag(
+    "_USE_COREX_MOE_WEIGHT_GATHER", "Copying the chosen experts' weights, for F.linear"
+)
+_USE_NAIVE_BATCHED_MOE = _flag(
+    "_USE_NAIVE_BATCHED_MOE", "Every expert on every token, masked", default=False
+)
 _USE_COREX_MOE_EXACT_REDUCE = _flag("_USE_COREX_MOE_EXACT_REDUCE", "The ordered sum of experts")
 _USE_COREX_GDN_CAUSAL_CONV = _flag("_USE_COREX_GDN_CAUSAL_CONV", "The GDN convolution")
 _USE_COREX_GDN_PACKED_DECODE = _flag("_USE_COREX_GDN_PACKED_DECODE", "A GDN decode step as one op")
+_USE_COREX_GDN_BETA_DECAY = _flag(
+    "_USE_COREX_GDN_BETA_DECAY", "The GDN gates, as an op of their own"
+)
+_USE_COREX_GDN_QK_MAP = _flag("_USE_COREX_GDN_QK_MAP", "GDN q and k for each value head, as an op")
 _USE_COREX_GDN_CHUNK_RECURRENT = _flag("_USE_COREX_GDN_CHUNK_RECURRENT", "GDN prefill")
 _USE_COREX_GDN_GATED_NORM = _flag("_USE_COREX_GDN_GATED_NORM", "The GDN gated norm")
 _USE_COREX_ATTN_HEAD_RMS_NORM = _flag(
     "_USE_COREX_ATTN_HEAD_RMS_NORM", "The q/k norm with rotary embedding, and the output gate"
 )
+_USE_COREX_FUSED_PAGED_PREFILL = _flag(
+    "_USE_COREX_FUSED_PAGED_PREFILL", "Attention over the paged cache, where vLLM has no kernel"
+)
+_USE_COREX_PAGED_KV_GATHER = _flag("_USE_COREX_PAGED_KV_GATHER", "Gathering the cache for SDPA")
 _USE_COREX_LINEAR = _flag(
     "_USE_COREX_LINEAR", "Projections and LM head for few tokens, and the layers' norms"
+)
+_USE_COREX_BLOCK_MAJOR_KV_TRANSFER = _flag(
+    "_USE_COREX_BLOCK_MAJOR_KV_TRANSFER", "Block copies for KV offload. No layer uses it yet"
 )

@@ -45,6 +45,8 @@ DIRECT_ROUTED = Path(
     "corex.experts_up, experts_down", "experts_up", ("_USE_COREX_MOE_DIRECT_ROUTED",), True
 )
 EXPERT_LOOP = Path("F.linear per expert")
+PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
+GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_GATHER",))
 
 # For each step of a layer, its paths, best first. The last one takes anything.
 PATHS: dict[str, tuple[Path, ...]] = {
@@ -80,7 +82,7 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "GDN prefill": (ENGINE, _ours("gdn_delta_rule", "_USE_COREX_GDN_CHUNK_RECURRENT"), TORCH),
     "GDN norm": (_ours("gated_rms_norm", "_USE_COREX_GDN_GATED_NORM"), TORCH),
     "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
-    "attention": (ENGINE, TORCH),
+    "attention": (ENGINE, PAGED_ATTENTION, GATHER_SDPA, TORCH),
     "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
 }
 
