@@ -15,14 +15,10 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from model_patches import blocks, paths
 from model_patches.blocks.gdn import advance
+from model_patches.qwen3_5.rules import engine_prefills_gdn
 
 # vLLM has a model file for each platform, and exports the model but not its layer.
 STOCK_MODULE: Any = sys.modules[Qwen3_5Model.__module__]
-
-
-def engine_prefills_gdn(device: torch.device, dtype: torch.dtype) -> bool:
-    """vLLM's chunked kernels need a GPU, and refuse fp32."""
-    return device.type == "cuda" and dtype != torch.float32
 
 
 class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):

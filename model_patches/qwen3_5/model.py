@@ -14,8 +14,9 @@ from corex_ops.support import why_no_kernels
 from model_patches import path_table
 from model_patches.blocks.projection import project
 from model_patches.paths import logger, report_fallback
-from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, engine_prefills_gdn
+from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
+from model_patches.qwen3_5.rules import model_in_engine
 
 
 class CorexLogitsProcessor(LogitsProcessor):
@@ -57,14 +58,11 @@ def _build(config: VllmConfig, construct: Callable[[], None]) -> None:
         _replaced(config.kernel_config, "moe_backend", backend),
     ):
         construct()
-    dtype = config.model_config.dtype
-    model = path_table.ModelOnRank.from_config(
+    model = model_in_engine(
         config.model_config.hf_text_config.to_dict(),
         config.parallel_config.tensor_parallel_size,
         device,
-        dtype,
-        engine_has_experts=device.type == "cuda",
-        engine_has_prefill=engine_prefills_gdn(device, dtype),
+        config.model_config.dtype,
     )
     logger.info("%s", path_table.render(model))
 

@@ -1,0 +1,62 @@
+"""What our layers serve, as far as it can be said without vLLM. The engine and `doctor` ask."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from model_patches.path_table import ModelOnRank
+
+# Entries of a model's config with the values that our layers implement. The first is the default.
+_ARCHITECTURE: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu",),
+    "output_gate_type": ("silu", "swish"),
+    "attn_output_gate": (True,),
+    "is_causal": (True,),
+    "qkv_bias": (False,),
+    "layer_scale": (False,),
+    "linear_allow_neg_eigval": (False,),
+}
+
+
+def _architecture_reasons(text_config: Any) -> Iterator[str]:
+    for name, values in _ARCHITECTURE.items():
+        if (value := getattr(text_config, name, values[0])) not in values:
+            yield f"the model has {name}={value!r}"
+    rope = text_config.rope_parameters
+    if rope.get("rope_type", "default") not in ("default", "yarn"):
+        yield f"the model has rope_type={rope['rope_type']!r}"
+    if rope.get("mrope_section") and not rope.get("mrope_interleaved"):
+        yield "the model's M-RoPE is not interleaved"
+    if text_config.shared_expert_intermediate_size <= 0:
+        yield "the model has no shared expert"
+
+
+def model_reasons(
+    text_config: Any, quantization: str | None, ranks: int, on_gpu: bool
+) -> Iterator[str]:
+    """Why this model, over this many ranks, stays on vLLM's own layers."""
+    if quantization:
+        yield f"the weights are quantized ({quantization})"
+    if on_gpu and ranks > 1:
+        yield "tensor parallelism spans several GPUs"
+    yield from _architecture_reasons(text_config)
+
+
+def engine_prefills_gdn(device: torch.device, dtype: torch.dtype) -> bool:
+    """vLLM's chunked kernels need a GPU, and refuse fp32."""
+    return device.type == "cuda" and dtype != torch.float32
+
+
+def model_in_engine(
+    config: dict[str, Any], ranks: int, device: torch.device, dtype: torch.dtype
+) -> ModelOnRank:
+    """One rank's layers, with the kernels that vLLM has for them on `device`."""
+    return ModelOnRank.from_config(
+        config,
+        ranks,
+        device,
+        dtype,
+        engine_has_experts=device.type == "cuda",
+        engine_has_prefill=engine_prefills_gdn(device, dtype),
+    )
