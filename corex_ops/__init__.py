@@ -4,8 +4,16 @@ from importlib import import_module
 from types import ModuleType
 
 from corex_ops.compat import MODULES
-from corex_ops.ops.attention import qk_norm_rope
-from corex_ops.ops.gdn import gdn_conv, gdn_decode, gdn_delta_rule
+from corex_ops.ops.attention import paged_attention, qk_norm_rope, rotary_embedding
+from corex_ops.ops.gdn import (
+    gdn_conv,
+    gdn_decode,
+    gdn_delta_rule,
+    gdn_gates,
+    gdn_qk_map,
+    gdn_recurrence,
+)
+from corex_ops.ops.kv_cache import gather_kv, pack_blocks, scatter_blocks, write_kv
 from corex_ops.ops.linear import linear, norm_linear, sigmoid_gate, silu_gate
 from corex_ops.ops.moe import (
     experts_down,
@@ -15,27 +23,49 @@ from corex_ops.ops.moe import (
     reduce_experts,
     topk_softmax,
 )
-from corex_ops.ops.norm import add_rms_norm, gated_rms_norm
+from corex_ops.ops.norm import (
+    add_rms_norm,
+    apply_inverse_rms,
+    gated_rms_norm,
+    rms_norm_into,
+    widen_and_square,
+)
+from corex_ops.ops.sorted_experts import gather_rows, grouped_linear, sort_routes
 from corex_ops.support import why_not
 
 __all__ = [
     "add_rms_norm",
+    "apply_inverse_rms",
     "experts_down",
     "experts_up",
     "fused_moe",
     "gated_rms_norm",
+    "gather_kv",
+    "gather_rows",
     "gdn_conv",
     "gdn_decode",
     "gdn_delta_rule",
+    "gdn_gates",
+    "gdn_qk_map",
+    "gdn_recurrence",
+    "grouped_linear",
     "linear",
     "norm_fused_moe",
     "norm_linear",
+    "pack_blocks",
+    "paged_attention",
     "qk_norm_rope",
     "reduce_experts",
+    "rms_norm_into",
+    "rotary_embedding",
+    "scatter_blocks",
     "sigmoid_gate",
     "silu_gate",
+    "sort_routes",
     "topk_softmax",
     "why_not",
+    "widen_and_square",
+    "write_kv",
 ]
 
 

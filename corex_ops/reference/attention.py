@@ -36,3 +36,16 @@ def qk_norm_rope(
         return torch.cat(parts, dim=-1).to(x.dtype)
 
     return rotate(query, query_weight), rotate(key, key_weight)
+
+
+def rotary_embedding(
+    query: Tensor, key: Tensor | None, positions: Tensor, cos_sin: Tensor, neox: bool = True
+) -> None:
+    half = cos_sin.shape[1] // 2
+    table = widen(cos_sin[positions.long()])
+    cos, sin = table[:, None, :half], table[:, None, half:]
+    one = slice(0, half) if neox else slice(0, 2 * half, 2)
+    other = slice(half, 2 * half) if neox else slice(1, 2 * half, 2)
+    for x in (query,) if key is None else (query, key):
+        first, second = widen(x[..., one]), widen(x[..., other])
+        x[..., one], x[..., other] = first * cos - second * sin, second * cos + first * sin

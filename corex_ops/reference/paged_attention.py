@@ -1,93 +1,97 @@
-"""Causal attention over a paged KV cache.
+"""Attention over a paged KV cache.
 
-A cache is a (blocks, Hkv, block_size, D) view with any strides. Only the entries of live tokens
-are read: the rest of a page may hold another layer's state, and a masked NaN still spreads.
+Only live tokens may reach a product: the rest of a page can hold another layer's state, and a NaN
+with a weight of zero still spreads.
 """
 
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
 import torch
-import torch.nn.functional as F
+from torch import Tensor
+
+from corex_ops.reference.kv_cache import read_tokens
+from corex_ops.reference.norm import widen
+from corex_ops.support import may_read_values
 
 # Queries are taken in chunks with at most this many scores: 64 MiB of fp32.
-_MAX_SCORES = 1 << 24
+MAX_SCORES = 1 << 24
 
 
-def write_kv(
-    key: torch.Tensor,
-    value: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
-    slots: torch.Tensor,
-) -> None:
-    """Store (T, Hkv, D) keys and values at `slots`, each `block * block_size + offset`.
-
-    A negative slot marks padding, and so do rows past the end of `slots`.
-    """
-    rows = (slots >= 0).nonzero().squeeze(1)
-    live = slots[rows].long()
-    block_size = key_cache.shape[2]
-    for cache, new in ((key_cache, key), (value_cache, value)):
-        cache[live // block_size, :, live % block_size] = new[rows].to(cache.dtype)
+def sequence_spans(
+    starts: Tensor, lengths: Tensor, capacity: int, queries_are_cached: bool
+) -> Iterator[tuple[int, slice, int]]:
+    """Each sequence that has queries, their rows, and its cached length. Waits for the device."""
+    spans = zip(pairwise(starts.tolist()), lengths.tolist(), strict=True)
+    for sequence, ((first, end), length) in enumerate(spans):
+        if first > end:
+            raise ValueError(f"starts falls from {first} to {end}; expected ascending offsets")
+        if first == end:
+            continue
+        least = end - first if queries_are_cached else 0
+        if not least <= length <= capacity:
+            raise ValueError(f"lengths holds {length}; expected {least} to {capacity}")
+        yield sequence, slice(first, end), length
 
 
-def gather_tokens(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
-    """The first `length` tokens of the sequence that owns `blocks`, as (Hkv, length, D)."""
-    block_size = cache.shape[2]
-    if length > len(blocks) * block_size:
-        raise ValueError(f"{length} tokens do not fit in {len(blocks)} blocks of {block_size}")
-    positions = torch.arange(length, device=cache.device)
-    return cache[blocks.long()[positions // block_size], :, positions % block_size].transpose(0, 1)
-
-
-def causal_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
-) -> torch.Tensor:
-    """Attend, in fp32, from the last T of a sequence's L tokens.
-
-    query: (T, Hq, D). key, value: (Hkv, L, D). Returns (T, Hq, D) in the query's dtype.
-    """
-    count, heads, _ = query.shape
-    kv_heads, length, _ = key.shape
-    if count > length:
-        raise ValueError(f"a sequence of {length} tokens cannot have {count} queries")
-    group = heads // kv_heads
-    key, value = key.float()[None], value.float()[None]
-    output = query.new_empty(count, heads, value.shape[-1])
-    step = max(1, _MAX_SCORES // max(1, heads * length))
-    for start in range(0, count, step):
-        chunk = query[start : start + step].float()
-        seen = length - count + start + len(chunk)
-        positions = torch.arange(seen, device=query.device)
-        visible = positions <= positions[-len(chunk) :].repeat(group)[:, None]
-        # The heads that share a KV head become extra query rows, so K and V are not repeated.
-        rows = chunk.transpose(0, 1).reshape(1, kv_heads, group * len(chunk), -1)
-        attended = F.scaled_dot_product_attention(
-            rows, key[:, :, :seen], value[:, :, :seen], attn_mask=visible, scale=scale
-        )
-        output[start : start + step] = attended.reshape(heads, len(chunk), -1).transpose(0, 1)
-    return output
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """query: (Q, Hq, D). key, value: (L, Hkv, D). visible: (Q, L)."""
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("qhgd,lhd->hgql", grouped, key).mul_(scale)
+    lse = scores.masked_fill_(~visible, -math.inf).logsumexp(-1, keepdim=True)
+    weights = scores.softmax(-1).masked_fill_(lse == -math.inf, 0)
+    out = torch.einsum("hgql,lhd->qhgd", weights, value)
+    return out.flatten(1, 2), lse[..., 0].flatten(0, 1).T
 
 
 def paged_attention(
-    query: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    query_start_loc: torch.Tensor,
-    seq_lens: torch.Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
     scale: float,
-) -> torch.Tensor:
-    """Attend from a packed batch of queries whose own keys and values are already cached.
+    starts: Tensor | None = None,
+    causal: bool = True,
+    new_key: Tensor | None = None,
+    new_value: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    tokens, heads, _ = query.shape
+    wide = widen(query)
+    out, lse = wide.new_zeros(query.shape), wide.new_full((tokens, heads), -math.inf)
+    capacity = block_table.shape[1] * key_cache.shape[2]
+    offsets = torch.arange(tokens + 1, device=query.device) if starts is None else starts
+    if may_read_values(query):
+        spans = list(sequence_spans(offsets, lengths, capacity, causal and new_key is None))
+    else:  # Then the masks alone say what belongs to a sequence.
+        spans = [(b, slice(0, tokens), capacity) for b in range(len(lengths))]
 
-    query: (T, Hq, D). block_table: (B, max blocks). query_start_loc: (B + 1,) row offsets.
-    seq_lens: (B,), the queries included. Returns (T, Hq, D), zero in rows of no sequence.
-    The lengths are read on the host, so this cannot run under CUDA graph capture.
-    """
-    output = query.new_zeros(*query.shape[:2], value_cache.shape[-1])
-    offsets = query_start_loc.tolist()
-    for row, length in enumerate(seq_lens.tolist()):
-        start, end = offsets[row : row + 2]
-        if start < end:
-            key = gather_tokens(key_cache, block_table[row], length)
-            value = gather_tokens(value_cache, block_table[row], length)
-            output[start:end] = causal_attention(query[start:end], key, value, scale)
-    return output
+    for b, span, width in spans:
+        length, first, end = lengths[b], offsets[b], offsets[b + 1]
+        rows = torch.arange(span.start, span.stop, device=query.device)
+        is_own = (rows >= first) & (rows < end)
+        positions = torch.arange(width, device=query.device)
+        is_live, blocks = positions < length, block_table[b]
+        first_of_block = torch.arange(len(blocks), device=query.device) * key_cache.shape[2]
+        blocks = blocks.masked_fill((first_of_block >= length) | (first == end), 0)
+        key, value = (read_tokens(cache, blocks, positions) for cache in (key_cache, value_cache))
+        # Each key's place in the order of the queries' rows.
+        order = positions - length + (end if new_key is None else first)
+        if new_key is not None and new_value is not None:
+            key, value = torch.cat([key, new_key[span]]), torch.cat([value, new_value[span]])
+            is_live, order = torch.cat([is_live, is_own]), torch.cat([order, rows])
+        key, value = (
+            x.to(wide.dtype).masked_fill_(~is_live[:, None, None], 0) for x in (key, value)
+        )
+
+        step = max(1, MAX_SCORES // max(1, heads * len(key)))
+        for start in range(0, len(rows), step):
+            chunk = slice(start, start + step)
+            visible = is_live & (order <= rows[chunk, None]) if causal else is_live[None]
+            part, part_lse = _attend(wide[span][chunk], key, value, visible, scale)
+            out[span][chunk] = torch.where(is_own[chunk, None, None], part, out[span][chunk])
+            lse[span][chunk] = torch.where(is_own[chunk, None], part_lse, lse[span][chunk])
+    return out.to(query.dtype), lse

@@ -1,8 +1,17 @@
+#include "attention/paged_attention.h"
 #include "attention/qk_norm_rope.h"
-#include "bindings/call.h"
+#include "attention/rotary.h"
+#include "bindings/paged_cache.h"
 
 namespace corex {
 namespace {
+
+View check_cos_sin(Call& call, const Tensor& cos_sin) {
+  const View table = call.floats("cos_sin", cos_sin, "P R");
+  call.require(call["R"] % 2 == 0 && call["R"] <= call["D"], "cos_sin has ", call["R"],
+               " columns; expected an even number, at most the head size ", call["D"]);
+  return table;
+}
 
 std::tuple<Tensor, Tensor> qk_norm_rope_op(Tensor query, Tensor key, Tensor query_weight,
                                            Tensor key_weight, double eps, Tensor positions,
@@ -14,9 +23,7 @@ std::tuple<Tensor, Tensor> qk_norm_rope_op(Tensor query, Tensor key, Tensor quer
   args.query_weight = call.floats("query_weight", query_weight, "D");
   args.key_weight = call.floats("key_weight", key_weight, "D");
   args.eps = eps;
-  args.cos_sin = call.floats("cos_sin", cos_sin, "P R");
-  call.require(call["R"] % 2 == 0 && call["R"] <= call["D"], "cos_sin has ", call["R"],
-               " columns; expected an even number, at most the head size ", call["D"]);
+  args.cos_sin = check_cos_sin(call, cos_sin);
   if (positions.defined() && positions.dim() == 2) {
     call.define("axes", 3);
     args.positions = call.integers("positions", positions, "axes T");
@@ -37,10 +44,83 @@ std::tuple<Tensor, Tensor> qk_norm_rope_op(Tensor query, Tensor key, Tensor quer
   return {query_out.tensor, key_out.tensor};
 }
 
+void rotary_embedding_op(Tensor query, OptionalTensor key, Tensor positions, Tensor cos_sin,
+                         bool neox) {
+  Call call("rotary_embedding", query);
+  RotaryArgs args{};
+  args.query = call.writable("query", call.floats("query", query, "T Hq D"));
+  args.key = call.writable("key", call.floats("key", key, "T Hkv D"));
+  args.positions = call.integers("positions", positions, "T");
+  args.cos_sin = check_cos_sin(call, cos_sin);
+  args.neox = neox;
+  call.check_range("positions", args.positions, 0, call["P"]);
+  call.run([&](const auto& device) { rotary_embedding(args, device); });
+}
+
+// What a sequence without queries holds is ignored, and so is a table past a sequence's length.
+void check_sequence_values(const Call& call, const PagedAttentionArgs& a) {
+  call.check_range("starts", a.starts, 0, call["T"] + 1);
+  for (int64_t b = 0; b < a.sequences(); ++b) {
+    const int64_t queries = a.start(b + 1) - a.start(b), length = a.lengths.row().integer(b);
+    call.require(queries >= 0, "starts falls from ", a.start(b), " to ", a.start(b + 1),
+                 "; expected ascending offsets");
+    if (queries == 0) continue;
+    call.require(length >= 0 && length <= a.capacity(), "lengths holds ", length,
+                 "; expected 0 to ", a.capacity(), ", which fills a row of block_table");
+    call.require(!a.queries_are_cached() || length >= queries, "lengths holds ", length,
+                 "; expected at least the sequence's ", queries, " queries");
+    const View used = a.block_table.narrow(0, b, 1).narrow(1, 0, ceil_div(length, call["block"]));
+    call.check_range("block_table", used, 0, call["N"]);
+  }
+}
+
+PagedCache check_new_tokens(Call& call, const char* name, const OptionalTensor& tokens) {
+  const View heads = call.floats(name, tokens, "T Hkv D").swap(0, 1);
+  return {heads.split(2, 1, call["D"]).split(0, 1, call["Hkv"])};
+}
+
+std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Tensor value_cache,
+                                              Tensor block_table, Tensor lengths, double scale,
+                                              OptionalTensor starts, bool causal,
+                                              OptionalTensor new_key, OptionalTensor new_value) {
+  Call call("paged_attention", query);
+  PagedAttentionArgs args{};
+  args.query = call.floats("query", query, "T Hq D");
+  call.require(call["D"] > 0, "query has heads of 0 elements; expected at least 1");
+  args.key_cache = check_cache(call, "key_cache", key_cache, true);
+  args.value_cache = check_cache(call, "value_cache", value_cache, false);
+  call.require(call["Hkv"] > 0 && call["Hq"] > 0 && call["Hq"] % call["Hkv"] == 0, "query has ",
+               call["Hq"], " heads; expected a positive multiple of the cache's ", call["Hkv"]);
+  args.block_table = call.integers("block_table", block_table, starts ? "B M" : "T M");
+  args.lengths = call.integers("lengths", lengths, starts ? "B" : "T");
+  call.define("B+1", args.sequences() + 1);
+  args.starts = call.integers("starts", starts, "B+1");
+  call.require(new_key.has_value() == new_value.has_value(),
+               "only one of new_key and new_value is given; expected both or neither");
+  args.new_key = check_new_tokens(call, "new_key", new_key);
+  args.new_value = check_new_tokens(call, "new_value", new_value);
+  args.scale = scale;
+  args.causal = causal;
+  if (call.on_cpu()) check_sequence_values(call, args);
+  const Call::Output out = call.output(args.query.dtype, {call["T"], call["Hq"], call["D"]});
+  const Call::Output lse = call.output(DType::f32, {call["T"], call["Hq"]});
+  args.out = out.view;
+  args.lse = lse.view;
+  call.run([&](const auto& device) { paged_attention(args, device); });
+  return {out.tensor, lse.tensor};
+}
+
 }  // namespace
 
 COREX_OP(qk_norm_rope,
          "(Tensor query, Tensor key, Tensor query_weight, Tensor key_weight, float eps, "
          "Tensor positions, Tensor cos_sin, int[] sections=[]) -> (Tensor, Tensor)")
+COREX_OP(rotary_embedding,
+         "(Tensor(a!) query, Tensor(b!)? key, Tensor positions, Tensor cos_sin, bool neox=True) "
+         "-> ()")
+COREX_OP(paged_attention,
+         "(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, "
+         "float scale, Tensor? starts=None, bool causal=True, Tensor? new_key=None, "
+         "Tensor? new_value=None) -> (Tensor, Tensor)")
 
 }  // namespace corex

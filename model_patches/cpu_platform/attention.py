@@ -1,4 +1,4 @@
-"""An attention backend in torch: gather a sequence's pages, then SDPA."""
+"""The attention backend of the CPU platform, over the paged attention block."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from corex_ops.reference.paged_attention import paged_attention, write_kv
+from model_patches.blocks.paged_attention import attend_paged, store_kv
 
 
 @dataclass
@@ -98,7 +98,8 @@ class TorchAttentionImpl(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        write_kv(key, value, *self._halves(kv_cache), slot_mapping)
+        count = len(slot_mapping)  # Any further rows are padding.
+        store_kv(key[:count], value[:count], *self._halves(kv_cache), slot_mapping)
 
     def forward(
         self,
@@ -117,13 +118,13 @@ class TorchAttentionImpl(AttentionImpl):
         if attn_metadata is None:  # A profiling pass, before there is a cache.
             return output.zero_()
         return output.copy_(
-            paged_attention(
+            attend_paged(
                 query,
                 *self._halves(kv_cache),
                 attn_metadata.block_table,
-                attn_metadata.query_start_loc,
                 attn_metadata.seq_lens,
                 self.scale,
+                attn_metadata.query_start_loc,
             )
         )
 

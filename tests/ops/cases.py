@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.ops.paged import cache_ops
+
 
 def moe_weights(make, hidden, width, experts, shared_width):
     shared = [(1, hidden), (2 * shared_width, hidden), (hidden, shared_width)]
@@ -76,6 +78,7 @@ def every_op(make, tokens):
         "gdn_conv": conv_arguments(gdn) | slots,
         "gdn_delta_rule": delta_rule_arguments(gdn) | slots,
         "gdn_decode": gdn | slots,
+        **cache_ops(make, tokens),
         "qk_norm_rope": {
             "query": make(tokens, 4, 256),
             "key": make(tokens, 2, 256),

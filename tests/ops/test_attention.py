@@ -1,10 +1,11 @@
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference
-from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, exact
+from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits, exact
 
 SECTIONS = st.lists(st.integers(0, 12), min_size=3, max_size=3)
 
@@ -37,3 +38,51 @@ def test_qk_norm_rope(device, tokens, heads, sections, unrotated, has_axes, dtyp
     expected = reference.qk_norm_rope(*exact(arguments))
     for actual, wanted in zip(corex_ops.qk_norm_rope(*arguments), expected, strict=True):
         assert_close(actual, wanted)
+
+
+def rotated(x, angles, neox):
+    """Each pair as a complex number, turned by its token's angle."""
+    half, out = angles.shape[1], exact(x)
+    pairs = out[..., : 2 * half].unflatten(2, (2, half) if neox else (half, 2))
+    real, imaginary = pairs.unbind(2 if neox else 3)
+    turned = torch.complex(real, imaginary) * torch.complex(angles.cos(), angles.sin())[:, None]
+    real.copy_(turned.real)
+    imaginary.copy_(turned.imag)
+    return out
+
+
+@given(
+    st.integers(1, 6),
+    st.integers(1, 5),
+    st.integers(1, 70),
+    st.integers(0, 40),
+    st.booleans(),
+    st.booleans(),
+    DTYPES,
+    LAYOUTS,
+)
+@example(2, 2, 300, 0, False, True, torch.float16, "dense")
+def test_rotary_embedding(device, ops, tokens, heads, half, rest, neox, has_key, dtype, layout):
+    make = Maker(device, dtype, layout)
+    angles, positions = make(40, half, scale=3).double(), make.ids(40, tokens)
+    query, key = make(tokens, heads, 2 * half + rest), make(tokens, 2, 2 * half + rest)
+    turns = angles[positions.long()]
+    expected = rotated(query, turns, neox), rotated(key, turns, neox) if has_key else exact(key)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).float()
+    ops.rotary_embedding(query, key if has_key else None, positions, cos_sin, neox)
+    assert_close(query, expected[0])
+    assert_close(key, expected[1])
+
+
+@pytest.mark.parametrize("position", [-1, 4, 2**62])
+def test_rotating_by_a_position_outside_the_table_raises_or_gives_nan(device, position):
+    make = Maker(device, torch.bfloat16)
+    query, positions = make(2, 3, 8), make.ints([1, position], torch.int64)
+    before = query.clone()
+    if device.type == "cpu":
+        with pytest.raises(ValueError, match=f"positions holds {position}; expected"):
+            corex_ops.rotary_embedding(query, None, positions, make(4, 8))
+        assert_same_bits(query, before)
+    else:
+        corex_ops.rotary_embedding(query, None, positions, make(4, 8))
+        assert query[0].isfinite().all() and query[1].isnan().all()

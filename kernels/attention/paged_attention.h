@@ -1,0 +1,33 @@
+// Attention over a paged cache with a running softmax, in memory that does not grow with length.
+//
+// A sequence's keys are its cached tokens and then, if there are new keys, one for each of its
+// queries. Under a causal mask its queries are its last tokens. Nothing else of the cache is read.
+// A query with no keys, or in no sequence, gives zeros and an lse of -inf. On a GPU offsets,
+// lengths or blocks that cannot be right give NaN.
+#pragma once
+
+#include "kv_cache/paged_cache.h"
+
+namespace corex {
+
+struct PagedAttentionArgs {
+  View query, out;  // (T, Hq, D)
+  View lse;         // (T, Hq), fp32
+  PagedCache key_cache, value_cache;
+  PagedCache new_key, new_value;  // one block of T tokens, or absent
+  View block_table;               // (B, blocks)
+  View lengths;                   // (B), of the cached tokens
+  View starts;                    // (B + 1), ascending. Absent: sequence b has query b
+  float scale;
+  bool causal;
+
+  COREX_INLINE int64_t sequences() const { return lengths.size[0]; }
+  COREX_INLINE int64_t start(int64_t b) const { return starts ? starts.row().integer(b) : b; }
+  COREX_INLINE int64_t capacity() const { return block_table.size[1] * key_cache.block_size(); }
+  COREX_INLINE bool queries_are_cached() const { return causal && !new_key.view; }
+};
+
+void paged_attention(const PagedAttentionArgs& args, const Cpu& device);
+void paged_attention(const PagedAttentionArgs& args, const Cuda& device);
+
+}  // namespace corex

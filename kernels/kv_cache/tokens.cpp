@@ -1,0 +1,66 @@
+#include "kv_cache/tokens.h"
+
+#include "common/rows.h"
+#include "common/tasks.h"
+#include "kv_cache/copy.h"
+
+namespace corex {
+namespace {
+
+enum class Direction { into_cache, out_of_cache };
+
+COREX_DEVICE void move_head(Direction direction, const Row& plain, const PagedCache& cache,
+                            char* head, const Team& team) {
+  COREX_FOR_PACK(first, team, plain.size) {
+    const int64_t end = smaller<int64_t>(first + kPack, plain.size);
+    for (int64_t i = first, count; i < end; i += count) {
+      count = smaller(cache.run_from(i), end - i);
+      const Row cached = cache.run(head + cache.bytes_to(i), count);
+      if (direction == Direction::into_cache) {
+        copy_elements(plain.slice(i, count), cached);
+      } else {
+        copy_elements(cached, plain.slice(i, count));
+      }
+    }
+  }
+}
+
+void move_tokens(Direction direction, const CacheTokensArgs& a, const Target& device) {
+  const int64_t heads = a.key.size[1], size = a.key.size[2], block_size = a.key_cache.block_size();
+  for_each_task(
+      device, {a.key.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
+        const TokenAndHead at(task, heads);
+        const Row key = a.key.row(at.token, at.head), value = a.value.row(at.token, at.head);
+        int64_t block, offset;
+        if (direction == Direction::into_cache) {
+          const int64_t slot = a.places.row().integer(at.token);
+          block = slot < 0 ? -1 : slot / block_size;
+          offset = slot % block_size;
+        } else {
+          block = a.places.row().integer(at.token / block_size);
+          offset = at.token % block_size;
+        }
+        if (a.key_cache.has_block(block)) {
+          move_head(direction, key, a.key_cache, a.key_cache.head(block, at.head, offset), team);
+          move_head(direction, value, a.value_cache, a.value_cache.head(block, at.head, offset),
+                    team);
+        } else if (direction == Direction::out_of_cache) {
+          COREX_FOR_LANE(i, team, size) {
+            key.set(i, not_a_number());
+            value.set(i, not_a_number());
+          }
+        }
+      });
+}
+
+}  // namespace
+
+void write_kv(const CacheTokensArgs& a, const Target& device) {
+  move_tokens(Direction::into_cache, a, device);
+}
+
+void gather_kv(const CacheTokensArgs& a, const Target& device) {
+  move_tokens(Direction::out_of_cache, a, device);
+}
+
+}  // namespace corex

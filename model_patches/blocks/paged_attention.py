@@ -1,0 +1,91 @@
+"""Causal attention over a paged KV cache.
+
+A cache is a view (N, Hkv, block, D) or (N, Hkv, block, D/x, x), with any strides.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import corex_ops
+from corex_ops import reference
+from corex_ops.reference.paged_attention import MAX_SCORES, sequence_spans
+from corex_ops.support import may_read_values
+from model_patches.blocks.projection import site_of
+from model_patches.paths import GATHER_SDPA, TORCH, choose, explain, report_fallback
+
+
+def store_kv(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    """Stores key and value (T, Hkv, D) at `slots`, by torch only if attention is by torch."""
+    path, _ = explain("attention", site_of(key))
+    (reference if path == TORCH else corex_ops).write_kv(key, value, key_cache, value_cache, slots)
+
+
+def attend_paged(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    starts: Tensor,
+) -> Tensor:
+    """The output for packed queries (T, Hq, D), whose own keys and values are stored already.
+
+    Sequence b has queries starts[b] to starts[b + 1], the last of its `lengths[b]` tokens, and the
+    blocks `block_table[b]`. Rows of no sequence give zeros.
+    """
+    arguments = query, key_cache, value_cache, block_table, lengths, scale, starts
+    path = choose("attention", site_of(query))
+    if path == GATHER_SDPA:
+        if may_read_values(query):
+            return _gather_and_attend(*arguments)
+        reason = "gathering needs the lengths on the host, which a captured graph cannot read"
+        report_fallback(f"attention falls back to {TORCH.name}", reason)
+        path = TORCH
+    return (reference if path == TORCH else corex_ops).paged_attention(*arguments)[0]
+
+
+def _gather_and_attend(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    starts: Tensor,
+) -> Tensor:
+    out = query.new_zeros(query.shape)
+    _, kv_heads, block_size = key_cache.shape[:3]
+    capacity = block_table.shape[1] * block_size
+    for sequence, rows, length in sequence_spans(starts, lengths, capacity, True):
+        key, value = query.new_empty((2, kv_heads, length, query.shape[2]), dtype=torch.float32)
+        corex_ops.gather_kv(
+            key_cache,
+            value_cache,
+            block_table[sequence],
+            key.transpose(0, 1),
+            value.transpose(0, 1),
+        )
+        _causal_sdpa(query[rows], key, value, scale, out[rows])
+    return out
+
+
+def _causal_sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float, out: Tensor) -> None:
+    """query, out: (Q, Hq, D), the last Q of the tokens in key and value (Hkv, L, D)."""
+    count, heads, size = query.shape
+    kv_heads, length, _ = key.shape
+    step = max(1, MAX_SCORES // (heads * length))
+    for start in range(0, count, step):
+        chunk = query[start : start + step].float()
+        seen = length - count + start + len(chunk)
+        positions = torch.arange(seen, device=query.device)
+        visible = positions <= positions[-len(chunk) :].repeat(heads // kv_heads)[:, None]
+        # The heads that share a KV head become extra query rows, so K and V are not repeated.
+        rows = chunk.transpose(0, 1).reshape(1, kv_heads, -1, size)
+        attended = F.scaled_dot_product_attention(
+            rows, key[None, :, :seen], value[None, :, :seen], attn_mask=visible, scale=scale
+        )
+        out[start : start + step] = attended.reshape(heads, len(chunk), size).transpose(0, 1)

@@ -1,0 +1,100 @@
+import math
+
+import pytest
+import torch
+
+from model_patches import flags, paths
+from model_patches.blocks import paged_attention as block
+from tests.ops.paged import Batch
+from tests.tensors import Maker, assert_close, assert_same_bits
+
+KERNEL, GATHER = "_USE_COREX_FUSED_PAGED_PREFILL", "_USE_COREX_PAGED_KV_GATHER"
+# The flags to turn off, the path that this leaves, and the kernels that it runs.
+PATHS = {
+    "kernel": ([], paths.PAGED_ATTENTION, {"write_kv", "paged_attention"}),
+    "gather": ([KERNEL], paths.GATHER_SDPA, {"write_kv", "gather_kv"}),
+    "torch": ([KERNEL, GATHER], paths.TORCH, set()),
+    "stock": (["_USE_COREX"], paths.TORCH, set()),
+}
+
+
+@pytest.fixture(params=PATHS)
+def path(request, monkeypatch):
+    for name in PATHS[request.param][0]:
+        monkeypatch.setattr(flags, name, False)
+    monkeypatch.setattr(flags, "_COREX_STRICT", True)
+    return PATHS[request.param][1:]
+
+
+@pytest.mark.parametrize("layout", ["corex", "interleaved"])
+def test_the_flags_pick_the_path(device, dtype, path, layout, monkeypatch):
+    ran = set()
+    for name in ("write_kv", "gather_kv", "paged_attention"):
+        op = getattr(block.corex_ops, name)
+        monkeypatch.setattr(block.corex_ops, name, lambda *a, op=op: ran.add(op.__name__) or op(*a))
+    make = Maker(device, dtype)
+    batch = Batch(make, [1, 0, 4], [12, 0, 9], layout)
+    for cache in batch.pages.caches:
+        cache.fill_(math.nan)
+    for table, (key, value) in zip(batch.tables, batch.cached, strict=True):
+        block.store_kv(
+            key, value, *batch.pages.caches, make.ints(batch.pages.slots(table, len(key)))
+        )
+    assert_close(block.attend_paged(**batch.arguments), batch.expected()[0])
+    assert (paths.taken, ran) == ({("attention", path[0].name): 1}, path[1])
+
+
+def test_odd_interleaved_pages(device, dtype, path):
+    batch = Batch(Maker(device, dtype), [5], [1057], block_size=1056, tables=[[3, 1]])
+    assert_close(block.attend_paged(**batch.arguments), batch.expected()[0])
+
+
+def test_pages_are_shared_with_gdn_state(device, path):
+    noisy, clean = (
+        Batch(Maker(device, torch.float32), [1, 1, 0, 15], [9, 1, 0, 15], filler=filler).arguments
+        for filler in ("noise", 0.0)
+    )
+    assert_same_bits(block.attend_paged(**noisy), block.attend_paged(**clean))
+
+
+@pytest.mark.parametrize("length", [1, 15])
+def test_impossible_lengths_are_errors(path, length):
+    batch = Batch(Maker("cpu", torch.float32), [2], [5])
+    with pytest.raises(ValueError, match=f"lengths holds {length}; expected"):
+        block.attend_paged(**batch.arguments | {"lengths": torch.tensor([length])})
+
+
+def test_sdpa_takes_a_long_prompt_in_bounded_chunks(device, monkeypatch):
+    sdpa, scores = block.F.scaled_dot_product_attention, []
+
+    def counting(query, key, *args, **kwargs):
+        scores.append(query[..., 0].numel() * key.shape[-2])
+        return sdpa(query, key, *args, **kwargs)
+
+    monkeypatch.setattr(flags, KERNEL, False)
+    monkeypatch.setattr(block, "MAX_SCORES", 2000)
+    monkeypatch.setattr(block.F, "scaled_dot_product_attention", counting)
+    batch = Batch(Maker(device, torch.bfloat16), [38], [45])
+    assert_close(block.attend_paged(**batch.arguments), batch.expected()[0])
+    assert len(scores) > 1
+    assert max(scores) <= 2000
+
+
+@pytest.mark.parametrize("off", [[], [KERNEL], [KERNEL, GATHER]], ids=["kernel", "gather", "torch"])
+def test_compiles_as_one_graph(device, off, monkeypatch):
+    for name in off:
+        monkeypatch.setattr(flags, name, False)
+    make = Maker(device, torch.float32)
+    batch = Batch(make, [3], [9])
+    (key, value), slots = batch.cached[0], make.ints(batch.pages.slots(batch.tables[0], 9))
+    pool = torch.full_like(batch.pages.caches[0]._base, math.nan)
+
+    def step(pool):
+        caches = dict(key_cache=pool.transpose(1, 2)[..., :32])
+        caches |= dict(value_cache=pool.transpose(1, 2)[..., 32:])
+        block.store_kv(key, value, *caches.values(), slots)
+        return block.attend_paged(**{**batch.arguments, **caches})
+
+    torch.compiler.reset()
+    out = torch.compile(step, fullgraph=True, backend="aot_eager")(pool)
+    assert_close(out, batch.expected()[0])

@@ -1,0 +1,152 @@
+"""Paged caches in each layout, and dense attention to hold them against."""
+
+import math
+
+import torch
+from hypothesis import strategies as st
+
+CACHE_LAYOUTS = st.sampled_from(["corex", "interleaved", "odd parts"])
+
+
+def corex_caches(key_cache, value_cache):
+    """The CoreX tensors behind the views that `Pages` makes for that layout."""
+    return key_cache.transpose(2, 3), value_cache.transpose(2, 3)
+
+
+class Pages:
+    """Caches that hold `filler` wherever `put` has stored no token."""
+
+    def __init__(self, make, layout, blocks, heads, block_size, size, filler=math.nan):
+        def filled(*shape):
+            if filler != "noise":
+                return torch.full(shape, filler, dtype=make.dtype, device=make.device)
+            count = math.prod(shape) * make.dtype.itemsize
+            noise = torch.randint(256, (count,), dtype=torch.uint8, device=make.device)
+            return noise.view(make.dtype).view(shape)
+
+        self.block_size = block_size
+        if layout == "interleaved":
+            pool = filled(blocks, block_size, heads, 2 * size)
+            self.caches = pool.transpose(1, 2).split(size, dim=-1)
+        else:
+            x = math.gcd(size, 16 // make.dtype.itemsize if layout == "corex" else 60)
+            self.caches = (
+                filled(blocks, heads, size // x, block_size, x).transpose(2, 3),
+                filled(blocks, heads, size, block_size).transpose(2, 3),
+            )
+
+    def slots(self, table, length):
+        size = self.block_size
+        return [table[t // size] * size + t % size for t in range(length)]
+
+    def put(self, table, key, value):
+        for cache, tokens in zip(self.caches, (key, value), strict=True):
+            for block, piece in zip(table, tokens.split(self.block_size), strict=False):
+                if len(piece):
+                    page = cache[block, :, : len(piece)]
+                    page.copy_(piece.transpose(0, 1).reshape(page.shape))
+
+
+def dense_attention(query, key, value, scale, causal=True):
+    """The output and the lse of one sequence, in float64. key, value: (L, Hkv, D)."""
+    group = query.shape[1] // key.shape[1]
+    key, value = (x.double().repeat_interleave(group, dim=1).transpose(0, 1) for x in (key, value))
+    scores = query.double().transpose(0, 1) @ key.mT * scale
+    if causal:
+        count, length = scores.shape[1:]
+        hidden = scores.new_ones(count, length).triu(length - count + 1).bool()
+        scores = scores.masked_fill(hidden, -math.inf)
+    return (scores.softmax(-1) @ value).transpose(0, 1), scores.logsumexp(-1).T
+
+
+class Batch:
+    """Sequences with `counts` queries, whose `lengths` cached tokens lie in shuffled blocks."""
+
+    def __init__(
+        self,
+        make,
+        counts,
+        lengths,
+        layout="interleaved",
+        kv_heads=2,
+        group=3,
+        block_size=7,
+        size=32,
+        filler=math.nan,
+        tables=None,
+    ):
+        if tables is None:
+            width = -(-max(lengths) // block_size) + 1
+            shuffled = torch.randperm(
+                len(lengths) * width, generator=torch.Generator().manual_seed(0)
+            )
+            tables = shuffled.view(len(lengths), width).tolist()
+        blocks = max(map(max, tables)) + 1
+        self.pages = Pages(make, layout, blocks, kv_heads, block_size, size, filler)
+        self.cached = [(make(n, kv_heads, size), make(n, kv_heads, size)) for n in lengths]
+        for table, tokens in zip(tables, self.cached, strict=True):
+            self.pages.put(table, *tokens)
+        # Entries past a sequence's length are no blocks at all.
+        self.tables = [
+            [block if i * block_size < length else -(10**6) for i, block in enumerate(table)]
+            for table, length in zip(tables, lengths, strict=True)
+        ]
+        self.counts = counts
+        self.new = {name: make(sum(counts), kv_heads, size) for name in ("new_key", "new_value")}
+        self.arguments = {
+            "query": make(sum(counts), kv_heads * group, size),
+            "key_cache": self.pages.caches[0],
+            "value_cache": self.pages.caches[1],
+            "block_table": make.ints(self.tables),
+            "lengths": make.ints(lengths),
+            "scale": size**-0.5,
+            "starts": make.ints([0, *counts]).cumsum(0),
+        }
+
+    def expected(self, causal=True, with_new=False):
+        results = []
+        pieces = (x.split(self.counts) for x in (self.arguments["query"], *self.new.values()))
+        for (key, value), query, new_key, new_value in zip(self.cached, *pieces, strict=True):
+            if with_new:
+                key, value = torch.cat([key, new_key]), torch.cat([value, new_value])
+            results.append(dense_attention(query, key, value, self.arguments["scale"], causal))
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
+def cache_ops(make, tokens):
+    """The cases of `every_op` for the ops over a cache, and for the rotary embedding."""
+    blocks, size = tokens + 2, 64
+    caches = {
+        "key_cache": make(blocks, 2, size // 8, 4, 8).transpose(2, 3),
+        "value_cache": make(blocks, 2, size, 4).transpose(2, 3),
+    }
+    heads = {"key": make(tokens, 2, size), "value": make(tokens, 2, size)}
+    descending = make.ints(list(range(tokens, 0, -1)))
+    transfer = {
+        "layers": [make(2, blocks, 40), make(2, blocks, 40)],
+        "blocks": descending,
+        "staging": make(tokens, 2, 2, 40),
+        "error_flag": make.ints([0]),
+    }
+    return {
+        "paged_attention": {
+            "query": make(tokens, 4, size),
+            **caches,
+            "block_table": make.ids(blocks, 2, 3),
+            "lengths": make.ints([9, 5]),
+            "scale": size**-0.5,
+            "starts": make.ints([0, tokens // 2, tokens]),
+            "new_key": heads["key"],
+            "new_value": heads["value"],
+        },
+        "write_kv": heads | caches | {"slots": descending * 3},
+        "gather_kv": caches | {"blocks": descending} | heads,
+        "pack_blocks": transfer,
+        "scatter_blocks": dict(transfer),
+        "rotary_embedding": {
+            "query": make(tokens, 4, size),
+            "key": heads["key"],
+            "positions": make.ids(50, tokens, dtype=torch.int64),
+            "cos_sin": make(50, 32),
+        },
+    }
