@@ -3,9 +3,17 @@
 import logging
 
 _TESTED_VLLM = "0.35."
-_ARCHITECTURES = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+ARCHITECTURES = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
 
 logger = logging.getLogger("vllm.corex")
+
+
+def why_not_this_vllm(version: str) -> str | None:
+    """Why the model override stays out of this version of vLLM, or None if it goes in."""
+    # A source checkout that was never built calls itself "dev".
+    if version.startswith((_TESTED_VLLM, "dev")):
+        return None
+    return f"the model override needs vLLM {_TESTED_VLLM}x, not {version}"
 
 
 def register() -> None:
@@ -13,7 +21,7 @@ def register() -> None:
     import vllm
     from vllm import envs
 
-    from model_patches import flags
+    from model_patches import flags, vllm_names
 
     # Known variables draw no warning from vLLM, and they enter its compile cache's key.
     for name, flag in flags.FLAGS.items():
@@ -22,14 +30,13 @@ def register() -> None:
     if not flags._USE_COREX:
         logger.info("corex-ops: VLLM_USE_COREX is off, so Qwen3.5 runs on vLLM's own layers")
         return
-    # A source checkout that was never built calls itself "dev".
-    if not vllm.__version__.startswith((_TESTED_VLLM, "dev")):
+    vllm_names.provide()
+    if reason := why_not_this_vllm(vllm.__version__):
         from model_patches.paths import report_fallback
 
-        reason = f"the model override needs vLLM {_TESTED_VLLM}x, not {vllm.__version__}"
         report_fallback("Qwen3.5 stays on vLLM's own layers", reason)
         return
-    for architecture in _ARCHITECTURES:
+    for architecture in ARCHITECTURES:
         vllm.ModelRegistry.register_model(
             architecture, f"model_patches.qwen3_5.model:{architecture}"
         )

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from model_patches.cli import bench_model, demo, verify
+from model_patches.cli import bench_model, bench_ops, demo, doctor, shims, verify
 from model_patches.cli.arguments import CommandError
 from model_patches.compare.process import EngineError
 
@@ -15,10 +15,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="corex-ops", description="Faster Qwen3.5 MoE in vLLM.")
     parser.add_argument("--version", action="version", version=version("corex-ops"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    doctor.add_parser(commands)
     verify.add_parser(commands)
     bench = commands.add_parser("bench", help="measure speed")
-    bench_model.add_parser(bench.add_subparsers(required=True, metavar="WHAT"))
+    benchmarks = bench.add_subparsers(required=True, metavar="WHAT")
+    bench_model.add_parser(benchmarks)
+    bench_ops.add_parser(benchmarks)
     demo.add_parser(commands)
+    shims.add_parser(commands)
     args = parser.parse_args(argv)
     try:
         return args.run(args)

@@ -1,0 +1,177 @@
+"""Finds and reads a model's configuration, without transformers, which takes seconds to import."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from model_patches import checkpoints
+from model_patches.doctor.findings import Findings
+from model_patches.plugin import ARCHITECTURES
+
+# transformers gives an entry that is left out the value that it has in this model.
+_DEFAULTS = checkpoints.SIZES["35B-A3B"]
+SIZE_ENTRIES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
+_LAYER_TYPES = ("linear_attention", "full_attention")
+_RESTORE = "Correct it, or fetch the checkpoint's config.json again"
+_WAYS = (
+    "Give a checkpoint's folder, its config.json, a hub name, or one of "
+    f"{', '.join(checkpoints.SIZES)}"
+)
+
+
+class ConfigError(Exception):
+    """The arguments are the problem and its remedy."""
+
+
+class Config(NamedTuple):
+    source: str
+    whole: dict[str, Any]
+    text: dict[str, Any]  # the language model's part, which may be the whole
+
+    def entry(self, *names: str) -> Any:
+        """An entry that people keep at either level, under any of these names."""
+        found = (part.get(name) for part in (self.whole, self.text) for name in names)
+        return next(filter(None, found), None)
+
+    @property
+    def quantization(self) -> str | None:
+        section = self.entry("quantization_config", "compression_config")
+        if not isinstance(section, dict):
+            return section and str(section)
+        return str(section.get("quant_method") or section.get("quant_algo") or "unnamed method")
+
+
+def _locate(model: str) -> Path | dict[str, Any]:
+    path = Path(model).expanduser()
+    if model and os.path.exists(path):
+        return path / "config.json" if path.is_dir() else path
+    try:
+        size = checkpoints.text_config(model)
+    except ValueError:
+        size = None
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not path.parent.exists()
+    if is_hub_name and (file := _from_hub(model, cached_only=size is not None)):
+        return file
+    if size is None:
+        raise ConfigError(f"there is no folder, file or size called {model!r}", _WAYS)
+    return size
+
+
+def _from_hub(name: str, cached_only: bool) -> Path | None:
+    try:
+        import huggingface_hub
+
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str):
+            return Path(cached)
+        if not cached_only:
+            return Path(huggingface_hub.hf_hub_download(name, "config.json", etag_timeout=5))
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        if not cached_only:
+            cause = str(error).strip().partition("\n")[0]
+            problem = f"{name} is no folder here, and the hub did not give its config: {cause}"
+            raise ConfigError(problem, _WAYS) from error
+    return None
+
+
+def read(model: str, findings: Findings) -> Config:
+    file = _locate(model)
+    if isinstance(file, dict):
+        return Config("the built-in sizes", file, file)
+    try:
+        data = file.read_bytes()
+        whole = json.loads(data)
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}", _WAYS) from error
+    except ValueError as error:
+        raise ConfigError(f"{file} is not JSON: {error}", _RESTORE) from error
+    text = whole.get("text_config") or whole if isinstance(whole, dict) else None
+    if not isinstance(text, dict):
+        raise ConfigError(f"{file} does not hold a model's configuration", _WAYS)
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        findings.warning(
+            f"{file} starts with a byte order mark, which transformers does not read",
+            "Before serving this file, save it as UTF-8 without the mark",
+        )
+    return Config(str(file), whole, text)
+
+
+def why_not_served(config: Config) -> str | None:
+    """Why the plugin leaves this kind of model alone, or None if it is Qwen3.5 MoE."""
+    listed = config.entry("architectures") or []
+    names = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
+    kind = str(config.entry("model_type") or "")
+    if not names and not kind:
+        if {"num_experts", "linear_num_key_heads"} <= config.text.keys():
+            return None
+        raise ConfigError(f"{config.source} has no architectures and no model_type", _WAYS)
+    if set(names) & set(ARCHITECTURES) or (not names and kind.startswith("qwen3_5_moe")):
+        return None
+    name = ", ".join(names) or kind
+    if kind in ("qwen3_5", "qwen3_5_text") or name.startswith("Qwen3_5For"):
+        return f"{name} is a dense model, with no experts; the plugin serves Qwen3.5 MoE"
+    return f"{name} is another architecture; the plugin serves {' and '.join(ARCHITECTURES)}"
+
+
+def _require_count(config: Config, name: str, value: Any, least: int = 1) -> None:
+    if type(value) is not int or value < least:
+        raise ConfigError(
+            f"{name} is {value!r} in {config.source}; expected a whole number of {least} or more",
+            _RESTORE,
+        )
+
+
+def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
+    """The language model's entries, checked, and completed as transformers would."""
+    if missing := [name for name in SIZE_ENTRIES if name not in config.text]:
+        findings.warning(
+            f"{config.source} leaves out {', '.join(missing)}; 35B-A3B's values are assumed",
+            "Add them, if the model has others",
+        )
+    text = {name: _DEFAULTS[name] for name in missing} | config.text
+    for name in SIZE_ENTRIES:
+        _require_count(config, name, text[name], int(name != "shared_expert_intermediate_size"))
+    for whole, part in (
+        ("num_attention_heads", "num_key_value_heads"),
+        ("linear_num_value_heads", "linear_num_key_heads"),
+    ):
+        if text[whole] % text[part]:
+            problem = f"{whole} is {text[whole]}; expected a multiple of {part}, {text[part]}"
+            raise ConfigError(problem, _RESTORE)
+    if (top_k := text["num_experts_per_tok"]) > text["num_experts"]:
+        problem = f"num_experts_per_tok is {top_k}, but num_experts is {text['num_experts']}"
+        raise ConfigError(problem, _RESTORE)
+
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise ConfigError(f"rope_parameters is {rope!r}; expected an object", _RESTORE)
+    text["rope_parameters"] = {"rope_type": rope.get("type", "default")} | rope
+
+    count, types = text["num_hidden_layers"], text.get("layer_types")
+    if types is None:
+        interval = text.get("full_attention_interval", _DEFAULTS["full_attention_interval"])
+        _require_count(config, "full_attention_interval", interval)
+        types = [_LAYER_TYPES[(layer + 1) % interval == 0] for layer in range(count)]
+    if not isinstance(types, list) or sum(map(types.count, _LAYER_TYPES)) != count:
+        problem = f"layer_types must list {count} layers, each {' or '.join(_LAYER_TYPES)}"
+        raise ConfigError(problem, _RESTORE)
+    return text | {"layer_types": types}

@@ -1,0 +1,77 @@
+"""How vLLM splits a Qwen3.5 MoE model over tensor-parallel ranks."""
+
+from typing import Any
+
+from model_patches.doctor.config import ConfigError
+
+_VOCABULARY_PADDING = 64
+_SPLIT = (
+    "num_attention_heads",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
+
+
+def _padded_vocabulary(config: dict[str, Any]) -> int:
+    return -(-config["vocab_size"] // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+
+
+def _why_not_split(config: dict[str, Any], ranks: int) -> list[str]:
+    """Each size that `ranks` cannot share."""
+    causes = [f"{name} is {config[name]}" for name in _SPLIT if config[name] % ranks]
+    # With more ranks than KV heads, several ranks hold the same one.
+    kv_heads = config["num_key_value_heads"]
+    if kv_heads % ranks and ranks % kv_heads:
+        causes.append(f"num_key_value_heads is {kv_heads}")
+    if _padded_vocabulary(config) % ranks:
+        causes.append(f"the padded vocabulary is {_padded_vocabulary(config)}")
+    if ranks > config["num_experts"]:
+        causes.append(f"num_experts is only {config['num_experts']}")
+    return causes
+
+
+def require_split(config: dict[str, Any], ranks: int) -> None:
+    if causes := _why_not_split(config, ranks):
+        possible = range(1, config["num_attention_heads"] + 1)
+        working = ", ".join(str(count) for count in possible if not _why_not_split(config, count))
+        raise ConfigError(
+            f"--tp {ranks} does not divide this model: {'; '.join(causes)}", f"Use one of {working}"
+        )
+
+
+def weight_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ...]]:
+    """The shapes on every rank, under the names that the parameters have in vLLM."""
+    hidden, experts, head = config["hidden_size"], config["num_experts"], config["head_dim"]
+    heads, key_heads, value_heads, width, shared = (config[name] // ranks for name in _SPLIT)
+    kv_heads = max(1, config["num_key_value_heads"] // ranks)
+    values = value_heads * config["linear_value_head_dim"]
+    channels = 2 * key_heads * config["linear_key_head_dim"] + values
+    projected_heads = heads * (2 if config.get("attn_output_gate", True) else 1) + 2 * kv_heads
+    vocabulary = _padded_vocabulary(config) // ranks
+    shapes: dict[str, tuple[int, ...]] = {
+        "embed_tokens.weight": (vocabulary, hidden),
+        "input_layernorm.weight": (hidden,),
+        "linear_attn.in_proj_qkvz.weight": (channels + values, hidden),
+        "linear_attn.in_proj_ba.weight": (2 * value_heads, hidden),
+        "linear_attn.conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"]),
+        "linear_attn.A_log": (value_heads,),
+        "linear_attn.dt_bias": (value_heads,),
+        "linear_attn.norm.weight": (config["linear_value_head_dim"],),
+        "linear_attn.out_proj.weight": (hidden, values),
+        "self_attn.qkv_proj.weight": (projected_heads * head, hidden),
+        "self_attn.q_norm.weight": (head,),
+        "self_attn.k_norm.weight": (head,),
+        "self_attn.o_proj.weight": (hidden, heads * head),
+        "post_attention_layernorm.weight": (hidden,),
+        "mlp.gate.weight": (experts, hidden),
+        "mlp.experts.routed_experts.w13_weight": (experts, 2 * width, hidden),
+        "mlp.experts.routed_experts.w2_weight": (experts, hidden, width),
+        "mlp.shared_expert_gate.weight": (1, hidden),
+        "mlp.shared_expert.gate_up_proj.weight": (2 * shared, hidden),
+        "mlp.shared_expert.down_proj.weight": (hidden, shared),
+        "norm.weight": (hidden,),
+        "lm_head.weight": (vocabulary, hidden),
+    }
+    return {name: shape for name, shape in shapes.items() if all(shape)}

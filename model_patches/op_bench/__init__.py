@@ -1,0 +1,1 @@
+"""The inputs and the timing of `corex-ops bench ops`."""
