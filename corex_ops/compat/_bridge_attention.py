@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from corex_ops.compat._cache_layout import require_shape, token_major
+from corex_ops.compat._call import Call
 from corex_ops.ops import attention, kv_cache
 
 
@@ -30,7 +31,10 @@ def rotary_embedding(
     """Rotates query and key in place. `positions` is (T,) or (B, S); the heads may be flattened."""
     query_heads = _as_heads("query", query, positions, head_size)
     key_heads = None if key is None else _as_heads("key", key, positions, head_size)
-    attention.rotary_embedding(query_heads, key_heads, positions.flatten(), cos_sin_cache, is_neox)
+    with Call("rotary_embedding", cos_sin="cos_sin_cache"):
+        attention.rotary_embedding(
+            query_heads, key_heads, positions.flatten(), cos_sin_cache, is_neox
+        )
     if positions.dim() > 1:
         for x, heads in ((query, query_heads), (key, key_heads)):
             if x is not None and heads is not None:
@@ -41,7 +45,8 @@ def reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
     """Stores key and value (T, Hkv, D). A negative slot marks padding."""
-    kv_cache.write_kv(key, value, *token_major(key_cache, value_cache), slot_mapping.flatten())
+    with Call("reshape_and_cache", slots="slot_mapping"):
+        kv_cache.write_kv(key, value, *token_major(key_cache, value_cache), slot_mapping.flatten())
 
 
 def _check_output(output: Tensor, query: Tensor) -> None:
@@ -72,9 +77,15 @@ def flash_attn_prefill(
     _check_output(output, query)
     require_shape("cu_seq_k", cu_seq_k, 1, "(B + 1,)")
     caches = token_major(key_cache, value_cache)
-    out, _ = attention.paged_attention(
-        query, *caches, block_tables, torch.diff(cu_seq_k), scale, cu_seq_q, is_causal
-    )
+    with Call(
+        "flash_attn_prefill",
+        block_table="block_tables",
+        starts="cu_seq_q",
+        lengths="diff(cu_seq_k)",
+    ):
+        out, _ = attention.paged_attention(
+            query, *caches, block_tables, torch.diff(cu_seq_k), scale, cu_seq_q, is_causal
+        )
     return output.copy_(out)
 
 
@@ -102,7 +113,8 @@ def paged_attention(
     ):
         if given != actual:
             raise ValueError(f"{name} is {given}; expected {actual}, as in the caches")
-    out, _ = attention.paged_attention(
-        query, *caches, block_tables, context_lens, scale, causal=False
-    )
+    with Call("paged_attention", block_table="block_tables", lengths="context_lens"):
+        out, _ = attention.paged_attention(
+            query, *caches, block_tables, context_lens, scale, causal=False
+        )
     return output.copy_(out)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from corex_ops.compat._cache_layout import require_shape
+from corex_ops.compat._call import Call
 from corex_ops.ops.kv_cache import pack_blocks, scatter_blocks
 
 __all__ = ["check_error", "cpu_gather", "cpu_scatter", "pack", "scatter"]
@@ -33,7 +34,8 @@ def pack(
 ) -> None:
     """staging[r, l] = layers[l][:, source_blocks[r]] for r < count. A bad id sets the flag."""
     blocks, rows = _first_rows("source_blocks", source_blocks, staging, count)
-    pack_blocks(list(layers), blocks, rows, _one_flag(error_flag))
+    with Call("pack", blocks="source_blocks"):
+        pack_blocks(list(layers), blocks, rows, _one_flag(error_flag))
 
 
 def scatter(
@@ -45,7 +47,8 @@ def scatter(
 ) -> None:
     """The reverse of `pack`."""
     blocks, rows = _first_rows("destination_blocks", destination_blocks, staging, count)
-    scatter_blocks(rows, blocks, list(layers), _one_flag(error_flag))
+    with Call("scatter", blocks="destination_blocks"):
+        scatter_blocks(rows, blocks, list(layers), _one_flag(error_flag))
 
 
 def check_error(error_flag: Tensor) -> None:
@@ -74,11 +77,13 @@ def cpu_gather(pool: Tensor, source_blocks: Tensor, staging: Tensor, count: int)
     """staging[r] = pool[source_blocks[r]] for r < count. A bad id raises before any copy."""
     blocks, rows = _first_rows("source_blocks", source_blocks, staging, count)
     layers = _pool_as_layers(pool, "source_blocks", blocks, rows)
-    pack_blocks(layers, blocks, rows, pool.new_zeros(1, dtype=torch.int32))
+    with Call("cpu_gather", blocks="source_blocks"):
+        pack_blocks(layers, blocks, rows, pool.new_zeros(1, dtype=torch.int32))
 
 
 def cpu_scatter(staging: Tensor, pool: Tensor, destination_blocks: Tensor, count: int) -> None:
     """The reverse of `cpu_gather`."""
     blocks, rows = _first_rows("destination_blocks", destination_blocks, staging, count)
     layers = _pool_as_layers(pool, "destination_blocks", blocks, rows)
-    scatter_blocks(rows, blocks, layers, pool.new_zeros(1, dtype=torch.int32))
+    with Call("cpu_scatter", blocks="destination_blocks"):
+        scatter_blocks(rows, blocks, layers, pool.new_zeros(1, dtype=torch.int32))

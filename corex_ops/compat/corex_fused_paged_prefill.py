@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from corex_ops.compat._cache_layout import check_length, token_major
+from corex_ops.compat._call import Call
 from corex_ops.ops.attention import paged_attention
 
 __all__ = ["forward"]
@@ -25,6 +26,7 @@ def forward(
     # Made on the device, since a copy from the host would wait for it.
     lengths = torch.full((1,), context_len, device=query.device)
     starts = torch.arange(2, device=query.device) * len(query)
-    return paged_attention(
-        query, *caches, block_table[None], lengths, scale, starts, True, key_new, value_new
-    )
+    with Call("forward", new_key="key_new", new_value="value_new"):
+        return paged_attention(
+            query, *caches, block_table[None], lengths, scale, starts, True, key_new, value_new
+        )

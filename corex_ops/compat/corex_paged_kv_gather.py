@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from corex_ops.compat._cache_layout import check_length, token_major
+from corex_ops.compat._call import Call
 from corex_ops.ops.kv_cache import gather_kv
 
 __all__ = ["gather"]
@@ -18,5 +19,6 @@ def gather(
     _, heads, size, _ = value_cache.shape
     key = key_cache.new_empty((heads, size, seq_len), dtype=torch.float32)
     value = key_cache.new_empty((heads, seq_len, size), dtype=torch.float32)
-    gather_kv(*caches, block_table, key.permute(2, 0, 1), value.transpose(0, 1))
+    with Call("gather", blocks="block_table"):
+        gather_kv(*caches, block_table, key.permute(2, 0, 1), value.transpose(0, 1))
     return key, value

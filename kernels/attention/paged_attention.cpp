@@ -11,6 +11,12 @@
 #define COREX_TILE_FUNCTION COREX_DEVICE
 #endif
 
+#ifdef __CUDACC__
+#define COREX_VECTORISE COREX_UNROLL
+#else
+#define COREX_VECTORISE _Pragma("omp simd")
+#endif
+
 namespace corex {
 namespace {
 
@@ -93,38 +99,59 @@ COREX_DEVICE int slab_strips(int64_t size, int64_t first_column) {
   return ceil_div(smaller<int64_t>(size - first_column, kSlab), kPack);
 }
 
-// Eight columns of eight heads, with zeros for those that do not exist.
-COREX_DEVICE void load_square(const PagedCache& cache, char* const* heads, int64_t column,
-                              int64_t size, Pack (&square)[kPack]) {
-  const int64_t count = smaller<int64_t>(size - column, kPack);
-  if (cache.run_from(column) >= count) {
-    const int64_t bytes = cache.bytes_to(column);
-    COREX_FOR_ELEMENT(i) {
-      square[i] = heads[i] ? cache.run(heads[i] + bytes, count).load(0) : Pack{};
-    }
-    return;
-  }
-  COREX_FOR_ELEMENT(j) {
-    const int64_t bytes = cache.bytes_to(column + j);
-    COREX_FOR_ELEMENT(i) {
-      square[i].at[j] = heads[i] && j < count ? cache.run(heads[i] + bytes, 1)[0] : 0.0f;
+// Eight columns of eight heads, a head after another.
+constexpr int kSquare = kPack * kPack;
+using Square = float[kSquare];
+
+// Zeros stand for the heads and columns that do not exist.
+template <typename Element>
+COREX_DEVICE void fetch(const PagedCache& cache, char* const* heads, int64_t column, int64_t size,
+                        Element (&square)[kSquare]) {
+  struct alignas(Words) Whole {
+    Element at[kPack];
+  };
+  const int64_t count = smaller<int64_t>(size - column, kPack), first = cache.bytes_to(column);
+  const int64_t step = cache.view.stride_bytes(4);
+  const bool is_one_run = count == kPack && cache.run_from(column) >= kPack;
+  int64_t bytes[kPack];
+  COREX_FOR_ELEMENT(j) bytes[j] = is_one_run ? first + j * step : cache.bytes_to(column + j);
+  COREX_FOR_ELEMENT(i) {
+    const char* head = heads[i];
+    if (head && is_one_run && step == sizeof(Element) && is_aligned(head + first)) {
+      const Whole whole = *reinterpret_cast<const Whole*>(head + first);
+      memcpy(square + i * kPack, &whole, sizeof(Whole));
+    } else if (head && count == kPack) {
+      COREX_FOR_ELEMENT(j)
+      square[i * kPack + j] = *reinterpret_cast<const Element*>(head + bytes[j]);
+    } else {
+      COREX_FOR_ELEMENT(j) {
+        square[i * kPack + j] =
+            head && j < count ? *reinterpret_cast<const Element*>(head + bytes[j]) : 0;
+      }
     }
   }
 }
 
+COREX_DEVICE void load_square(const PagedCache& cache, char* const* heads, int64_t column,
+                              int64_t size, Square& square) {
+  if (cache.view.dtype == DType::f32) return fetch(cache, heads, column, size, square);
+  uint16_t bits[kSquare];
+  fetch(cache, heads, column, size, bits);
+  if (cache.view.dtype == DType::f16) {
+    COREX_VECTORISE for (int i = 0; i < kSquare; ++i) square[i] = decode(bits[i], DType::f16);
+  } else {
+    COREX_VECTORISE for (int i = 0; i < kSquare; ++i) square[i] = decode(bits[i], DType::bf16);
+  }
+}
+
 template <bool kTransposed, int kRows>
-COREX_DEVICE void add_product_rows(const Pack (&square)[kPack], const Strip& __restrict__ in,
-                                   Strip& __restrict__ sums, int first_row) {
+COREX_DEVICE void add_product_rows(const Square& square, const Strip& in, Strip& sums,
+                                   int first_row) {
   COREX_FOR_ELEMENT(i) {
     const auto term = [&](int j, int row) {
-      return (kTransposed ? square[j].at[i] : square[i].at[j]) * in.at[j][row];
+      return square[kTransposed ? j * kPack + i : i * kPack + j] * in.at[j][row];
     };
-#ifdef __CUDACC__
-    COREX_UNROLL
-#else
-#pragma omp simd
-#endif
-    for (int r = 0; r < kRows; ++r) {
+    COREX_VECTORISE for (int r = 0; r < kRows; ++r) {
       const int row = first_row + r;
       sums.at[i][row] += ((term(0, row) + term(1, row)) + (term(2, row) + term(3, row))) +
                          ((term(4, row) + term(5, row)) + (term(6, row) + term(7, row)));
@@ -134,7 +161,7 @@ COREX_DEVICE void add_product_rows(const Pack (&square)[kPack], const Strip& __r
 
 // sums += square * in, or its transpose * in.
 template <bool kTransposed>
-COREX_DEVICE void add_product(const Pack (&square)[kPack], const Strip& in, Strip& sums, int rows) {
+COREX_DEVICE void add_product(const Square& square, const Strip& in, Strip& sums, int rows) {
   int row = 0;
   if constexpr (kTileRows > kPack) {
     for (; row + 2 * kPack <= rows; row += 2 * kPack) {
@@ -213,7 +240,7 @@ COREX_DEVICE void score(const PagedAttentionArgs& a, const Tile& tile, const Key
     COREX_FOR_LANE(strip, team, keys.strips()) {
       COREX_NO_UNROLL
       for (int c = 0; c < column_strips; ++c) {
-        Pack square[kPack];
+        alignas(Strip) Square square;
         load_square(cache, s.key + strip * kPack, first_column + c * kPack, size, square);
         add_product<false>(square, s.query[c], s.scores[strip], tile.padded_rows());
       }
@@ -263,7 +290,7 @@ COREX_DEVICE void add_values(const PagedAttentionArgs& a, const Tile& tile, cons
     }
     COREX_NO_UNROLL
     for (int k = 0; k < keys.strips(); ++k) {
-      Pack square[kPack];
+      alignas(Strip) Square square;
       load_square(cache, s.value + k * kPack, tile.first_column + strip * kPack, size, square);
       add_product<true>(square, s.scores[k], s.out[strip], tile.padded_rows());
     }

@@ -117,6 +117,7 @@ def test_paged_attention(make):
     assert_close(output, batch.expected(causal=False)[0])
     for name, wrong, message in (
         ("block_size", 16, "block_size is 16; expected 7"),
+        ("context_lens", a["lengths"][:2], r"context_lens has shape \(2\)"),
         ("num_kv_heads", 6, "num_kv_heads is 6; expected 2"),
         ("output", make(2, 3, 6, 32), r"output is \(2, 3, 6, 32\)"),
         ("key_cache", a["value_cache"], "key_cache has shape"),
