@@ -1,18 +1,41 @@
 """Whether an op can take valid tensors, and if not, why."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 
 from corex_ops import _library
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
-_STATE_OPS = ("gdn_delta_rule", "gdn_decode")
+_STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_recurrence")
 
 
+def run_while_tracing(function: _Function) -> _Function:
+    """torch.compile calls `function` as it traces, and keeps only the result.
+
+    This is `torch.compiler.assume_constant_result`, which takes seconds to import the compiler.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def may_read_values(tensor: torch.Tensor) -> bool:
+    """False while torch.compile traces, or a CUDA graph is captured."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+@run_while_tracing
 def _code_arch(device: torch.device) -> int:
     return _library.code_arch(torch.cuda.current_device() if device.index is None else device.index)
 
 
+@run_while_tracing
 def why_no_kernels(device: torch.device) -> str | None:
     """Why no op at all runs on `device`, or None if they do."""
     if _library.LOAD_ERROR:

@@ -69,6 +69,57 @@ def gdn_decode(
     )
 
 
+def gdn_gates(
+    b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, round_beta: bool = False
+) -> Tensor:
+    """Beta and the factor by which the state decays, as fp32 (2, T, Hv).
+
+    With `round_beta`, beta is first rounded to b's dtype.
+    """
+    return kernels.gdn_gates(b, a, a_log, dt_bias, round_beta)
+
+
+def gdn_qk_map(query: Tensor, key: Tensor, heads: int, normalize: bool = False) -> Tensor:
+    """query · Dk^-1/2 and key, both (T, Hk, Dk), as fp32 (2, T, heads, Dk) with heads repeated.
+
+    With `normalize`, each head is first scaled to length one.
+    """
+    return kernels.gdn_qk_map(query, key, heads, normalize)
+
+
+def gdn_recurrence(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    beta: Tensor,
+    decay: Tensor,
+    state: Tensor,
+    slots: Tensor | None = None,
+    starts: Tensor | None = None,
+    has_state: Tensor | None = None,
+    null_slot: int = -1,
+) -> Tensor:
+    """What is left of `gdn_delta_rule` after `gdn_gates` and `gdn_qk_map`. value: (T, Hv, Dv)."""
+    return kernels.gdn_recurrence(
+        query, key, value, beta, decay, state, slots, starts, has_state, null_slot
+    )
+
+
+@fake("gdn_gates")
+def _(b: Tensor, *_: object) -> Tensor:
+    return b.new_empty((2, *b.shape), dtype=torch.float32)
+
+
+@fake("gdn_qk_map")
+def _(query: Tensor, key: Tensor, heads: int, *_: object) -> Tensor:
+    return query.new_empty((2, query.shape[0], heads, query.shape[2]), dtype=torch.float32)
+
+
+@fake("gdn_recurrence")
+def _(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    return value.new_empty(value.shape, dtype=torch.float32)
+
+
 @fake("gdn_conv")
 def _(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)

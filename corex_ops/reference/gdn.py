@@ -1,58 +1,13 @@
-"""Gated DeltaNet. With `starts`, these read the sequences' offsets back to the host."""
-
-from collections.abc import Callable, Sequence
+"""Gated DeltaNet."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from corex_ops.reference.norm import gated_rms_norm, widen
+from corex_ops.reference.sequences import advance_pool, rows_where
 
-# Takes states (B, ...) and inputs (B, L, ...), and gives outputs (B, L, ...) and the new states.
-_Advance = Callable[..., tuple[Tensor, Tensor]]
-
-
-def _rows_where(condition: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
-    return torch.where(condition.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
-
-
-def _advance_pool(
-    advance: _Advance,
-    inputs: Sequence[Tensor],
-    out: Tensor,
-    pool: Tensor,
-    slots: Tensor | None,
-    starts: Tensor | None,
-    has_state: Tensor | None,
-    null_slot: int,
-) -> Tensor:
-    """Advances each live sequence's state in `pool`, and fills in its part of the zeros `out`."""
-    count = len(out) if starts is None else len(starts) - 1
-    if count == 0:
-        return out
-    everyone = torch.arange(count, device=pool.device)
-    slots = everyone if slots is None else slots.long()
-    live = (slots >= 0) & (slots != null_slot)
-
-    if starts is not None:
-        offsets = starts.tolist()
-        for b in live.nonzero().flatten().tolist():
-            tokens, state = slice(offsets[b], offsets[b + 1]), pool[slots[b].item()]  # type: ignore[index]
-            if tokens.start < tokens.stop:
-                first = state if has_state is None or has_state[b] else torch.zeros_like(state)
-                outputs, last = advance(first[None], *(x[None, tokens] for x in inputs))
-                out[tokens] = outputs[0]
-                state.copy_(last[0])
-        return out
-
-    slots = slots.clamp(min=0)
-    old = pool[slots]
-    first = old if has_state is None else _rows_where(has_state, old, 0)
-    outputs, last = advance(first, *(x[:, None] for x in inputs))
-    # Padding repeats a live sequence's write, so that no two different values race for one slot.
-    source = torch.where(live, everyone, live.int().argmax())
-    pool[slots[source]] = _rows_where(live, last.to(pool.dtype), old)[source]
-    return _rows_where(live, outputs[:, 0], 0).to(out.dtype)
+_CHUNK = 64
 
 
 def gdn_conv(
@@ -64,27 +19,39 @@ def gdn_conv(
     has_state: Tensor | None = None,
     null_slot: int = -1,
 ) -> Tensor:
-    def advance(history: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        length = tokens.shape[1]
+    def advance(history: Tensor, length: Tensor | None, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        count, taps = tokens.shape[1], weight.shape[1]
         window = torch.cat([widen(history).transpose(1, 2), widen(tokens)], dim=1)
-        total = window[:, :length] * weight[:, 0]
-        for tap in range(1, weight.shape[1]):
-            total = total + window[:, tap : tap + length] * weight[:, tap]
-        return F.silu(widen(total.to(x.dtype))), window[:, length:].transpose(1, 2)
+        total = window[:, :count] * weight[:, 0]
+        for tap in range(1, taps):
+            total = total + window[:, tap : tap + count] * weight[:, tap]
+        if length is None:
+            kept = window[:, count:]
+        else:
+            kept = window[:, length + torch.arange(taps - 1, device=x.device)]
+        return F.silu(widen(total.to(x.dtype))), kept.transpose(1, 2)
 
     out = x.new_zeros(x.shape)
-    return _advance_pool(advance, [x], out, state, slots, starts, has_state, null_slot)
+    return advance_pool(advance, [x], out, state, slots, starts, has_state, null_slot)
 
 
-def gates(b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Beta, and the factor by which the state decays."""
+def gdn_gates(
+    b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, round_beta: bool = False
+) -> Tensor:
+    beta = torch.sigmoid(widen(b))
     log_decay = -widen(a_log).exp() * F.softplus(widen(a) + widen(dt_bias))
-    return torch.sigmoid(widen(b)), log_decay.exp()
+    return torch.stack([widen(beta.to(b.dtype)) if round_beta else beta, log_decay.exp()])
 
 
 def unit_length(x: Tensor) -> Tensor:
     x = widen(x)
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def gdn_qk_map(query: Tensor, key: Tensor, heads: int, normalize: bool = False) -> Tensor:
+    prepare = unit_length if normalize else widen
+    both = torch.stack([prepare(query) * key.shape[2] ** -0.5, prepare(key)])
+    return both.repeat_interleave(heads // key.shape[1], dim=2)
 
 
 def split_heads(qkv: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -96,16 +63,75 @@ def split_heads(qkv: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return query.unflatten(1, keys), key.unflatten(1, keys), value.unflatten(1, (heads, value_size))
 
 
-def _recur(
+def _invert_unit_lower(lower: Tensor) -> Tensor:
+    """The inverse of I + `lower`, which is strictly lower triangular, from products alone.
+
+    Each round joins the inverses of neighbouring diagonal blocks. A power series would also do
+    without `solve_triangular`, which CoreX lacks, but cancels ruinously when keys repeat.
+    """
+    index = torch.arange(lower.shape[-1], device=lower.device)
+    apart = index[:, None] ^ index
+    inverse, size = (apart == 0).to(lower.dtype) - lower * (apart == 1), 2
+    while size < lower.shape[-1]:
+        inverse = inverse - inverse @ (lower * (apart // size == 1)) @ inverse
+        size *= 2
+    return inverse
+
+
+def _advance_chunk(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, decay: Tensor
 ) -> tuple[Tensor, Tensor]:
-    state, outputs = widen(state), []
-    for t in range(query.shape[1]):
-        state = state * decay[:, t, :, None, None]
-        delta = beta[:, t, :, None] * (value[:, t] - (state * key[:, t, :, None]).sum(-1))
-        state = state + delta[..., None] * key[:, t, :, None]
-        outputs.append((state * query[:, t, :, None]).sum(-1))
-    return torch.stack(outputs, dim=1), state
+    """state is (B, Hv, Dv, Dk), and the rest are (B, Hv, tokens, size).
+
+    A token writes beta times the part of its value that the state does not yet predict. That
+    depends on the chunk's earlier writes, so all of them solve one triangular system.
+    """
+    index = torch.arange(key.shape[2], device=key.device)
+    from_start = decay.cumprod(dim=2)
+    between = torch.where(index[:, None] > index, decay, 1).cumprod(dim=2).tril()
+    inverse = _invert_unit_lower((beta * between * (key @ key.mT)).tril(-1))
+    writes = inverse @ (beta * (value - from_start * (key @ state.mT)))
+    output = from_start * (query @ state.mT) + (between * (query @ key.mT)) @ writes
+    return output, state * from_start[:, :, -1:] + (writes.mT * between[:, :, -1:]) @ key
+
+
+def _recur(
+    state: Tensor,
+    length: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    beta: Tensor,
+    decay: Tensor,
+) -> tuple[Tensor, Tensor]:
+    if length is not None:
+        is_real = torch.arange(decay.shape[1], device=decay.device) < length
+        decay = torch.where(is_real[:, None], decay, 1)
+    state, outputs = state.to(key.dtype), []
+    inputs = query, key, value, beta[..., None], decay[..., None]
+    for chunk in zip(*[x.transpose(1, 2).split(_CHUNK, dim=2) for x in inputs], strict=True):
+        output, state = _advance_chunk(state, *chunk)
+        outputs.append(output)
+    return torch.cat(outputs, dim=2).transpose(1, 2), state
+
+
+def gdn_recurrence(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    beta: Tensor,
+    decay: Tensor,
+    state: Tensor,
+    slots: Tensor | None = None,
+    starts: Tensor | None = None,
+    has_state: Tensor | None = None,
+    null_slot: int = -1,
+) -> Tensor:
+    repeats = value.shape[1] // key.shape[1]
+    inputs = [widen(x).repeat_interleave(repeats, dim=1) for x in (query, key)]
+    inputs += [widen(x) for x in (value, beta, decay)]
+    out = inputs[0].new_zeros(value.shape)
+    return advance_pool(_recur, inputs, out, state, slots, starts, has_state, null_slot)
 
 
 def gdn_delta_rule(
@@ -121,12 +147,11 @@ def gdn_delta_rule(
     null_slot: int = -1,
 ) -> Tensor:
     query, key, value = split_heads(qkv, state)
-    repeats = value.shape[1] // key.shape[1]
-    query = (unit_length(query) * key.shape[2] ** -0.5).repeat_interleave(repeats, dim=1)
-    key = unit_length(key).repeat_interleave(repeats, dim=1)
-    inputs = query, key, value, *gates(b, a, a_log, dt_bias)
-    out = key.new_zeros(value.shape)
-    return _advance_pool(_recur, inputs, out, state, slots, starts, has_state, null_slot)
+    query, key = gdn_qk_map(query, key, key.shape[1], normalize=True).unbind()
+    beta, decay = gdn_gates(b, a, a_log, dt_bias).unbind()
+    return gdn_recurrence(
+        query, key, value, beta, decay, state, slots, starts, has_state, null_slot
+    )
 
 
 def gdn_decode(
@@ -147,4 +172,4 @@ def gdn_decode(
     mixed = gdn_conv(qkv, conv_weight, conv_state, slots, null_slot=null_slot)
     core = gdn_delta_rule(mixed, b, a, a_log, dt_bias, state, slots, null_slot=null_slot)
     out = gated_rms_norm(core, gate, norm_weight, eps)
-    return out if slots is None else _rows_where((slots >= 0) & (slots != null_slot), out, 0)
+    return out if slots is None else rows_where((slots >= 0) & (slots != null_slot), out, 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from corex_ops.reference.linear import silu_gate
 from corex_ops.reference.norm import add_rms_norm, widen
+from corex_ops.support import may_read_values
 
 _GATHERED_BYTES = 256 << 20
 
@@ -22,10 +23,10 @@ def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor,
     return weights, ids[:, :top_k].to(torch.int32)
 
 
-def _may_read_values(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+def split_for_gathering(bytes_each: int, x: Tensor, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Parts of x and ids that gather a bounded amount of weights, if a row gathers `bytes_each`."""
+    step = max(1, _GATHERED_BYTES // max(1, bytes_each))
+    return list(zip(x.split(step), ids.split(step), strict=True))
 
 
 def routed_linear(inputs: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
@@ -35,20 +36,17 @@ def routed_linear(inputs: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
     gathered and multiplied with `bmm`, a bounded number at a time.
     """
     rows, flat = inputs.flatten(0, 1), ids.flatten().long()
+    if not may_read_values(ids):
+        parts = split_for_gathering(weight[0].numel() * weight.element_size(), rows, flat)
+        out = torch.cat([weight[chosen.clamp(min=0)] @ x[:, :, None] for x, chosen in parts])
+        return torch.where(flat[:, None] >= 0, out[:, :, 0], 0).unflatten(0, ids.shape)
     out = rows.new_zeros((rows.shape[0], weight.shape[1]))
-    if _may_read_values(ids):
-        for expert in flat.unique().tolist():
-            if expert >= len(weight):
-                raise ValueError(f"ids holds {expert}; expected less than {len(weight)}")
-            if expert >= 0:
-                routes = (flat == expert).nonzero().squeeze(1)
-                out[routes] = F.linear(rows[routes], weight[expert])
-    else:
-        step = max(1, _GATHERED_BYTES // max(1, weight[0].numel() * weight.element_size()))
-        for first in range(0, rows.shape[0], step):
-            part = slice(first, first + step)
-            products = torch.bmm(weight[flat[part].clamp(min=0)], rows[part, :, None])
-            out[part] = torch.where(flat[part, None] >= 0, products.squeeze(2), 0)
+    for expert in flat.unique().tolist():
+        if expert >= len(weight):
+            raise ValueError(f"ids holds {expert}; expected less than {len(weight)}")
+        if expert >= 0:
+            routes = (flat == expert).nonzero().squeeze(1)
+            out[routes] = F.linear(rows[routes], weight[expert])
     return out.unflatten(0, ids.shape)
 
 

@@ -24,3 +24,24 @@ def add_rms_norm(
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (normalized(x, eps) * widen(weight) * F.silu(widen(gate))).to(gate.dtype)
+
+
+def rms_norm_into(
+    out: Tensor, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> None:
+    out.copy_(normalized(x if residual is None else residual.add_(x), eps) * widen(weight))
+
+
+def widen_and_square(x: Tensor) -> tuple[Tensor, Tensor]:
+    return widen(x).clone(), widen(x).square()
+
+
+def apply_inverse_rms(
+    x: Tensor,
+    inverse: Tensor,
+    weight: Tensor,
+    weight_offset: float = 0.0,
+    gate: Tensor | None = None,
+) -> Tensor:
+    out = widen(x) * inverse[:, None] * (weight_offset + widen(weight))
+    return out.to(weight.dtype) if gate is None else (out * F.silu(widen(gate))).to(gate.dtype)

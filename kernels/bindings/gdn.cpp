@@ -1,5 +1,6 @@
 #include "gdn/gdn.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "bindings/call.h"
@@ -108,6 +109,75 @@ Tensor gdn_decode_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_we
   return run_gdn(call, args, args.gate.dtype);
 }
 
+// One of the two results in an output (2, ...).
+View half_of(const View& both, int index) {
+  View half = both;
+  half.data += index * both.stride_bytes(0);
+  --half.rank;
+  std::copy_n(both.size + 1, half.rank, half.size);
+  std::copy_n(both.stride + 1, half.rank, half.stride);
+  return half;
+}
+
+Tensor gdn_gates_op(Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, bool round_beta) {
+  Call call("gdn_gates", b);
+  GatesArgs args{};
+  args.b = call.floats("b", b, "T Hv");
+  args.a = call.floats("a", a, "T Hv");
+  args.a_log = call.floats("a_log", a_log, "Hv");
+  args.dt_bias = call.floats("dt_bias", dt_bias, "Hv");
+  args.round_beta = round_beta;
+  const Call::Output out = call.output(DType::f32, {2, call["T"], call["Hv"]});
+  args.beta = half_of(out.view, 0);
+  args.decay = half_of(out.view, 1);
+  call.run([&](const auto& device) { gdn_gates(args, device); });
+  return out.tensor;
+}
+
+bool is_multiple(int64_t heads, int64_t key_heads) {
+  return heads > 0 && key_heads > 0 && heads % key_heads == 0;
+}
+
+Tensor gdn_qk_map_op(Tensor query, Tensor key, int64_t heads, bool normalize) {
+  Call call("gdn_qk_map", query);
+  QkMapArgs args{};
+  args.query = call.floats("query", query, "T Hk Dk");
+  args.key = call.floats("key", key, "T Hk Dk");
+  args.normalize = normalize;
+  call.require(is_multiple(heads, call["Hk"]), "heads is ", heads,
+               "; expected a positive multiple of Hk=", call["Hk"]);
+  const Call::Output out = call.output(DType::f32, {2, call["T"], heads, call["Dk"]});
+  args.query_out = half_of(out.view, 0);
+  args.key_out = half_of(out.view, 1);
+  call.run([&](const auto& device) { gdn_qk_map(args, device); });
+  return out.tensor;
+}
+
+Tensor gdn_recurrence_op(Tensor query, Tensor key, Tensor value, Tensor beta, Tensor decay,
+                         Tensor state, OptionalTensor slots, OptionalTensor starts,
+                         OptionalTensor has_state, int64_t null_slot) {
+  Call call("gdn_recurrence", query);
+  RecurrenceArgs args{};
+  args.query = call.floats("query", query, "T Hk Dk");
+  args.key = call.floats("key", key, "T Hk Dk");
+  args.value = call.floats("value", value, "T Hv Dv");
+  args.beta = call.floats("beta", beta, "T Hv");
+  args.decay = call.floats("decay", decay, "T Hv");
+  args.state = call.writable("state", call.floats("state", state, "slots Hv Dv Dk"));
+  call.require(is_multiple(call["Hv"], call["Hk"]), "value has ", call["Hv"],
+               " heads; expected a positive multiple of Hk=", call["Hk"]);
+  call.check_scratch("the key head size", call["Dk"]);
+  args.sequences = check_sequences(call, slots, starts, has_state, null_slot);
+  const Call::Output out = call.output(DType::f32, {call["T"], call["Hv"], call["Dv"]});
+  args.out = out.view;
+  if (call["T"] == 0) return out.tensor;
+  call.run([&](const auto& device) {
+    gdn_recurrence(args, device);
+    fill_idle_tokens(args.out, args.sequences, device);
+  });
+  return out.tensor;
+}
+
 }  // namespace
 
 #define COREX_SEQUENCES \
@@ -121,5 +191,12 @@ COREX_OP(gdn_decode,
          "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
          "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
          "Tensor? slots=None, int null_slot=-1, bool static_weights=False) -> Tensor")
+COREX_OP(gdn_gates,
+         "(Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, bool round_beta=False) -> Tensor")
+COREX_OP(gdn_qk_map, "(Tensor query, Tensor key, int heads, bool normalize=False) -> Tensor")
+COREX_OP(
+    gdn_recurrence,
+    "(Tensor query, Tensor key, Tensor value, Tensor beta, Tensor decay, Tensor(s!) state, "  //
+    COREX_SEQUENCES ") -> Tensor")
 
 }  // namespace corex

@@ -23,7 +23,7 @@ struct QkMapArgs {
 };
 
 struct RecurrenceArgs {
-  View query, key;   // (T, Hk, Dk), fp32, with contiguous rows
+  View query, key;   // (T, Hk, Dk)
   View value, out;   // (T, Hv, Dv)
   View beta, decay;  // (T, Hv)
   View state;        // (slots, Hv, Dv, Dk), updated in place; fp32 between a call's tokens

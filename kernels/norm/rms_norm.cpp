@@ -36,7 +36,8 @@ void normalize(Rows, const RmsNormArgs& a, const Target& device) {
       COREX_FOR_ELEMENT(j) squares += value.at[j] * value.at[j];
       last = i;
     }
-    const float inverse = inverse_sqrt(team.sum(squares) * inverse_size + a.eps);
+    const float inverse = a.inverse ? a.inverse.row(at.token)[at.head]
+                                    : inverse_sqrt(team.sum(squares) * inverse_size + a.eps);
     COREX_NO_UNROLL
     for (int64_t i = last; i >= 0; i -= team.width * kPack) {
       if (i != last) value = (a.sum_out ? row(a.sum_out) : row(a.x)).load(i);

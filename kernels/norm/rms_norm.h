@@ -11,6 +11,7 @@ struct RmsNormArgs {
   View weight;  // (D)
   float weight_offset, eps;
   View residual{}, sum_out{}, gate{};  // optional, (T, N, D); a residual needs a sum_out
+  View inverse{};                      // optional, (T, N): stands for inverse_rms(sum)
 };
 
 void rms_norm(const RmsNormArgs& args, const Cpu& device);

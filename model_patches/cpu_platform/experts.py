@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from corex_ops.reference.experts import experts_by_loop
+from corex_ops import reference
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -49,7 +49,8 @@ class TorchExpertsMethod(UnquantizedFusedMoEMethod):
         """The routed experts only: vLLM's runner adds the shared one."""
         if layer.expert_map is not None:
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
-        return experts_by_loop(x, layer.w13_weight, layer.w2_weight, topk_ids, topk_weights)
+        activated = reference.experts_up(x, layer.w13_weight, topk_ids)
+        return reference.experts_down(activated, layer.w2_weight, topk_ids, topk_weights)
 
 
 @cache

@@ -57,7 +57,33 @@ def every_op(make, tokens):
     slots = {"slots": make.ints(list(range(tokens + 1, 1, -1))), "null_slot": 0}
     heads = {"x": make(tokens, 4, 128), "gate": make(tokens, 4, 128)}
     weights = {"weights": [make.matrix(96, hidden), make.matrix(7, hidden)]}
+    keys = {"query": make.matrix(tokens, 2, 128), "key": make.matrix(tokens, 2, 128)}
+    gates = {"beta": make(tokens, 4).sigmoid_(), "decay": make(tokens, 4).sigmoid_()}
     return {
+        "rms_norm_into": {
+            "out": make(tokens, hidden),
+            "x": x,
+            "residual": norm["residual"],
+            "weight": make(hidden),
+            "eps": 1e-6,
+        },
+        "widen_and_square": {"x": x},
+        "apply_inverse_rms": {
+            "x": x,
+            "inverse": make(tokens, dtype=torch.float32),
+            "weight": make(hidden),
+            "gate": make(tokens, hidden),
+        },
+        "sort_routes": {"ids": ids.flatten(), "experts": experts},
+        "gather_rows": {"source": make(3, 4, 128), "ids": make.ids(3, tokens)},
+        "grouped_linear": {
+            "x": x,
+            "weight": moe["w13"][:3],
+            "sizes": make.ints([tokens // 2, 0, tokens - tokens // 2]),
+        },
+        "gdn_gates": {name: gdn[name] for name in ("b", "a", "a_log", "dt_bias")},
+        "gdn_qk_map": keys | {"heads": 4, "normalize": True},
+        "gdn_recurrence": keys | {"value": heads["x"]} | gates | {"state": gdn["state"]} | slots,
         "add_rms_norm": {"x": x} | norm,
         "gated_rms_norm": heads | {"weight": make(128), "eps": 1e-6},
         "sigmoid_gate": heads,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 import corex_ops
 from corex_ops import reference
@@ -9,16 +10,22 @@ from tests.ops.cases import every_op
 from tests.tensors import Maker, assert_close, assert_same_bits, exact
 
 OPS = sorted(every_op(Maker("cpu", torch.float32), 1))
-STATES = ("state", "conv_state")
 PER_TOKEN = {"x", "residual", "gate", "logits", "activated", "outputs", "qkv", "query", "key"}
+PER_TOKEN |= {"value", "out", "source", "staging"}
 each_op = pytest.mark.parametrize("name", OPS)
 
 
-def run(name, arguments, ops=corex_ops):
-    """The op's outputs, then the states that it leaves. The arguments stay as they are."""
-    states = {key: arguments[key].clone() for key in STATES if key in arguments}
+def changed_in_place(name, arguments):
+    schema = getattr(torch.ops.corex, name).default._schema
+    written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    return {key: arguments[key] for key in written}
+
+
+def run(name, arguments, ops=corex_ops, copy=torch.clone):
+    """The op's outputs, then copies of the arguments that it changes, as it leaves them."""
+    states = tree_map(copy, changed_in_place(name, arguments))
     out = getattr(ops, name)(**arguments | states)
-    return [*(out if isinstance(out, tuple) else [out]), *states.values()]
+    return tree_leaves([() if out is None else out, states])
 
 
 def assert_all_same(actual, expected):
@@ -49,13 +56,13 @@ def test_opcheck(device, name):
 
 @each_op
 def test_an_idle_rank(device, dtype, ops, name):
-    arguments, one_token = (every_op(Maker(device, dtype), tokens)[name] for tokens in (0, 1))
-    results, usual = run(name, arguments, ops), run(name, one_token)
-    states = [arguments[key] for key in STATES if key in arguments]
+    arguments, *others = (every_op(Maker(device, dtype), tokens)[name] for tokens in (0, 1, 2))
+    results, (ones, twos) = run(name, arguments, ops), (run(name, other) for other in others)
+    states = tree_leaves(changed_in_place(name, arguments))
     outputs = len(results) - len(states)
-    assert [(out.shape, out.dtype) for out in results[:outputs]] == [
-        ((0, *out.shape[1:]), out.dtype) for out in usual[:outputs]
-    ]
+    for out, one, two in zip(results[:outputs], ones, twos, strict=False):
+        shape = tuple(a if a == b else 0 for a, b in zip(one.shape, two.shape, strict=True))
+        assert (out.shape, out.dtype) == (shape, one.dtype)
     assert_all_same(results[outputs:], states)
 
 
@@ -64,6 +71,7 @@ def test_an_idle_rank(device, dtype, ops, name):
 def test_an_idle_rank_launches_nothing():
     def launches(tokens):
         cases = every_op(Maker("cuda", torch.bfloat16), tokens)
+        del cases["sort_routes"]  # It has a size of zero to write for each expert.
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for name, arguments in cases.items():
                 getattr(corex_ops, name)(**arguments)
@@ -93,7 +101,8 @@ def test_offsets_pass_two_to_the_31(device, name):
         value = arguments[key]
         view = storage.as_strided(value.shape, (2**30, *value.stride()[1:]), index * 2**16)
         spread[key] = view.copy_(value)
-    for actual, expected in zip(run(name, spread), run(name, arguments), strict=True):
+    compact = run(name, arguments)
+    for actual, expected in zip(run(name, spread, copy=lambda x: x), compact, strict=True):
         assert_close(actual, expected, torch.bfloat16)
 
 

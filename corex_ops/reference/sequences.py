@@ -1,0 +1,104 @@
+"""Takes each sequence of a batch through a recurrence whose states lie in a pool."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from corex_ops.support import may_read_values
+
+# Takes states (B, ...), a length and inputs (B, L, ...), and gives outputs (B, L, ...) and the new
+# states. The length is None, or a tensor (1,) that counts the tokens that are not filler.
+Advance = Callable[..., tuple[Tensor, Tensor]]
+
+
+def rows_where(condition: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
+    return torch.where(condition.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
+
+
+def advance_pool(
+    advance: Advance,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    pool: Tensor,
+    slots: Tensor | None,
+    starts: Tensor | None,
+    has_state: Tensor | None,
+    null_slot: int,
+) -> Tensor:
+    """Advances each live sequence's state in `pool`, and fills in its part of the zeros `out`."""
+    count = out.shape[0] if starts is None else starts.shape[0] - 1
+    if count == 0 or out.shape[0] == 0:
+        return out
+    slots = torch.arange(count, device=pool.device) if slots is None else slots.long()
+    live = (slots >= 0) & (slots != null_slot)
+    slots = slots.clamp(min=0)
+    has_state = live if has_state is None else has_state
+    if starts is None:
+        return out.copy_(_one_token_each(advance, inputs, pool, slots, live, has_state))
+    ragged = _by_offsets if may_read_values(starts) else _by_masks
+    return ragged(advance, inputs, out, pool, slots, live, has_state, starts.long())
+
+
+def _one_token_each(
+    advance: Advance,
+    inputs: Sequence[Tensor],
+    pool: Tensor,
+    slots: Tensor,
+    live: Tensor,
+    has_state: Tensor,
+) -> Tensor:
+    old = pool[slots]
+    outputs, last = advance(rows_where(has_state, old, 0), None, *(x[:, None] for x in inputs))
+    # Padding repeats a live sequence's write, so that no two different values race for one slot.
+    everyone = torch.arange(slots.shape[0], device=pool.device)
+    source = torch.where(live, everyone, live.int().argmax())
+    pool[slots[source]] = rows_where(live, last.to(pool.dtype), old)[source]
+    return rows_where(live, outputs[:, 0], 0)
+
+
+def _by_offsets(
+    advance: Advance,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    live: Tensor,
+    has_state: Tensor,
+    starts: Tensor,
+) -> Tensor:
+    offsets = starts.tolist()
+    for b in (live & (starts.diff() > 0)).nonzero().flatten().tolist():
+        tokens, state = slice(offsets[b], offsets[b + 1]), pool[int(slots[b])]
+        first = state if has_state[b] else torch.zeros_like(state)
+        outputs, last = advance(first[None], None, *(x[None, tokens] for x in inputs))
+        out[tokens] = outputs[0]
+        state.copy_(last[0])
+    return out
+
+
+def _by_masks(
+    advance: Advance,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    live: Tensor,
+    has_state: Tensor,
+    starts: Tensor,
+) -> Tensor:
+    """Reads nothing back. Each sequence is filled up with zeros to the whole batch's length."""
+    total = out.shape[0]
+    steps = torch.arange(total, device=out.device)
+    lengths = torch.where(live, starts.diff(), 0)
+    for b in range(slots.shape[0]):
+        slot, start, length = slots[b : b + 1], starts[b : b + 1], lengths[b : b + 1]
+        tokens = (start + steps).clamp(max=total - 1)
+        filled = [rows_where(steps < length, x[tokens], 0)[None] for x in inputs]
+        old = pool[slot]
+        outputs, last = advance(rows_where(has_state[b : b + 1], old, 0), length, *filled)
+        pool[slot] = rows_where(length > 0, last.to(pool.dtype), old)
+        step = steps - start
+        outputs = outputs[0][step.clamp(min=0)].to(out.dtype)
+        out.copy_(rows_where((step >= 0) & (step < length), outputs, out))
+    return out

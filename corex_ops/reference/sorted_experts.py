@@ -1,0 +1,25 @@
+"""Sorting routes by expert, and what runs on the sorted rows."""
+
+import torch
+from torch import Tensor
+
+from corex_ops.reference.moe import routed_linear
+
+
+def sort_routes(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    counts = (ids >= 0) & (ids < experts)
+    keys, routes = torch.where(counts, ids.long(), experts).sort(stable=True)
+    firsts = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
+    positions = torch.where(counts, routes.argsort(), -1)
+    return positions.int(), torch.where(keys < experts, routes, -1).int(), firsts.diff().int()
+
+
+def gather_rows(source: Tensor, ids: Tensor) -> Tensor:
+    return source[ids.long().clamp(min=0)].masked_fill_(ids[:, None, None] < 0, 0)
+
+
+def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
+    rows = torch.arange(x.shape[0], device=x.device)
+    ids = torch.searchsorted(sizes.cumsum(0), rows, right=True)
+    ids = torch.where(ids < weight.shape[0], ids, -1)
+    return routed_linear(x[:, None], weight, ids[:, None])[:, 0]

@@ -1,0 +1,20 @@
+// A grouped GEMM: the first sizes[0] rows of x times expert 0, the next sizes[1] times expert 1,
+// and so on. Rows after the last group give zeros. The sizes are read on the device, so a negative
+// one, or a sum of more than M, cannot be reported there and makes the whole result NaN.
+#pragma once
+
+#include "common/device.h"
+
+namespace corex {
+
+struct GroupedLinearArgs {
+  View x;       // (M, H)
+  View weight;  // (E, N, H)
+  View sizes;   // (E)
+  View out;     // (M, N)
+};
+
+void grouped_linear(const GroupedLinearArgs& args, const Cpu& device);
+void grouped_linear(const GroupedLinearArgs& args, const Cuda& device);
+
+}  // namespace corex

@@ -1,0 +1,19 @@
+// A stable counting sort of routes by expert. A route whose id is outside [0, E) is not counted.
+#pragma once
+
+#include "common/device.h"
+
+namespace corex {
+
+// The outputs are contiguous int32.
+struct SortRoutesArgs {
+  View ids;        // (M)
+  View positions;  // (M): where each route goes, or -1
+  View routes;     // (M): the route at each position, and -1 after the last
+  View sizes;      // (E)
+};
+
+void sort_routes(const SortRoutesArgs& args, const Cpu& device);
+void sort_routes(const SortRoutesArgs& args, const Cuda& device);
+
+}  // namespace corex
