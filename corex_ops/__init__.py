@@ -1,7 +1,7 @@
 """CUDA and CPU kernels for Qwen3.5, as torch ops. `corex_ops.reference` has each in plain torch."""
 
+import sys
 from importlib import import_module
-from types import ModuleType
 
 from corex_ops.compat import MODULES
 from corex_ops.ops.attention import paged_attention, qk_norm_rope, rotary_embedding
@@ -68,8 +68,8 @@ __all__ = [
     "write_kv",
 ]
 
-
-def __getattr__(name: str) -> ModuleType:
-    if name not in MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"corex_ops.compat.{name}")
+# Last, because the modules call the ops above.
+for _name in MODULES:
+    globals()[_name] = sys.modules[f"{__name__}.{_name}"] = import_module(
+        f".compat.{_name}", __name__
+    )

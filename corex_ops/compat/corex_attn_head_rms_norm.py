@@ -1,0 +1,24 @@
+"""The q/k norm in two halves, between which the caller computes the reciprocal RMS."""
+
+from torch import Tensor
+
+import corex_ops
+from corex_ops.compat._call import Call
+
+__all__ = ["apply_inverse", "prepare"]
+
+
+def prepare(input: Tensor) -> tuple[Tensor, Tensor]:
+    """input (R, D) in fp32, and its squares."""
+    with Call("prepare", x="input"):
+        return corex_ops.widen_and_square(input)
+
+
+def apply_inverse(input: Tensor, weight: Tensor, inverse: Tensor) -> Tensor:
+    """input (R, D) · inverse · (1 + weight), in weight's dtype. There are R inverses."""
+    with Call("apply_inverse") as call:
+        call.floats("input", input, "R D")
+        call.floats("weight", weight, "D")
+        call.floats("inverse", inverse)
+        inverse = call.flat("inverse", inverse, input.shape[0])
+        return corex_ops.apply_inverse_rms(input, inverse, weight, weight_offset=1.0)
