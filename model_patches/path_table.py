@@ -10,6 +10,7 @@ import torch
 
 from model_patches.paths import (
     ENGINE,
+    GROUPED_GEMM,
     LINEAR,
     PATHS,
     STEPS,
@@ -18,6 +19,7 @@ from model_patches.paths import (
     Site,
     explain,
     few_tokens,
+    most_grouped_tokens,
 )
 from model_patches.tables import format_table
 
@@ -44,7 +46,10 @@ class ModelOnRank(NamedTuple):
         widths = config["moe_intermediate_size"], config["shared_expert_intermediate_size"]
         row = math.gcd(site.row, *(width // ranks for width in widths))
         moe = site._replace(
-            row=row, experts=config["num_experts"], engine_has_kernel=engine_has_experts
+            row=row,
+            experts=config["num_experts"],
+            engine_has_kernel=engine_has_experts,
+            top_k=config["num_experts_per_tok"],
         )
         gdn = site._replace(
             key_size=config["linear_key_head_dim"], engine_has_kernel=engine_has_prefill
@@ -63,7 +68,7 @@ class Choice(NamedTuple):
 
 
 def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
-    """The steps that run for a batch of `tokens`. A fused op stands for the steps that it covers."""
+    """The steps that run for a batch of `tokens`. A fused op stands for the steps it covers."""
     plain, moe, gdn = (site._replace(tokens=tokens) for site in model)
 
     def choice(step: str, site: Site) -> Choice:
@@ -80,6 +85,8 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
             yield experts
         else:
             yield from (choice("routing", moe), experts, choice("reduction", moe))
+        if experts.path == GROUPED_GEMM:
+            yield choice("sorting", moe)
 
     yield (block := choice("GDN block", gdn))
     if block.path == STEPS:
@@ -97,7 +104,9 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
 
 def render(model: ModelOnRank) -> str:
     """A row for each kind of layer and range of token counts over which its path is the same."""
-    firsts = sorted({1, *(few_tokens(site) + 1 for site in model)})
+    firsts = sorted(
+        {1, most_grouped_tokens(model.moe) + 1, *(few_tokens(site) + 1 for site in model)}
+    )
     by_layer: dict[str, list[tuple[int, Choice]]] = {}
     for index, tokens in enumerate(firsts):
         for choice in choices(model, tokens):

@@ -27,6 +27,7 @@ class Site(NamedTuple):
     experts: int = 0
     key_size: int = 0
     engine_has_kernel: bool = False
+    top_k: int = 0
 
 
 class Path(NamedTuple):
@@ -34,6 +35,7 @@ class Path(NamedTuple):
     op: str | None = None  # the op that must accept the site
     flags: tuple[str, ...] = ()  # that must all be on
     few_tokens: bool = False
+    small_groups: bool = False  # on the CPU, only while an expert gets few tokens
 
 
 def _ours(op: str, *needed: str, few_tokens: bool = False) -> Path:
@@ -43,6 +45,18 @@ def _ours(op: str, *needed: str, few_tokens: bool = False) -> Path:
 TORCH, LINEAR, ENGINE, STEPS = Path("torch"), Path("F.linear"), Path("vLLM"), Path("in steps")
 DIRECT_ROUTED = Path(
     "corex.experts_up, experts_down", "experts_up", ("_USE_COREX_MOE_DIRECT_ROUTED",), True
+)
+GROUPED_GEMM = Path(
+    "corex.grouped_linear", "grouped_linear", ("_USE_COREX_BATCHED_GEMM",), small_groups=True
+)
+WEIGHT_GATHER = Path(
+    "corex.gather_rows + F.linear", "gather_rows", ("_USE_COREX_MOE_WEIGHT_GATHER",), True
+)
+EVERY_EXPERT = Path("every expert, masked", None, ("_USE_NAIVE_BATCHED_MOE",))
+GDN_IN_PARTS = Path(
+    "corex.gdn_gates, gdn_qk_map, gdn_recurrence",
+    "gdn_recurrence",
+    ("_USE_COREX_GDN_BETA_DECAY", "_USE_COREX_GDN_QK_MAP"),
 )
 EXPERT_LOOP = Path("F.linear per expert")
 PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
@@ -66,7 +80,8 @@ PATHS: dict[str, tuple[Path, ...]] = {
         STEPS,
     ),
     "routing": (_ours("topk_softmax", "_USE_COREX_MOE_TOPK_SOFTMAX"), TORCH),
-    "experts": (DIRECT_ROUTED, ENGINE, EXPERT_LOOP),
+    "experts": (DIRECT_ROUTED, ENGINE, GROUPED_GEMM, WEIGHT_GATHER, EVERY_EXPERT, EXPERT_LOOP),
+    "sorting": (_ours("sort_routes", "_USE_COREX_MOE_INDEX_COMBINE"), TORCH),
     "reduction": (_ours("reduce_experts", "_USE_COREX_MOE_EXACT_REDUCE"), TORCH),
     "GDN block": (
         _ours(
@@ -78,7 +93,7 @@ PATHS: dict[str, tuple[Path, ...]] = {
         STEPS,
     ),
     "GDN convolution": (_ours("gdn_conv", "_USE_COREX_GDN_CAUSAL_CONV"), TORCH),
-    "GDN decode": (_ours("gdn_delta_rule", "_USE_COREX_GDN_PACKED_DECODE"), TORCH),
+    "GDN decode": (_ours("gdn_delta_rule", "_USE_COREX_GDN_PACKED_DECODE"), GDN_IN_PARTS, TORCH),
     "GDN prefill": (ENGINE, _ours("gdn_delta_rule", "_USE_COREX_GDN_CHUNK_RECURRENT"), TORCH),
     "GDN norm": (_ours("gated_rms_norm", "_USE_COREX_GDN_GATED_NORM"), TORCH),
     "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
@@ -86,7 +101,7 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
 }
 
-# How often each (step, path name) was chosen in this process. A graph's replays do not count.
+# How often each (step, path name) was chosen in this process. A graph counts once.
 taken: Counter[tuple[str, str]] = Counter()
 _reported: set[str] = set()
 
@@ -102,6 +117,13 @@ def few_tokens(site: Site) -> int:
     return 16 if support.uses_tensor_cores(site.device, site.dtype, site.row) else 4
 
 
+def most_grouped_tokens(site: Site) -> int:
+    """On the CPU, up to here our grouped GEMM beats a library's GEMM for each expert."""
+    # Our CPU kernels widen fp16 in software, and lose to the library at any group size.
+    tokens_an_expert = 0 if site.dtype == torch.float16 else 2
+    return max(few_tokens(site), tokens_an_expert * site.experts // max(1, site.top_k))
+
+
 def _pass_over(path: Path, site: Site) -> PassedOver | None:
     for name in path.flags:
         if not getattr(flags, name) or not flags._USE_COREX:
@@ -110,6 +132,8 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
             )
     if path.few_tokens and site.tokens > few_tokens(site):
         return PassedOver(path, f"over {few_tokens(site)} tokens", False)
+    if path.small_groups and site.device.type == "cpu" and site.tokens > most_grouped_tokens(site):
+        return PassedOver(path, f"over {most_grouped_tokens(site)} tokens", False)
     if path.op is None:
         return None
     reason = support.why_not(
@@ -120,7 +144,7 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
 
 def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
     """The path that `step` takes, and why it takes none of the better ones."""
-    passed = []
+    passed: list[PassedOver] = []
     for path in PATHS[step][:-1]:
         if path == ENGINE and not site.engine_has_kernel:
             continue
@@ -131,13 +155,24 @@ def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
     return PATHS[step][-1], passed
 
 
-def report_fallback(what: str, reason: str) -> None:
-    """Warns once for each reason, or raises in strict mode."""
-    if flags._COREX_STRICT:
+@support.run_while_tracing
+def _report(what: str, reason: str, is_strict: bool) -> None:
+    if is_strict:
         raise FallbackError(f"{what}: {reason}. VLLM_COREX_STRICT=1 makes this an error.")
     if reason not in _reported:
         _reported.add(reason)
         logger.warning("corex-ops: %s: %s", what, reason)
+
+
+def report_fallback(what: str, reason: str) -> None:
+    """Warns once for each reason, or raises in strict mode."""
+    # The flag is read out here, where torch.compile sees it and traces again if it changes.
+    _report(what, reason, flags._COREX_STRICT)
+
+
+@support.run_while_tracing
+def _count(step: str, name: str) -> None:
+    taken[step, name] += 1
 
 
 def choose(step: str, site: Site) -> Path:
@@ -146,5 +181,5 @@ def choose(step: str, site: Site) -> Path:
     for miss in passed:
         if miss.is_fallback:
             report_fallback(f"{step} falls back to {path.name}", miss.reason)
-    taken[step, path.name] += 1
+    _count(step, path.name)
     return path

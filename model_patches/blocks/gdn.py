@@ -6,8 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 import corex_ops
+from corex_ops.reference.gdn import split_heads
+from model_patches.blocks import torch_loops
 from model_patches.blocks.projection import InputNorm, ops_for, project
-from model_patches.paths import STEPS, Site, choose
+from model_patches.paths import GDN_IN_PARTS, STEPS, TORCH, Site, choose
 
 
 class GdnWeights(NamedTuple):
@@ -47,8 +49,15 @@ def _site(qkv: Tensor, key_size: int = 0) -> Site:
 def advance(qkv: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, state: GdnState) -> Tensor:
     """The convolution and the delta rule: (T, Hv, Dv), before the norm."""
     site, sequences = _site(qkv, state.recurrent.shape[-1]), state[2:]
-    qkv = ops_for("GDN convolution", site).gdn_conv(qkv, weights.conv, state.conv, *sequences)
-    return ops_for("GDN decode" if state.is_decode else "GDN prefill", site).gdn_delta_rule(
+    ops = torch_loops if choose("GDN convolution", site) == TORCH else corex_ops
+    qkv = ops.gdn_conv(qkv, weights.conv, state.conv, *sequences)
+    path = choose("GDN decode" if state.is_decode else "GDN prefill", site)
+    if path == GDN_IN_PARTS:
+        query, key, value = split_heads(qkv, state.recurrent)
+        query, key = corex_ops.gdn_qk_map(query, key, key.shape[1], normalize=True).unbind()
+        beta, decay = corex_ops.gdn_gates(b, a, weights.a_log, weights.dt_bias).unbind()
+        return corex_ops.gdn_recurrence(query, key, value, beta, decay, state.recurrent, *sequences)
+    return (torch_loops if path == TORCH else corex_ops).gdn_delta_rule(
         qkv, b, a, weights.a_log, weights.dt_bias, state.recurrent, *sequences
     )
 

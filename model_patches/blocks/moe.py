@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import corex_ops
-from corex_ops.reference.moe import routed_linear, swiglu
-from corex_ops import reference
+from corex_ops.reference.moe import swiglu
+from model_patches.blocks.experts import expert_outputs
 from model_patches.blocks.projection import InputNorm, normalize, ops_for, project
-from model_patches.paths import DIRECT_ROUTED, ENGINE, STEPS, Path, Site, choose
+from model_patches.paths import ENGINE, STEPS, Site, choose
 
 
 class MoeWeights(NamedTuple):
@@ -25,7 +25,7 @@ class MoeWeights(NamedTuple):
     def site(self, x: Tensor, engine_has_kernel: bool) -> Site:
         experts, hidden, width = self.w2.shape
         row = math.gcd(hidden, width, self.shared[2].shape[1] if self.shared else 0)
-        return Site(x.device, x.dtype, x.shape[0], row, experts, 0, engine_has_kernel)
+        return Site(x.device, x.dtype, x.shape[0], row, experts, 0, engine_has_kernel, self.top_k)
 
 
 def moe_block(
@@ -45,7 +45,7 @@ def moe_block(
         arguments = w.router, w.w13, w.w2, w.shared, w.top_k, w.renormalize, static_weights
         if norm is None:
             return corex_ops.fused_moe(x, *arguments), x
-        return corex_ops.norm_fused_moe(x, *norm, *arguments)
+        return corex_ops.norm_fused_moe(x, norm.residual, norm.weight, norm.eps, *arguments)
 
     x, residual = normalize(x, norm)
     path = choose("experts", site)
@@ -53,20 +53,9 @@ def moe_block(
         return engine(x), residual
     (logits, *shared), _ = project(x, [w.router, *w.shared[:2]])
     scores, ids = ops_for("routing", site).topk_softmax(logits, w.top_k, w.renormalize)
-    out = ops_for("reduction", site).reduce_experts(_expert_outputs(path, x, w, ids), scores)
+    outputs = expert_outputs(path, site, x, w.w13, w.w2, ids)
+    out = ops_for("reduction", site).reduce_experts(outputs, scores)
     if shared:
         (down,), _ = project(swiglu(shared[1]), w.shared[2:])
         out = out + torch.sigmoid(shared[0]) * down
     return out, residual
-
-
-def _expert_outputs(path: Path, x: Tensor, w: MoeWeights, ids: Tensor) -> Tensor:
-    """Each route's output (T, K, H), before its weight."""
-    if path == DIRECT_ROUTED:
-        # As tokens with one route each, so that the reduction stays a step of its own.
-        activated, routes = corex_ops.experts_up(x, w.w13, ids).flatten(0, 1), ids.view(-1, 1)
-        ones = torch.ones_like(routes, dtype=torch.float32)
-        return corex_ops.experts_down(activated[:, None], w.w2, routes, ones).unflatten(
-            0, ids.shape
-        )
-    return routed_linear(reference.experts_up(x, w.w13, ids), w.w2, ids)

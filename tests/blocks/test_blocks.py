@@ -11,6 +11,16 @@ from tests.blocks.layers import Decoder, random_model
 from tests.tensors import Maker, assert_same_bits
 
 FEATURES = [name for name in flags.FLAGS if name not in ("_USE_COREX", "_COREX_STRICT")]
+# What must be off before a flag's path is the best one. The blocks leave the caches to the caller.
+BEHIND = {
+    "_USE_COREX_BATCHED_GEMM": ["_USE_COREX_MOE_DIRECT_ROUTED"],
+    "_USE_COREX_MOE_INDEX_COMBINE": ["_USE_COREX_MOE_DIRECT_ROUTED"],
+    "_USE_COREX_MOE_WEIGHT_GATHER": ["_USE_COREX_MOE_DIRECT_ROUTED", "_USE_COREX_BATCHED_GEMM"],
+    "_USE_NAIVE_BATCHED_MOE": ["_USE_COREX_BATCHED_GEMM"],
+    "_USE_COREX_GDN_BETA_DECAY": ["_USE_COREX_GDN_PACKED_DECODE"],
+    "_USE_COREX_GDN_QK_MAP": ["_USE_COREX_GDN_PACKED_DECODE"],
+}
+OF_THE_BLOCKS = [name for name in FEATURES if "PAGED" not in name and "KV" not in name]
 EVERY_PATH = {(step, path.name): path for step, options in paths.PATHS.items() for path in options}
 
 
@@ -36,9 +46,12 @@ def test_with_the_default_flags(device, size):
     assert {"corex.fused_moe", "corex.gdn_decode", "corex.linear"} <= {p for _, p in paths.taken}
 
 
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize("name", OF_THE_BLOCKS)
 def test_turning_one_flag_off_has_an_effect_and_is_no_fallback(device, name, caplog):
     flags._COREX_STRICT = True
+    setattr(flags, name, True)
+    for better in BEHIND.get(name, []):
+        setattr(flags, better, False)
     check_against_transformers(device)
     assert name in flags_in_use()
     paths.taken.clear()

@@ -1,11 +1,13 @@
-"""The commands' vLLM engine, with the further requests that the tests make. Runs in a subprocess."""
+"""The commands' vLLM engine, with the tests' further requests. Runs in a subprocess."""
 
+from functools import partial
 from unittest import mock
 
 from PIL import Image
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
+from model_patches import flags, paths
 from model_patches.compare.vllm_engine import VllmEngine
 from model_patches.plugin import register
 
@@ -45,6 +47,11 @@ def describe(model):
     }
 
 
+def start_again(values, _model):
+    vars(flags).update(values)
+    paths.taken.clear()
+
+
 class Probe(VllmEngine):
     def __init__(self, model, options):
         register()  # vLLM then registers a second time
@@ -76,6 +83,11 @@ class Probe(VllmEngine):
             "logprobs": [step[token].logprob for step, token in steps],
             "cached": output.num_cached_tokens,
         }
+
+    def set_flags(self, values):
+        """Also forgets the paths taken and the prompts cached so far."""
+        self.llm.apply_model(partial(start_again, values))
+        self.llm.reset_prefix_cache()
 
     def describe(self):
         return self.llm.apply_model(describe)[0]

@@ -1,0 +1,43 @@
+"""The torch paths that loop over experts, sequences or chunks.
+
+torch.compile would unroll each loop, and trace again whenever its length changed. So while it
+traces, each of these is one op, whose Python runs when the graph does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corex_ops import reference
+from corex_ops.reference.moe import routed_linear
+
+
+def _opaque(
+    function: Callable[..., Tensor], fake: Callable[..., Tensor], *mutated: str
+) -> Callable[..., Tensor]:
+    name = function.__name__.lstrip("_")
+    op = torch.library.custom_op(f"corex_torch::{name}", function, mutates_args=mutated)
+    op.register_fake(fake)
+
+    def call(*arguments: Any) -> Tensor:
+        return op(*arguments) if torch.compiler.is_compiling() else function(*arguments)
+
+    return call
+
+
+def _each_expert(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor) -> Tensor:
+    return routed_linear(reference.experts_up(x, w13, ids), w2, ids)
+
+
+def _fake_delta_rule(
+    qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor, *_: object
+) -> Tensor:
+    wide = torch.promote_types(qkv.dtype, torch.float32)
+    return qkv.new_empty((*b.shape, state.shape[2]), dtype=wide)
+
+
+each_expert = _opaque(_each_expert, lambda x, w13, w2, ids: x.new_empty((*ids.shape, x.shape[1])))
+gdn_conv = _opaque(reference.gdn_conv, lambda x, *_: x.new_empty(x.shape), "state")
+gdn_delta_rule = _opaque(reference.gdn_delta_rule, _fake_delta_rule, "state")

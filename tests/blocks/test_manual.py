@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+import torch
+
+from model_patches import flags
+from tests.blocks.layers import random_model
+from tests.tensors import Maker
+
+PAGE = (Path(__file__).parents[2] / "docs" / "blocks.md").read_text(encoding="utf-8")
+
+
+def test_the_example_gives_transformers_result(device):
+    (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert len(code.splitlines()) <= 20
+    exec(code, names := {})
+    model = random_model("odd", device, torch.float32)
+    x, theirs = Maker(device, torch.float32)(9, model.config.hidden_size), model.layers[0]
+    layer = names["Layer"](theirs, model.config.rms_norm_eps)
+    actual = torch.cat([sum(layer(piece)) for piece in x.split([7, 1, 1])])
+    expected = theirs(x[None], position_embeddings=None)[0]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def test_the_page_names_real_flags_and_all_of_moe_and_gdn():
+    named = set(re.findall(r"`(_USE_\w+)`", PAGE))
+    assert {name for name in flags.FLAGS if re.search("MOE|GDN|GEMM", name)} <= named
+    assert named <= set(flags.FLAGS)
