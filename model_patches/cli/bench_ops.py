@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from corex_ops.support import why_no_kernels
-    from model_patches.op_bench.cases import CASES
+    from model_patches.op_bench.cases import CASES, applies
     from model_patches.op_bench.inputs import Inputs
     from model_patches.op_bench.measure import Bench
 
@@ -67,19 +67,23 @@ def run(args: argparse.Namespace) -> int:
     if reason := why_no_kernels(device):
         raise CommandError(f"{reason}. `corex-ops doctor` says how to mend it")
 
+    chosen = [op for op in CASES if op in (args.ops or CASES)]
+    jobs = [(op, tokens) for op in chosen for tokens in args.tokens if applies(op, tokens)]
+    if not jobs:
+        raise CommandError("a GDN prefill takes at least 2 tokens, and a decode step at most 256")
+
     progress("Measuring the memory's speed")
     bench = Bench(Inputs(config, args.tp, device, getattr(torch, args.dtype)))
-    jobs = [(op, tokens) for op in CASES if op in (args.ops or CASES) for tokens in args.tokens]
     cpu = f"CPU, threads: {torch.get_num_threads()}"
-    report = {
+    report: dict[str, Any] = {
         "model": args.model,
         "ranks": args.tp,
         "dtype": args.dtype,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else cpu,
         "torch": str(torch.__version__),
         "bytes_per_second": bench.bytes_per_second,
-        "results": (results := bench.run(jobs, progress)),
     }
+    report["results"] = results = bench.run(jobs, progress)
     print(json.dumps(report, indent=2) if args.json else _text(report))
     return int(any(result["corex"]["us"] is None for result in results))
 

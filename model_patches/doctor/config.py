@@ -53,6 +53,14 @@ class Config(NamedTuple):
         return next(filter(None, found), None)
 
     @property
+    def scale_block(self) -> int:
+        """How many columns of a block-quantized weight share a scale, or 1."""
+        section = self.entry("quantization_config")
+        block = section.get("weight_block_size") if isinstance(section, dict) else None
+        columns = block[-1] if isinstance(block, list) and block else None
+        return columns if isinstance(columns, int) and columns > 0 else 1
+
+    @property
     def quantization(self) -> str | None:
         section = self.entry("quantization_config", "compression_config")
         if not isinstance(section, dict):

@@ -55,9 +55,9 @@ def check_model(
     dtype = _automatic_dtype(config, device) if dtype == "auto" else dtype
     on_gpu, types = device.type == "cuda", text["layer_types"]
     reasons = list(_set_up_reasons(vllm, device))
-    if own := list(
-        rules.model_reasons(SimpleNamespace(**text), config.quantization, ranks, on_gpu)
-    ):
+    is_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "").strip() not in ("", "0")
+    settings = config.quantization, ranks, on_gpu, is_invariant
+    if own := list(rules.model_reasons(SimpleNamespace(**text), *settings)):
         findings.warning(
             f"every layer stays vLLM's own: {'; '.join(own)}",
             "Nothing to mend: the model runs as it does without the plugin",
@@ -66,6 +66,15 @@ def check_model(
         findings.warning(
             f"vLLM has no CPU kernels for {config.quantization} weights, and no GPU is visible",
             "Serve this checkpoint on a GPU, or an unquantized one here",
+        )
+    if (
+        ranks > 1
+        and (width := text["shared_expert_intermediate_size"] // ranks) % config.scale_block
+    ):
+        findings.warning(
+            f"--tp {ranks} leaves a rank {width} columns of the shared expert, and vLLM refuses to "
+            f"split a quantized block of {config.scale_block}",
+            "Use fewer ranks",
         )
     if on_gpu and ranks > torch.cuda.device_count():
         findings.warning(
@@ -97,8 +106,6 @@ def _set_up_reasons(vllm: dict[str, Any], device: torch.device) -> Iterator[str]
     """What keeps our layers out of this machine's engine, whatever the model."""
     if not flags._USE_COREX:
         yield "VLLM_USE_COREX is off"
-    if os.environ.get("VLLM_BATCH_INVARIANT", "").strip() not in ("", "0"):
-        yield "VLLM_BATCH_INVARIANT is on"
     if vllm["imported"] and not loads_plugin(vllm):
         yield "vLLM does not load the plugin"
     if vllm["imported"] and (reason := plugin.why_not_this_vllm(vllm["imported"]["version"])):

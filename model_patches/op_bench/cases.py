@@ -12,7 +12,7 @@ from corex_ops import reference
 from model_patches.op_bench.inputs import Inputs
 
 _EPS = 1e-6
-_CONTEXT, _BLOCK = 2048, 16
+_CONTEXT, _BLOCK, _MOST_SEQUENCES = 2048, 16, 256
 _STATIC = {"static_weights": True}
 
 
@@ -57,7 +57,18 @@ def function_of(name: str, ops: ModuleType) -> Callable[..., Any]:
     """What the case `name` calls, out of `corex_ops` or its references."""
     if name == "direct_routed":
         return partial(_up_then_down, ops)
-    return getattr(ops, "linear" if name == "lm_head" else name)
+    return getattr(ops, {"lm_head": "linear", "gdn_prefill": "gdn_delta_rule"}.get(name, name))
+
+
+def applies(name: str, tokens: int) -> bool:
+    """A prompt has several tokens. A decode step holds megabytes of state for each."""
+    if name == "gdn_prefill":
+        return tokens > 1
+    return tokens <= _MOST_SEQUENCES or name not in (
+        "gdn_decode",
+        "gdn_delta_rule",
+        "gdn_recurrence",
+    )
 
 
 def _input_norm(m: Inputs, tokens: int) -> tuple[Any, ...]:
@@ -217,6 +228,16 @@ def gdn_conv(m: Inputs, tokens: int) -> Case:
 def gdn_delta_rule(m: Inputs, tokens: int) -> Case:
     qkv, state = m.random(tokens, m.channels), _state(m, tokens)
     return Case((qkv, *_gate_inputs(m, tokens), state, _slots(m, tokens)), _updated(state))
+
+
+@_case
+def gdn_prefill(m: Inputs, tokens: int) -> Case:
+    qkv, state, sequence = (
+        m.random(tokens, m.channels),
+        _state(m, 1),
+        (_slots(m, 1), m.ints([0, tokens])),
+    )
+    return Case((qkv, *_gate_inputs(m, tokens), state, *sequence), _updated(state))
 
 
 @_case

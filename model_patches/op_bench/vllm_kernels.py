@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from corex_ops import reference
+from corex_ops.reference.gdn import split_heads
 from model_patches.op_bench.timer import Call
 
 _LAYERS, _FLA = "model_executor.layers", "third_party.flash_linear_attention.ops"
@@ -19,6 +21,7 @@ _MODULES = {
     "gemma_add_rms_norm": "models.qwen3_5.nvidia.ops.fused_norm_quant",
     "rmsnorm_fn": f"{_FLA}.layernorm_guard",
     "fused_recurrent_gated_delta_rule_packed_decode": f"{_FLA}.fused_recurrent",
+    "chunk_gated_delta_rule": f"{_FLA}.chunk",
     "fused_sigmoid_gate_mul": "kernels.triton.fused_sigmoid_gate_mul",
     "fused_topk": f"{_LAYERS}.fused_moe.router.fused_topk_router",
     "fused_experts": f"{_LAYERS}.fused_moe.fused_moe",
@@ -155,6 +158,23 @@ def _gdn_delta_rule(
     )
 
 
+def _gdn_prefill(
+    qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor, *_: Tensor
+) -> Call:
+    """Without the small kernel that splits the heads and computes the gates."""
+    heads = [x[None].contiguous() for x in split_heads(qkv, state)]
+    beta, decay = reference.gdn_gates(b, a, a_log, dt_bias)[:, None]
+    return partial(
+        _load("chunk_gated_delta_rule"),
+        *heads,
+        decay.log(),
+        beta,
+        initial_state=state[1:],
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+
+
 def _gdn_decode(qkv: Tensor, gate: Tensor, b: Tensor, a: Tensor, *rest: Any) -> Call:
     conv_weight, a_log, dt_bias, norm_weight, eps, conv_state, state, slots = rest
     convolve = _gdn_conv(qkv, conv_weight, conv_state, slots)
@@ -231,6 +251,7 @@ KERNELS: dict[str, Callable[..., Call]] = {
     "norm_fused_moe": _norm_fused_moe,
     "gdn_conv": _gdn_conv,
     "gdn_delta_rule": _gdn_delta_rule,
+    "gdn_prefill": _gdn_prefill,
     "gdn_decode": _gdn_decode,
     "qk_norm_rope": _qk_norm_rope,
     "rotary_embedding": _rotary_embedding,

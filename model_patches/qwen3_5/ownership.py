@@ -27,7 +27,6 @@ def reasons_to_stay_stock(config: "VllmConfig") -> list[str]:
         ),
         "LoRA is enabled": config.lora_config,
         "speculative decoding is enabled": config.speculative_config,
-        "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
         "ReplaySSM is enabled": config.cache_config.use_replayssm,
         "weights are offloaded to the CPU": on_gpu
         and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
@@ -43,5 +42,5 @@ def reasons_to_stay_stock(config: "VllmConfig") -> list[str]:
     reasons = [reason for reason, holds in conditions.items() if holds]
     model = config.model_config
     quantization = str(model.quantization) if config.quant_config else None
-    ranks = parallel.tensor_parallel_size
-    return reasons + list(model_reasons(model.hf_text_config, quantization, ranks, on_gpu))
+    settings = quantization, parallel.tensor_parallel_size, on_gpu, envs.VLLM_BATCH_INVARIANT
+    return reasons + list(model_reasons(model.hf_text_config, *settings))

@@ -33,13 +33,15 @@ def _architecture_reasons(text_config: Any) -> Iterator[str]:
 
 
 def model_reasons(
-    text_config: Any, quantization: str | None, ranks: int, on_gpu: bool
+    text_config: Any, quantization: str | None, ranks: int, on_gpu: bool, batch_invariant: bool
 ) -> Iterator[str]:
     """Why this model, over this many ranks, stays on vLLM's own layers."""
     if quantization:
         yield f"the weights are quantized ({quantization})"
     if on_gpu and ranks > 1:
         yield "tensor parallelism spans several GPUs"
+    if batch_invariant:
+        yield "VLLM_BATCH_INVARIANT is on"
     yield from _architecture_reasons(text_config)
 
 

@@ -38,7 +38,7 @@ def tensors(value):
 
 def test_every_op_has_a_case():
     ops = {name for name in corex_ops.__all__ if hasattr(torch.ops.corex, name)}
-    assert set(CASES) == ops | {"lm_head", "direct_routed"}
+    assert set(CASES) == ops | {"lm_head", "direct_routed", "gdn_prefill"}
     assert set(vllm_kernels.KERNELS) <= set(CASES)
 
 
@@ -131,6 +131,7 @@ def test_vllms_kernels_run(capsys):
         (["softmax"], "there is no op softmax"),
         (["--model", "27B"], "dense model"),
         (["--tp", "3"], "does not divide"),
+        (["gdn_decode", "--tokens", "2048"], "at most 256"),
         (["--tokens", ""], "nothing to time"),
     ],
 )

@@ -154,6 +154,17 @@ def test_ranks_that_do_not_divide_are_named_with_those_that_do(capsys):
     assert main(["doctor", "--tp", "2"]) == 2
 
 
+def test_ranks_that_split_a_quantized_block_are_named(write):
+    for ranks, splits in ((4, False), (8, True)):
+        findings = check(write(FLAT | FP8), ranks)[1]
+        assert any("block of 128" in finding.problem for finding in findings) == splits
+
+
+def test_batch_invariance_keeps_vllms_layers(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert check("tiny")[0]["stays_on_vllm"] == ["VLLM_BATCH_INVARIANT is on"]
+
+
 def test_paths_on_a_gpu(hopper):
     report, findings = check("35B-A3B", device=hopper)
     assert not findings
