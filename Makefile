@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/*/*)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install sanitize-cpu sanitize-gpu
 
 demo: install
 	$(BIN)/corex-ops demo $(MODEL)
@@ -18,6 +18,25 @@ lint: install
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 
 install: corex_ops/libcorex.so
+
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+KERNEL_TESTS := tests/ops tests/compat -k "not opcheck and not reference and not arrival"
+
+# Python is not built with ASan, so its runtime is preloaded, with the C++ one whose throw it wraps.
+sanitize-cpu: install
+	COREX_CUDA_ARCHS=none COREX_BUILD_DIR=build/sanitized CXX="c++ $(SANITIZERS)" \
+		$(BIN)/python setup.py --quiet build_ext --build-lib build/sanitized
+	COREX_LIBRARY=$(CURDIR)/build/sanitized/libcorex.so ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -q --capture=sys -m "not gpu and not large" $(KERNEL_TESTS)
+
+# Without torch's cache every tensor is an allocation of its own, so that an overrun shows.
+sanitize-gpu: install
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 COREX_TEST_EXAMPLES=5 compute-sanitizer --tool $$tool \
+			--kernel-name kns=corex --error-exitcode 1 $(BIN)/pytest -q $(KERNEL_TESTS) \
+			-m "gpu and not large and not profiled and not overlapping" || exit 1; \
+	done
 
 # uv is many times quicker than pip at vLLM's 9 GB. Bytecode spares each process compiling vLLM anew.
 .venv/ready: pyproject.toml

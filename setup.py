@@ -117,7 +117,7 @@ class BuildKernels(build_ext):
         nvcc = find_nvcc()
         if nvcc is None:
             print("corex-ops: building the CPU kernels alone, without nvcc", file=sys.stderr)
-        folder = ROOT / "build" / "kernels"
+        folder = Path(os.environ.get("COREX_BUILD_DIR") or ROOT / "build" / "kernels")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(nvcc))
         search = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])

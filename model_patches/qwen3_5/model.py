@@ -15,13 +15,9 @@ from corex_ops.support import why_no_kernels
 from model_patches import path_table
 from model_patches.blocks.projection import project
 from model_patches.paths import logger, report_fallback
-from model_patches.qwen3_5.layer import (
-    STOCK_MODULE,
-    CorexDecoderLayer,
-    CorexRmsNorm,
-    engine_prefills_gdn,
-)
+from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
+from model_patches.qwen3_5.rules import model_in_engine
 
 
 class CorexLogitsProcessor(LogitsProcessor):
@@ -68,14 +64,11 @@ def _build(model: torch.nn.Module, config: VllmConfig, construct: Callable[[], N
     for layer, following in pairwise(layers):
         layer.upcoming_weight = following.first_weight
 
-    dtype = config.model_config.dtype
-    sites = path_table.ModelOnRank.from_config(
+    sites = model_in_engine(
         config.model_config.hf_text_config.to_dict(),
         config.parallel_config.tensor_parallel_size,
         device,
-        dtype,
-        engine_has_experts=device.type == "cuda",
-        engine_has_prefill=engine_prefills_gdn(device, dtype),
+        config.model_config.dtype,
     )
     logger.info("%s", path_table.render(sites))
 
