@@ -134,6 +134,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 #endif
 }
 
+// Each block copies all the activations, so many small blocks pay only where those are few.
+bool prefers_small_blocks(const Params& p) { return p.tokens == 1 && p.slots.value * p.pitch <= 24 << 10; }
+
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
 int plan(Params& p, const Chip& chip) {
   const int64_t rows = p.tokens * (p.slots.value + (p.shared_w2.row_bytes > 0));
@@ -143,7 +146,7 @@ int plan(Params& p, const Chip& chip) {
   p.gates_at = shared.take(p.tokens * sizeof(float));
   p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
   p.buffers_at = shared.used();
-  return shared.warps(chip, p.tokens == 1 ? kMinWarps : kMaxWarps);
+  return shared.warps(chip, prefers_small_blocks(p) ? kMinWarps : kMaxWarps);
 }
 
 bool can_take(const ExpertsDownArgs& a) {
@@ -178,11 +181,9 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
   p.routed_stride = a.activated.stride_bytes(1);
   p.shared_stride = a.shared.activated.stride_bytes(0);
   const int tiles = p.routed_w2.tiles();
-  // Each block copies all the activations, which only one token makes cheap.
-  p.tiles = tokens == 1
-                ? 1
-                : smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
+  const int share = smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
   p.tokens = tokens_per_launch(tokens, p.slots.value);
+  p.tiles = prefers_small_blocks(p) ? 1 : share;
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
   if (warps == 0) return false;
 
