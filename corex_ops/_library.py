@@ -51,12 +51,20 @@ def code_arch(index: int) -> int:
     return _handle.corex_code_arch(index) if _handle else 0
 
 
+def _refuse_stale_library(op: str) -> None:
+    global LOAD_ERROR
+    LOAD_ERROR = f"the kernel library {PATH} is from another version: it lacks the op {op}"
+    warnings.warn(f"corex_ops: {LOAD_ERROR}. {REMEDY}", RuntimeWarning, stacklevel=3)
+
+
 def fake(op: str) -> Callable[[_Function], _Function]:
     """Registers the function that gives an op's output shapes while tracing."""
 
     def register(function: _Function) -> _Function:
-        if _handle:
+        if _handle and hasattr(torch.ops.corex, op):
             torch.library.register_fake(f"corex::{op}", function)
+        elif not LOAD_ERROR:
+            _refuse_stale_library(op)
         return function
 
     return register

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import corex_ops
+from corex_ops import _library
 from corex_ops.compat import MODULES
 
 
@@ -26,6 +27,13 @@ def test_without_the_library_they_import_and_a_call_says_why(tmp_path):
     environment = os.environ | {"COREX_LIBRARY": str(tmp_path / "none.so")}
     run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert re.search(rb"RuntimeError: .*cannot run: .*none\.so does not exist", run.stderr)
+
+
+def test_a_library_that_lacks_an_op_does_not_stop_the_import(monkeypatch):
+    monkeypatch.setattr(_library, "LOAD_ERROR", None)
+    with pytest.warns(RuntimeWarning, match="lacks the op from_the_future. Rebuild"):
+        _library.fake("from_the_future")(lambda x: x)
+    assert "another version" in corex_ops.why_not("linear", torch.device("cpu"), torch.float32)
 
 
 # A tuple stands for a tensor of that shape, and a list for int64 values.
