@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from corex_ops import reference
+from corex_ops import _library, reference
 from model_patches import blocks, flags, path_table, paths
 from model_patches.checkpoints import text_config
 from tests.blocks.layers import Decoder, causal_attention, random_model
@@ -146,6 +146,22 @@ def test_a_compiled_fallback_is_reported_and_strict_mode_still_raises(device):
     flags._COREX_STRICT = True
     with pytest.raises(RuntimeError, match=r"not torch\.float64\. VLLM_COREX_STRICT=1"):
         compiled(*case.inputs(2))
+
+
+def test_asking_the_library_about_a_gpu_is_not_traced(monkeypatch):
+    def code_arch(index):
+        return _library._handle.corex_max_gpu_scratch_floats() and 90  # through ctypes, as it is
+
+    monkeypatch.setattr(_library, "code_arch", code_arch)
+    monkeypatch.setattr(_library, "CUDA_ARCHS", ("9.0",))
+    gpu = torch.device("cuda:0")
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def is_fused(x):
+        site = paths.Site(gpu, torch.bfloat16, x.shape[0], row=64, experts=8, top_k=2)
+        return x + (paths.choose("MoE block", site) != paths.STEPS)
+
+    assert [is_fused(torch.zeros(tokens))[0] for tokens in (2, 16, 17)] == [1, 1, 0]
 
 
 @pytest.mark.gpu
