@@ -47,7 +47,7 @@ kernels: Any = _Missing() if LOAD_ERROR else torch.ops.corex
 
 
 def code_arch(index: int) -> int:
-    """The architecture of the code that runs on a GPU: 0 if none does, -1 if CUDA does not start."""
+    """The architecture of the code that runs on a GPU: 0 if none does, -1 if CUDA fails."""
     return _handle.corex_code_arch(index) if _handle else 0
 
 

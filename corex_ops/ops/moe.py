@@ -19,7 +19,7 @@ def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor,
 def experts_up(
     x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True, static_weights: bool = False
 ) -> Tensor:
-    """x (T, H) through the experts `ids` (T, K): silu(gate) · up as (T, K, I), or both (T, K, 2I)."""
+    """x (T, H) through experts `ids` (T, K): silu(gate) · up as (T, K, I), or both (T, K, 2I)."""
     return kernels.experts_up(x, w13, ids, gated, static_weights)
 
 
