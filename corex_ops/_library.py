@@ -47,16 +47,29 @@ kernels: Any = _Missing() if LOAD_ERROR else torch.ops.corex
 
 
 def code_arch(index: int) -> int:
-    """The architecture of the code that a GPU runs: 0 if none, -1 if CUDA does not start."""
+    """The architecture of the code that runs on a GPU: 0 if none does, -1 if CUDA fails."""
     return _handle.corex_code_arch(index) if _handle else 0
+
+
+def _refuse_stale_library(op: str) -> None:
+    global LOAD_ERROR
+    LOAD_ERROR = f"the kernel library {PATH} is from another version: it lacks the op {op}"
+    warnings.warn(f"corex_ops: {LOAD_ERROR}. {REMEDY}", RuntimeWarning, stacklevel=3)
+
+
+def shared_bytes(index: int) -> int:
+    """The shared memory that a block may use, on a GPU that has code."""
+    return _handle.corex_shared_bytes(index) if _handle else 0
 
 
 def fake(op: str) -> Callable[[_Function], _Function]:
     """Registers the function that gives an op's output shapes while tracing."""
 
     def register(function: _Function) -> _Function:
-        if _handle:
+        if _handle and hasattr(torch.ops.corex, op):
             torch.library.register_fake(f"corex::{op}", function)
+        elif not LOAD_ERROR:
+            _refuse_stale_library(op)
         return function
 
     return register

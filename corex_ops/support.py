@@ -30,9 +30,19 @@ def may_read_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def _index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
 @run_while_tracing
 def _code_arch(device: torch.device) -> int:
-    return _library.code_arch(torch.cuda.current_device() if device.index is None else device.index)
+    return _library.code_arch(_index(device))
+
+
+@run_while_tracing
+def _bytes_for_tokens(device: torch.device) -> int:
+    """A tuned kernel keeps 64 KiB of its shared memory for weights and sums."""
+    return _library.shared_bytes(_index(device)) - (64 << 10)
 
 
 @run_while_tracing
@@ -75,7 +85,12 @@ def why_not(
     return None
 
 
-def uses_tensor_cores(device: torch.device, dtype: torch.dtype, row: int) -> bool:
-    """Whether projections of contiguous rows of `row` elements run on the tuned kernels."""
+def tensor_core_tokens(device: torch.device, dtype: torch.dtype, row: int) -> int:
+    """How many tokens of `row` elements a tuned kernel takes in one pass over the weights.
+
+    Zero where the portable kernel runs instead.
+    """
     is_half = dtype in (torch.bfloat16, torch.float16)
-    return device.type == "cuda" and is_half and row % 32 == 0 and _code_arch(device) >= 80
+    if device.type != "cuda" or not is_half or row % 32 != 0 or _code_arch(device) < 80:
+        return 0
+    return min(16, _bytes_for_tokens(device) // (2 * row + 128))

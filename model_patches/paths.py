@@ -115,7 +115,7 @@ class PassedOver(NamedTuple):
 
 def few_tokens(site: Site) -> int:
     """Up to here, reading the weights once for each few tokens beats a library's GEMM."""
-    return 16 if support.uses_tensor_cores(site.device, site.dtype, site.row) else 4
+    return support.tensor_core_tokens(site.device, site.dtype, site.row) or 4
 
 
 def most_grouped_tokens(site: Site) -> int:
@@ -132,7 +132,11 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
                 path, f"VLLM{name if flags._USE_COREX else '_USE_COREX'} is off", False
             )
     if path.few_tokens and site.tokens > few_tokens(site):
-        return PassedOver(path, f"over {few_tokens(site)} tokens", False)
+        is_tuned = site.device.type != "cuda" or support.tensor_core_tokens(
+            site.device, site.dtype, site.row
+        )
+        note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or row length)"
+        return PassedOver(path, f"over {few_tokens(site)} tokens{note}", False)
     if path.small_groups and site.device.type == "cpu" and site.tokens > most_grouped_tokens(site):
         return PassedOver(path, f"over {most_grouped_tokens(site)} tokens", False)
     if path.op is None:

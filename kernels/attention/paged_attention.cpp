@@ -122,7 +122,7 @@ COREX_DEVICE void fetch(const PagedCache& cache, char* const* heads, int64_t col
       memcpy(square + i * kPack, &whole, sizeof(Whole));
     } else if (head && count == kPack) {
       COREX_FOR_ELEMENT(j)
-      square[i * kPack + j] = *reinterpret_cast<const Element*>(head + bytes[j]);
+        square[i * kPack + j] = *reinterpret_cast<const Element*>(head + bytes[j]);
     } else {
       COREX_FOR_ELEMENT(j) {
         square[i * kPack + j] =
@@ -174,7 +174,8 @@ COREX_DEVICE void add_product(const Square& square, const Strip& in, Strip& sums
 COREX_DEVICE void clear(Strip* strips, int count, int rows, const Team& team) {
   COREX_FOR_LANE(strip, team, count) {
     for (int first = 0; first < rows; first += kPack) {
-      COREX_FOR_ELEMENT(i) COREX_FOR_ELEMENT(r) strips[strip].at[i][first + r] = 0;
+      COREX_FOR_ELEMENT(i)
+        COREX_FOR_ELEMENT(r) strips[strip].at[i][first + r] = 0;
     }
   }
 }
@@ -286,7 +287,8 @@ COREX_DEVICE void add_values(const PagedAttentionArgs& a, const Tile& tile, cons
     for (int first = 0; first < tile.padded_rows(); first += kPack) {
       Pack rescale;
       COREX_FOR_ELEMENT(r) rescale.at[r] = s.rescale[first + r];
-      COREX_FOR_ELEMENT(j) COREX_FOR_ELEMENT(r) s.out[strip].at[j][first + r] *= rescale.at[r];
+      COREX_FOR_ELEMENT(j)
+        COREX_FOR_ELEMENT(r) s.out[strip].at[j][first + r] *= rescale.at[r];
     }
     COREX_NO_UNROLL
     for (int k = 0; k < keys.strips(); ++k) {

@@ -22,3 +22,12 @@ COREX_EXPORT int corex_code_arch([[maybe_unused]] int device) {
   return 0;
 #endif
 }
+
+// For a device on which corex_code_arch is positive.
+COREX_EXPORT int corex_shared_bytes([[maybe_unused]] int device) {
+#ifdef COREX_WITH_CUDA
+  return corex::describe_chip(device).shared_bytes_per_block;
+#else
+  return 0;
+#endif
+}

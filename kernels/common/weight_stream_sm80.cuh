@@ -10,6 +10,13 @@
 #include "common/launch.cuh"
 #include "common/team.cuh"
 
+// A bulk copy's destination. Chips after Hopper may take a slow path for the cluster-wide name.
+#if __CUDA_ARCH__ >= 1000
+#define COREX_OWN_SHARED "shared::cta"
+#else
+#define COREX_OWN_SHARED "shared::cluster"
+#endif
+
 namespace corex {
 namespace stream {
 
@@ -209,11 +216,11 @@ class WeightStream {
     if (lane() % 8 < 2) {
       const uint32_t to = buffer_ + (lane() / 8 + lane() % 2 * kHalfTile) * kBufferPitch;
       const char* from = lane() % 2 ? job.rows[1] : job.rows[0];
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
-          "[%1], %2, [%3], %4;" ::"r"(to),
-          "l"(from), "r"(bytes_), "r"(barrier()), "l"(cache_policy_)
-          : "memory");
+      asm volatile("cp.async.bulk." COREX_OWN_SHARED
+                   ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+                   "[%1], %2, [%3], %4;" ::"r"(to),
+                   "l"(from), "r"(bytes_), "r"(barrier()), "l"(cache_policy_)
+                   : "memory");
     }
     __syncwarp();
   }

@@ -8,7 +8,7 @@ namespace corex {
 bool experts_up(const ExpertsUpArgs& a, const Target& device) {
   if (experts_up_streamed(a, device)) return true;
   if (a.logits) {
-    topk_softmax({a.logits, a.weights, a.ids, a.renormalize}, device);
+    topk_softmax({a.logits, a.weights, a.ids, a.renormalize, a.padding}, device);
     ExpertsUpArgs routed = a;
     routed.logits = {};
     return experts_up(routed, device);

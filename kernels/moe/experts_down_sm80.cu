@@ -135,7 +135,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }
 
 // Each block copies all the activations, so many small blocks pay only where those are few.
-bool prefers_small_blocks(const Params& p) { return p.tokens == 1 && p.slots.value * p.pitch <= 24 << 10; }
+bool prefers_small_blocks(const Params& p) {
+  return p.tokens == 1 && p.slots.value * p.pitch <= 24 << 10;
+}
 
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
 int plan(Params& p, const Chip& chip) {

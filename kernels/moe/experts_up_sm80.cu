@@ -31,6 +31,8 @@ struct Params {
   uint16_t* out;
   const float* logits;  // contiguous
   float* weights;
+  const char* padding;
+  int64_t padding_stride;
   View ids;
 };
 
@@ -52,6 +54,7 @@ __device__ void fetch_into_l2(const Upcoming& part) {
 template <int kPacks>
 __device__ void route_in_registers(const Params& p, int token, RouteGroups& groups) {
   Pack scores[kPacks];
+  const bool is_padding = p.padding && p.padding[token * p.padding_stride];
   const float* logits = p.logits + token * p.experts;
   COREX_UNROLL
   for (int i = 0; i < kPacks; ++i) {
@@ -59,7 +62,7 @@ __device__ void route_in_registers(const Params& p, int token, RouteGroups& grou
     if (first < p.experts) scores[i] = *reinterpret_cast<const Pack*>(logits + first);
   }
   const int first = token * p.slots.value;
-  route_token(this_warp(), scores, kPacks, 1, p.experts, p.slots.value, p.renormalize,
+  route_token(this_warp(), scores, kPacks, 1, p.experts, p.slots.value, p.renormalize, is_padding,
               groups.ids + first, groups.weights + first);
 }
 
@@ -198,6 +201,8 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.out = reinterpret_cast<uint16_t*>(a.out.row(first).data);
     p.weights = reinterpret_cast<float*>(a.weights.row(first).data);
     p.logits = reinterpret_cast<const float*>(a.logits.row(first).data);
+    p.padding = a.padding.narrow(0, first, p.tokens).data;
+    p.padding_stride = a.padding.stride[0];
     p.ids = a.ids.narrow(0, first, p.tokens);
     const int blocks =
         smaller(p.tokens * p.slots.value * p.tiles_per_expert.value, device.chip.multiprocessors);

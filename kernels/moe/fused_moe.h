@@ -16,6 +16,7 @@ struct FusedMoeArgs {
   bool renormalize, static_weights;
   InputNorm norm{};
   View upcoming{};  // the next projection's weight, optional
+  View padding{};   // as in TopkSoftmaxArgs
 };
 
 template <typename Device>
@@ -41,17 +42,12 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   const View weights = host.scratch(DType::f32, {tokens, a.top_k});
   const View activated = host.scratch(type, {tokens, a.top_k, a.w2.size[2]});
   const View input = a.norm.weight ? front.normed : a.x;
-  const bool routes_are_written = experts_up({input,
-                                              a.w13,
-                                              ids,
-                                              activated,
-                                              true,
-                                              a.static_weights,
-                                              logits,
-                                              weights,
-                                              a.renormalize,
-                                              {a.shared_w2, a.upcoming}},
-                                             device);
+  ExpertsUpArgs up{input, a.w13, ids, activated, true, a.static_weights, logits, weights};
+  up.renormalize = a.renormalize;
+  up.upcoming[0] = a.shared_w2;
+  up.upcoming[1] = a.upcoming;
+  up.padding = a.padding;
+  const bool routes_are_written = experts_up(up, device);
   experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, routes_are_written, shared},
                device);
 }

@@ -13,6 +13,7 @@ void topk_softmax(const TopkSoftmaxArgs& a, const Target& device) {
         int count = 0;
         COREX_FOR_PACK(i, team, experts) scores[count++ * team.width] = a.logits.row(token).load(i);
         route_token(team, scores, count, team.width, experts, a.ids.size[1], a.renormalize,
+                    a.padding && a.padding.row().integer(token),
                     reinterpret_cast<int32_t*>(a.ids.row(token).data),
                     reinterpret_cast<float*>(a.weights.row(token).data));
       });

@@ -13,6 +13,7 @@ struct TopkSoftmaxArgs {
   View logits;        // (T, E)
   View weights, ids;  // (T, K), contiguous fp32 and int32
   bool renormalize;
+  View padding{};  // (T), boolean, optional: these tokens get the id -1
 };
 
 void topk_softmax(const TopkSoftmaxArgs& args, const Cpu& device);
@@ -25,7 +26,8 @@ void topk_softmax(const TopkSoftmaxArgs& args, const Cuda& device);
 #endif
 template <typename Team>
 COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int stride, int experts,
-                              int top_k, bool renormalize, int32_t* ids, float* weights) {
+                              int top_k, bool renormalize, bool is_padding, int32_t* ids,
+                              float* weights) {
   constexpr float kTaken = -1.0f;
   const auto each = [&](auto visit) {
     for (int i = 0; i < count; ++i) {
@@ -69,7 +71,7 @@ COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int str
     each([&](int id, float& score) { score = id == lowest ? kTaken : score; });
     chosen += best;
     if ((slot & (team.width - 1)) == team.lane) {
-      ids[slot] = lowest;
+      ids[slot] = is_padding ? -1 : lowest;
       weights[slot] = best;
     }
   }

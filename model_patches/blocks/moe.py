@@ -36,18 +36,22 @@ def moe_block(
     engine: Callable[[Tensor], Tensor] | None = None,
     static_weights: bool = False,
     upcoming: Tensor | None = None,
+    padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The block's output for x (T, H), and the residual stream.
 
     `engine` is the serving engine's own block, if it has one for many tokens. `upcoming` is the
-    next layer's first weight, which a GPU may fetch early.
+    next layer's first weight, which a GPU may fetch early. `padding` (T,) marks tokens whose output
+    nobody reads, so that their experts may be skipped.
     """
     w, site = weights, weights.site(x, engine is not None)
     if choose("MoE block", site) != STEPS:
         arguments = w.router, w.w13, w.w2, w.shared, w.top_k, w.renormalize, static_weights
         if norm is None:
             return corex_ops.fused_moe(x, *arguments), x
-        return corex_ops.norm_fused_moe(x, norm.residual, norm.weight, norm.eps, *arguments, upcoming)
+        return corex_ops.norm_fused_moe(
+            x, norm.residual, norm.weight, norm.eps, *arguments, upcoming, padding
+        )
 
     x, residual = normalize(x, norm)
     path = choose("experts", site)

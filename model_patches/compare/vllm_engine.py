@@ -62,7 +62,9 @@ class VllmEngine(Engine):
 
         def counting(x: torch.Tensor, w: blocks.MoeWeights, norm: Any, **options: Any) -> Any:
             if len(x) == batch:
-                logits, _ = reference.norm_linear(x, norm.residual, norm.weight, norm.eps, [w.router])
+                logits, _ = reference.norm_linear(
+                    x, norm.residual, norm.weight, norm.eps, [w.router]
+                )
                 counts.append(logits.topk(w.top_k).indices.unique().numel())
             return moe_block(x, w, norm, **options)
 

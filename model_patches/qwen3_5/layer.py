@@ -10,6 +10,7 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.models.qwen3_5 import Qwen3_5Model
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
@@ -65,6 +66,7 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
             engine=engine,
             static_weights=True,
             upcoming=self.upcoming_weight(),
+            padding=get_moe_padding_mask(len(x)),
         )
         return self._whole(x), residual
 
@@ -103,7 +105,12 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
             layer.rotary_emb.cos_sin_cache,
             sections,
         )
-        return blocks.attention_block(x, weights, positions, layer.attn, norm, static_weights=True)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            # For an FP8 cache vLLM quantizes the query, as a matrix, before it looks at heads.
+            return layer.attn(query.flatten(1), key, value)
+
+        return blocks.attention_block(x, weights, positions, attend, norm, static_weights=True)
 
     def _gdn_weights(self) -> blocks.GdnWeights:
         layer = self.linear_attn

@@ -30,6 +30,8 @@ def reasons_to_stay_stock(config: "VllmConfig") -> list[str]:
         "ReplaySSM is enabled": config.cache_config.use_replayssm,
         "weights are offloaded to the CPU": on_gpu
         and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+        "another process lays out the weights (ipc_cache)": config.load_config.load_format
+        == "ipc_cache",
         "data parallelism is enabled": parallel.data_parallel_size > 1,
         "context parallelism is enabled": parallel.prefill_context_parallel_size > 1,
         "expert parallelism is enabled": parallel.enable_expert_parallel or parallel.enable_eplb,

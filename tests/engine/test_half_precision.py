@@ -26,6 +26,8 @@ NEW = 48
 BATCHES = [
     sequences(*[96] * size, seed=seed) for seed, size in enumerate([1, 1, 1, 3, 4, 7, 16, 24])
 ]
+# Prompts of 1, 5 and 16 tokens, which our projections hand to vLLM's prefill as strided views.
+BATCHES += [sequences(NEW + prompt, seed=50) for prompt in (1, 5, 16)]
 SCORES = [("score", {"sequences": batch, "new": NEW}) for batch in BATCHES]
 LONG, FORCED = sequences(2500, 200, seed=99)
 NEW_ENDING = [*LONG[:2400], 1, 2, 3]
@@ -82,6 +84,8 @@ def runs(tmp_path_factory, image, broken_library):
         "stock lora": (text, merged, SCORES, lora | stock),
         "speculation": (text, text, greedy, drafts),
         "stock speculation": (text, text, greedy, drafts | stock),
+        "fp8 cache": (text, text, SCORES, {"kv_cache_dtype": "fp8"}),
+        "stock fp8 cache": (text, text, SCORES, {"kv_cache_dtype": "fp8"} | stock),
         "fp8": (fp8, dequantized, SCORES, {}),
         "stock fp8": (fp8, dequantized, SCORES, stock),
         "vision": (vision, vision, SCORES + seeing, no_video),
@@ -94,7 +98,7 @@ def runs(tmp_path_factory, image, broken_library):
         "offload": (text, text, SCORES, {"cpu_offload_gb": 0.01}),
         "broken library": (text, text, SCORES, {"environment": broken}),
     }
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1) as pool:
         futures = {
             name: pool.submit(run_engine, folder, calls, **options)
             for name, (folder, _, calls, options) in cases.items()
@@ -116,6 +120,11 @@ def test_our_layers(runs, name):
     assert runs(name).ops >= FUSED_OPS
     assert not runs("stock").ops
     assert_as_close(runs(name).error(), runs("stock").error())
+
+
+def test_an_fp8_cache(runs):
+    assert runs("fp8 cache").ops >= FUSED_OPS
+    assert_as_close(runs("fp8 cache").error(), runs("stock fp8 cache").error())
 
 
 def test_every_flag_off_inside_cuda_graphs(runs):

@@ -172,3 +172,14 @@ def test_fused_moe(device, tokens, sizes, experts, top_k, renormalize, dtype, la
     out, fused_total = corex_ops.norm_fused_moe(x, *norm, *rest, upcoming=make(999, hidden))
     assert_same_bits(fused_total, total)
     assert_close(out, reference.fused_moe(*exact([normed, *rest])))
+
+
+@pytest.mark.parametrize("tokens", [3, 20])
+def test_padding_tokens_go_to_no_expert(device, dtype, tokens):
+    make = Maker(device, dtype)
+    arguments = {"x": make(tokens, 64), "top_k": 4, "renormalize": True}
+    arguments |= input_norm(make, tokens, 64) | moe_weights(make, 64, 32, 16, 0)
+    padding = (torch.arange(2 * tokens, device=device) % 3 == 2)[::2]
+    out, _ = corex_ops.norm_fused_moe(**arguments, padding=padding)
+    assert padding.any() and not out[padding].any()
+    assert_same_bits(out[~padding], corex_ops.norm_fused_moe(**arguments)[0][~padding])
