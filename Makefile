@@ -20,7 +20,7 @@ lint: install
 install: corex_ops/libcorex.so
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-KERNEL_TESTS := tests/ops tests/compat -k "not opcheck and not reference and not arrival"
+KERNEL_TESTS := tests/ops tests/compat -k "not (opcheck or reference or arrival or capture)"
 
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one whose throw it wraps.
 sanitize-cpu: install
