@@ -93,4 +93,4 @@ def tensor_core_tokens(device: torch.device, dtype: torch.dtype, row: int) -> in
     is_half = dtype in (torch.bfloat16, torch.float16)
     if device.type != "cuda" or not is_half or row % 32 != 0 or _code_arch(device) < 80:
         return 0
-    return min(16, _bytes_for_tokens(device) // (2 * row + 128))
+    return max(0, min(16, _bytes_for_tokens(device) // (2 * row + 128)))

@@ -3,31 +3,29 @@
 
 #include "common/tasks.h"
 
+namespace {
+
+// No exception may cross into ctypes. Where CUDA does not start, the architecture is -1.
+corex::Chip chip_of([[maybe_unused]] int device) {
+#ifdef COREX_WITH_CUDA
+  try {
+    return corex::describe_chip(device);
+  } catch (const std::exception&) {
+    return {-1, 0, 0, 0};
+  }
+#else
+  return {};
+#endif
+}
+
+}  // namespace
+
 #define COREX_EXPORT extern "C" __attribute__((visibility("default")))
 
 COREX_EXPORT const char* corex_cuda_archs() { return COREX_ARCHS; }
 
 COREX_EXPORT int corex_max_gpu_scratch_floats() { return corex::kMaxGpuScratchFloats; }
 
-// The architecture of the code that runs on a device, such as 90; 0 if there is none; and -1 if
-// CUDA does not start, as under a driver that is too old.
-COREX_EXPORT int corex_code_arch([[maybe_unused]] int device) {
-#ifdef COREX_WITH_CUDA
-  try {
-    return corex::describe_chip(device).code_arch;
-  } catch (const std::exception&) {
-    return -1;
-  }
-#else
-  return 0;
-#endif
-}
+COREX_EXPORT int corex_code_arch(int device) { return chip_of(device).code_arch; }
 
-// For a device on which corex_code_arch is positive.
-COREX_EXPORT int corex_shared_bytes([[maybe_unused]] int device) {
-#ifdef COREX_WITH_CUDA
-  return corex::describe_chip(device).shared_bytes_per_block;
-#else
-  return 0;
-#endif
-}
+COREX_EXPORT int corex_shared_bytes(int device) { return chip_of(device).shared_bytes_per_block; }

@@ -153,6 +153,7 @@ def test_asking_the_library_about_a_gpu_is_not_traced(monkeypatch):
         return _library._handle.corex_max_gpu_scratch_floats() and 90  # through ctypes, as it is
 
     monkeypatch.setattr(_library, "code_arch", code_arch)
+    monkeypatch.setattr(_library, "shared_bytes", lambda index: 227 << 10)
     monkeypatch.setattr(_library, "CUDA_ARCHS", ("9.0",))
     gpu = torch.device("cuda:0")
 

@@ -55,6 +55,7 @@ def write(tmp_path):
 def hopper(monkeypatch):
     """Stands in for an H100, whose paths no test machine need have."""
     monkeypatch.setattr(support, "_code_arch", lambda device: 90)
+    monkeypatch.setattr(support, "_bytes_for_tokens", lambda device: 163 << 10)
     monkeypatch.setattr(support._library, "CUDA_ARCHS", ("9.0",))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

@@ -1,0 +1,23 @@
+"""The manual against the code."""
+
+import re
+from pathlib import Path
+
+import corex_ops
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_ops_page_lists_every_op_and_its_example_runs():
+    page = (ROOT / "docs" / "ops.md").read_text(encoding="utf-8")
+    table = page[page.index("| Family |") : page.index("## What all")]
+    assert set(re.findall(r"`(\w+)`", table)) == set(corex_ops.__all__) - {"why_not"}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    assert names["ids"].shape == (2, 3)
+
+
+def test_the_readme_links_every_page():
+    linked = set(
+        re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    )
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
