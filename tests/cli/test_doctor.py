@@ -142,7 +142,7 @@ def test_a_library_older_than_the_python_files_is_a_fault(tmp_path):
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
     subprocess.run(command, input=source, text=True, check=True)
     report = in_new_process(COREX_LIBRARY=str(library))
-    assert "corex::" in found(report, "fault") and report["flags"]
+    assert "from another version: it lacks the op" in found(report, "fault") and report["flags"]
 
 
 def test_a_variable_that_matches_no_flag_gets_the_nearest_name(monkeypatch):
