@@ -12,6 +12,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
 _STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_recurrence")
+_WIDEST_TUNED_EXPERT = 13000  # as in experts_up_sm80.cu
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -85,12 +86,49 @@ def why_not(
     return None
 
 
-def tensor_core_tokens(device: torch.device, dtype: torch.dtype, row: int) -> int:
-    """How many tokens of `row` elements a tuned kernel takes in one pass over the weights.
+def _has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return device.type == "cuda" and is_half and _code_arch(device) >= 80
+
+
+def _row_bytes(row: int) -> int:
+    """Of a half precision row in shared memory, with its padding."""
+    return 2 * row + 128
+
+
+def why_shape_is_untuned(
+    device: torch.device, dtype: torch.dtype, row: int, widths: tuple[int, ...] = (), top_k: int = 0
+) -> str | None:
+    """Why sizes alone keep a projection or experts off the tensor-core kernels, or None.
+
+    `row` is the input's length. `widths` are the routed experts' and then the shared expert's.
+    """
+    if not _has_tensor_cores(device, dtype):
+        return None
+    if any(size % 32 != 0 for size in (row, *widths)):
+        return "a weight's row length is not a multiple of 32"
+    needed = _row_bytes(row)
+    if widths:
+        if widths[0] > _WIDEST_TUNED_EXPERT:
+            return f"the experts are wider than {_WIDEST_TUNED_EXPERT}"
+        # The down projection holds a row for each route, and an eighth as much for its products.
+        routes = top_k + len(widths) - 1
+        needed = max(needed, routes * _row_bytes(max(widths)) * 9 // 8)
+    if needed > _bytes_for_tokens(device):
+        return "one token's activations do not fit in this chip's shared memory"
+    return None
+
+
+def tensor_core_tokens(
+    device: torch.device, dtype: torch.dtype, row: int, widths: tuple[int, ...] = (), top_k: int = 0
+) -> int:
+    """How many tokens a tuned kernel takes in one pass over the weights.
 
     Zero where the portable kernel runs instead.
     """
-    is_half = dtype in (torch.bfloat16, torch.float16)
-    if device.type != "cuda" or not is_half or row % 32 != 0 or _code_arch(device) < 80:
+    if not _has_tensor_cores(device, dtype) or why_shape_is_untuned(
+        device, dtype, row, widths, top_k
+    ):
         return 0
-    return max(0, min(16, _bytes_for_tokens(device) // (2 * row + 128)))
+    # Tokens share few experts, so splitting them over launches costs the experts little.
+    return 16 if widths else min(16, _bytes_for_tokens(device) // _row_bytes(row))

@@ -1,6 +1,5 @@
 """Which path each kind of layer takes in a given model, worked out from the table of paths."""
 
-import math
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import groupby
@@ -44,9 +43,8 @@ class ModelOnRank(NamedTuple):
     ) -> "ModelOnRank":
         site = Site(device, dtype, 1, config["hidden_size"])
         widths = config["moe_intermediate_size"], config["shared_expert_intermediate_size"]
-        row = math.gcd(site.row, *(width // ranks for width in widths))
         moe = site._replace(
-            row=row,
+            widths=tuple(width // ranks for width in widths),
             experts=config["num_experts"],
             engine_has_kernel=engine_has_experts,
             top_k=config["num_experts_per_tok"],

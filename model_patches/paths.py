@@ -24,11 +24,12 @@ class Site(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     tokens: int
-    row: int = 0  # of the weights: the largest number that divides all their row lengths
+    row: int = 0  # the length of a token's input
     experts: int = 0
     key_size: int = 0
     engine_has_kernel: bool = False
     top_k: int = 0
+    widths: tuple[int, ...] = ()  # of the routed experts, then of the shared one
 
 
 class Path(NamedTuple):
@@ -59,6 +60,7 @@ GDN_IN_PARTS = Path(
     "gdn_recurrence",
     ("_USE_COREX_GDN_BETA_DECAY", "_USE_COREX_GDN_QK_MAP"),
 )
+TENSOR_CORES = Path("its tensor-core kernel")  # passed over within an op, for the portable one
 EXPERT_LOOP = Path("F.linear per expert")
 PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
 GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_GATHER",))
@@ -113,9 +115,13 @@ class PassedOver(NamedTuple):
     is_fallback: bool  # and not a planned switch, or a flag that the user turned off
 
 
+def _tensor_core_tokens(site: Site) -> int:
+    return support.tensor_core_tokens(site.device, site.dtype, site.row, site.widths, site.top_k)
+
+
 def few_tokens(site: Site) -> int:
     """Up to here, reading the weights once for each few tokens beats a library's GEMM."""
-    return support.tensor_core_tokens(site.device, site.dtype, site.row) or 4
+    return _tensor_core_tokens(site) or 4
 
 
 def most_grouped_tokens(site: Site) -> int:
@@ -132,10 +138,8 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
                 path, f"VLLM{name if flags._USE_COREX else '_USE_COREX'} is off", False
             )
     if path.few_tokens and site.tokens > few_tokens(site):
-        is_tuned = site.device.type != "cuda" or support.tensor_core_tokens(
-            site.device, site.dtype, site.row
-        )
-        note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or row length)"
+        is_tuned = site.device.type != "cuda" or _tensor_core_tokens(site)
+        note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or shape)"
         return PassedOver(path, f"over {few_tokens(site)} tokens{note}", False)
     if path.small_groups and site.device.type == "cpu" and site.tokens > most_grouped_tokens(site):
         return PassedOver(path, f"over {most_grouped_tokens(site)} tokens", False)
@@ -147,6 +151,15 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
     return PassedOver(path, reason, True) if reason else None
 
 
+def _untuned(path: Path, site: Site) -> list[PassedOver]:
+    """The op still runs, so this is no fallback. It is slower, so the user must hear of it."""
+    if path.op not in ("linear", "fused_moe", "experts_up"):
+        return []
+    cause = support.why_shape_is_untuned(site.device, site.dtype, site.row, site.widths, site.top_k)
+    reason = f"the slower portable kernel runs, since {cause}"
+    return [PassedOver(TENSOR_CORES, reason, False)] if cause else []
+
+
 def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
     """The path that `step` takes, and why it takes none of the better ones."""
     passed: list[PassedOver] = []
@@ -155,7 +168,7 @@ def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
             continue
         miss = _pass_over(path, site)
         if miss is None:
-            return path, passed
+            return path, passed + _untuned(path, site)
         passed.append(miss)
     return PATHS[step][-1], passed
 
@@ -188,5 +201,7 @@ def choose(step: str, site: Site) -> Path:
     for miss in passed:
         if miss.is_fallback:
             report_fallback(f"{step} falls back to {path.name}", miss.reason)
+        elif miss.path == TENSOR_CORES:
+            _report(step, miss.reason, False)
     _count(step, path.name)
     return path

@@ -1,6 +1,5 @@
 """The mixture of experts, with its shared expert."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,8 +23,10 @@ class MoeWeights(NamedTuple):
 
     def site(self, x: Tensor, engine_has_kernel: bool) -> Site:
         experts, hidden, width = self.w2.shape
-        row = math.gcd(hidden, width, self.shared[2].shape[1] if self.shared else 0)
-        return Site(x.device, x.dtype, x.shape[0], row, experts, 0, engine_has_kernel, self.top_k)
+        widths = (width, self.shared[2].shape[1]) if self.shared else (width,)
+        return Site(
+            x.device, x.dtype, x.shape[0], hidden, experts, 0, engine_has_kernel, self.top_k, widths
+        )
 
 
 def moe_block(

@@ -1,0 +1,100 @@
+"""Shapes that an op takes, but not on its tensor-core kernel. The chips are stand-ins."""
+
+import pytest
+import torch
+
+from corex_ops import _library
+from model_patches import flags, path_table, paths
+from model_patches.blocks import MoeWeights
+from model_patches.checkpoints import text_config
+
+GPU = torch.device("cuda:0")
+H100, ADA = 227 << 10, 99 << 10  # shared memory
+
+
+@pytest.fixture
+def chip(monkeypatch):
+    def chip(shared_bytes):
+        monkeypatch.setattr(_library, "code_arch", lambda index: 80)
+        monkeypatch.setattr(_library, "shared_bytes", lambda index: shared_bytes)
+        monkeypatch.setattr(_library, "CUDA_ARCHS", ("8.0",))
+
+    return chip
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    messages = []
+    monkeypatch.setattr(paths.logger, "log", lambda _, text, *args: messages.append(text % args))
+    return messages
+
+
+def moe_site(hidden, width, top_k, shared_width=0, dtype=torch.bfloat16):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    shared = empty(1, hidden), empty(2 * shared_width, hidden), empty(hidden, shared_width)
+    experts = empty(128, 2 * width, hidden), empty(128, hidden, width)
+    weights = MoeWeights(empty(128, hidden), *experts, top_k, shared if shared_width else ())
+    return weights.site(empty(1, hidden), False)._replace(device=GPU)
+
+
+@pytest.mark.parametrize(
+    ("shared_bytes", "sizes", "cause"),
+    [
+        (ADA, (3584, 4736, 8), "shared memory"),
+        (H100, (2048, 512, 8, 16384), "shared memory"),
+        (H100, (4096, 14336, 2), "wider than 13000"),
+        (H100, (256, 74, 3), "multiple of 32"),
+        (H100, (256, 64, 3, 74), "multiple of 32"),
+    ],
+)
+@pytest.mark.parametrize("step", ["MoE block", "experts"])
+def test_the_portable_kernel_does_not_run_in_silence(
+    chip, warned, step, shared_bytes, sizes, cause
+):
+    chip(shared_bytes)
+    flags._COREX_STRICT = True
+    site, best = moe_site(*sizes), paths.PATHS[step][0]
+    taken = [paths.choose(step, site._replace(tokens=tokens)) == best for tokens in (1, 4, 5)]
+    assert taken == [True, True, False]
+    (warning,) = warned
+    assert step in warning and "portable kernel" in warning and cause in warning
+
+
+@pytest.mark.parametrize(
+    ("shared_bytes", "sizes"),
+    [(H100, (3584, 4736, 8)), (ADA, (2048, 512, 8, 512)), (ADA, (4096, 1024, 10, 1024))],
+)
+def test_tuned_shapes_take_sixteen_tokens_with_no_warning(chip, warned, shared_bytes, sizes):
+    chip(shared_bytes)
+    assert paths.choose("MoE block", moe_site(*sizes)._replace(tokens=16)) != paths.STEPS
+    assert not warned
+
+
+def test_float32_has_no_tuned_kernel_to_miss(chip, warned):
+    chip(H100)
+    assert paths.choose("MoE block", moe_site(250, 74, 3, dtype=torch.float32)) != paths.STEPS
+    assert not warned
+
+
+def test_the_path_table_gives_the_cause(chip):
+    chip(H100)
+    config = text_config("35B-A3B", moe_intermediate_size=500)
+    model = path_table.ModelOnRank.from_config(
+        config, 1, GPU, torch.bfloat16, engine_has_experts=True, engine_has_prefill=True
+    )
+    (row,) = (line for line in path_table.render(model).splitlines() if "portable" in line)
+    assert row.split()[:4] == ["MoE", "block", "1-4", "corex.fused_moe"] and "of 32" in row
+
+
+def test_the_warning_is_given_under_torch_compile(chip, warned):
+    chip(H100)
+
+    @torch.compile(backend="eager", fullgraph=True, dynamic=True)
+    def is_ours(x):
+        site = paths.Site(GPU, torch.bfloat16, *x.shape)
+        return x + (paths.choose("projections", site) != paths.LINEAR)
+
+    assert is_ours(torch.zeros(2, 256)).all() and not warned
+    assert is_ours(torch.zeros(2, 250)).all() and len(warned) == 1
