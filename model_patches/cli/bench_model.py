@@ -34,7 +34,6 @@ def add_parser(commands: Any) -> None:
 def engine_options(batches: list[int], prompts: list[int], steps: int, gpu: bool) -> dict[str, Any]:
     longest = max([*prompts, steps + max(batches, default=0)])
     options: dict[str, Any] = {
-        "skip_tokenizer_init": True,
         "max_model_len": longest + 256,
         "max_num_seqs": max(batches, default=1),
         "max_num_batched_tokens": max(longest, 2048),
@@ -72,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
     options = engine_options(batches, prompts, steps, gpu) | {"dtype": args.dtype}
     options |= {"load_format": "dummy"} if no_file else {}
     with arguments.model_folder(args.model, args.layers, weights=not no_file) as folder:
+        # The prompts are token ids, but vLLM's image processor does not start without a tokenizer.
+        options["skip_tokenizer_init"] = not hasattr(arguments.read_config(folder), "vision_config")
 
         def measure(side: str, extra: list[Call]) -> Any:
             def done(index: int) -> None:

@@ -49,6 +49,17 @@ def test_bench_model(capsys):
 
 
 @pytest.mark.engine
+def test_bench_model_on_an_image_text_checkpoint(tmp_path, capsys):
+    """Published checkpoints have this form."""
+    folder = write_random_checkpoint(tmp_path, text_config("tiny"), vision=True)
+    cases = ["--batches=", "--prompts=64"]
+    assert main(["bench", "model", str(folder), *cases, *ENGINE_ARGS, "--json"]) == 0
+    printed = capsys.readouterr()
+    (prefill,) = json.loads(printed.out)["cases"]
+    assert prefill["speedup"] > 0 and "corex.fused_moe" in printed.err
+
+
+@pytest.mark.engine
 def test_demo(capsys):
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
