@@ -65,3 +65,8 @@ def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype
     integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
     assert torch.equal(actual.contiguous().view(integer), expected.contiguous().view(integer))
+
+
+def assert_all_same(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        assert_same_bits(one, other)

@@ -12,6 +12,7 @@ import transformers
 from PIL import Image
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.compare.process import QUIET_VLLM
 from model_patches.cpu_platform import platform_if_needed
 
 pytestmark = [
@@ -19,16 +20,11 @@ pytestmark = [
     pytest.mark.skipif(platform_if_needed() is None, reason="needs vLLM's CUDA wheel and no GPU"),
 ]
 
-ENVIRONMENT = {
+ENVIRONMENT = QUIET_VLLM | {
     "VLLM_USE_COREX": "0",
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 

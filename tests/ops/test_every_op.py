@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import corex_ops
 from corex_ops import reference
 from tests.ops.cases import every_op
-from tests.tensors import Maker, assert_close, assert_same_bits, exact
+from tests.tensors import Maker, assert_all_same, assert_close, exact
 
 OPS = sorted(every_op(Maker("cpu", torch.float32), 1))
 PER_TOKEN = {"x", "residual", "gate", "logits", "activated", "outputs", "qkv", "query", "key"}
@@ -26,11 +26,6 @@ def run(name, arguments, ops=corex_ops, copy=torch.clone):
     states = tree_map(copy, changed_in_place(name, arguments))
     out = getattr(ops, name)(**arguments | states)
     return tree_leaves([() if out is None else out, states])
-
-
-def assert_all_same(actual, expected):
-    for one, other in zip(actual, expected, strict=True):
-        assert_same_bits(one, other)
 
 
 def test_the_cases_cover_every_op():

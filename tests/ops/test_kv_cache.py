@@ -8,15 +8,10 @@ from hypothesis import strategies as st
 
 import corex_ops
 from tests.ops.paged import CACHE_LAYOUTS, Pages, cache_ops, dense_attention
-from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits
+from tests.tensors import DTYPES, LAYOUTS, Maker, assert_all_same, assert_close, assert_same_bits
 
 TABLE = [3, 1, 4, 0]
 SIZES = st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 70))
-
-
-def assert_all_same(actual, expected):
-    for one, other in zip(actual, expected, strict=True):
-        assert_same_bits(one, other)
 
 
 def noisy_pages(make, layout, *sizes):
