@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import groupby
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from model_patches.paths import (
     ENGINE,
@@ -29,30 +27,6 @@ class ModelOnRank(NamedTuple):
     projections: Site
     moe: Site
     gdn: Site
-
-    @classmethod
-    def from_config(
-        cls,
-        config: dict[str, Any],
-        ranks: int,
-        device: torch.device,
-        dtype: torch.dtype,
-        *,
-        engine_has_experts: bool,
-        engine_has_prefill: bool,
-    ) -> "ModelOnRank":
-        site = Site(device, dtype, 1, config["hidden_size"])
-        widths = config["moe_intermediate_size"], config["shared_expert_intermediate_size"]
-        moe = site._replace(
-            widths=tuple(width // ranks for width in widths),
-            experts=config["num_experts"],
-            engine_has_kernel=engine_has_experts,
-            top_k=config["num_experts_per_tok"],
-        )
-        gdn = site._replace(
-            key_size=config["linear_key_head_dim"], engine_has_kernel=engine_has_prefill
-        )
-        return cls(site, moe, gdn)
 
 
 class Choice(NamedTuple):

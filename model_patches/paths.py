@@ -137,10 +137,10 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
             return PassedOver(
                 path, f"VLLM{name if flags._USE_COREX else '_USE_COREX'} is off", False
             )
-    if path.few_tokens and site.tokens > few_tokens(site):
+    if path.few_tokens and site.tokens > (most := few_tokens(site)):
         is_tuned = site.device.type != "cuda" or _tensor_core_tokens(site)
         note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or shape)"
-        return PassedOver(path, f"over {few_tokens(site)} tokens{note}", False)
+        return PassedOver(path, f"over {most} tokens{note}", False)
     if path.small_groups and site.device.type == "cpu" and site.tokens > most_grouped_tokens(site):
         return PassedOver(path, f"over {most_grouped_tokens(site)} tokens", False)
     if path.op is None:
@@ -156,8 +156,9 @@ def _untuned(path: Path, site: Site) -> list[PassedOver]:
     if path.op not in ("linear", "fused_moe", "experts_up"):
         return []
     cause = support.why_shape_is_untuned(site.device, site.dtype, site.row, site.widths, site.top_k)
-    reason = f"the slower portable kernel runs, since {cause}"
-    return [PassedOver(TENSOR_CORES, reason, False)] if cause else []
+    if cause is None:
+        return []
+    return [PassedOver(TENSOR_CORES, f"the slower portable kernel runs, since {cause}", False)]
 
 
 def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:

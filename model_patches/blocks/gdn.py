@@ -8,8 +8,8 @@ from torch import Tensor
 import corex_ops
 from corex_ops.reference.gdn import split_heads
 from model_patches.blocks import torch_loops
-from model_patches.blocks.projection import InputNorm, ops_for, project
-from model_patches.paths import GDN_IN_PARTS, STEPS, TORCH, Site, choose
+from model_patches.blocks.projection import InputNorm, ops_for, project, site_of
+from model_patches.paths import GDN_IN_PARTS, STEPS, TORCH, choose
 
 
 class GdnWeights(NamedTuple):
@@ -42,13 +42,9 @@ class GdnState(NamedTuple):
 Advance = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _site(qkv: Tensor, key_size: int = 0) -> Site:
-    return Site(qkv.device, qkv.dtype, qkv.shape[0], key_size=key_size)
-
-
 def advance(qkv: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, state: GdnState) -> Tensor:
     """The convolution and the delta rule: (T, Hv, Dv), before the norm."""
-    site, sequences = _site(qkv, state.recurrent.shape[-1]), state[2:]
+    site, sequences = site_of(qkv, key_size=state.recurrent.shape[-1]), state[2:]
     ops = torch_loops if choose("GDN convolution", site) == TORCH else corex_ops
     qkv = ops.gdn_conv(qkv, weights.conv, state.conv, *sequences)
     path = choose("GDN decode" if state.is_decode else "GDN prefill", site)
@@ -79,13 +75,13 @@ def gdn_block(
     if (
         isinstance(state, GdnState)
         and state.is_decode
-        and choose("GDN block", _site(qkv, state.recurrent.shape[-1])) != STEPS
+        and choose("GDN block", site_of(qkv, key_size=state.recurrent.shape[-1])) != STEPS
     ):
         parameters = w.conv, w.a_log, w.dt_bias, w.norm, w.eps
         pools = state.conv, state.recurrent, state.slots, state.null_slot
         mixed = corex_ops.gdn_decode(qkv, gate, b, a, *parameters, *pools, static_weights)
     else:
         core = advance(qkv, b, a, w, state) if isinstance(state, GdnState) else state(qkv, b, a)
-        mixed = ops_for("GDN norm", _site(qkv)).gated_rms_norm(core, gate, w.norm, w.eps)
+        mixed = ops_for("GDN norm", site_of(qkv)).gated_rms_norm(core, gate, w.norm, w.eps)
     (out,), _ = project(mixed.flatten(1), [w.out], static_weights=static_weights)
     return out, residual

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,8 +25,8 @@ def ops_for(step: str, site: Site) -> ModuleType:
     return reference if choose(step, site) == TORCH else corex_ops
 
 
-def site_of(x: Tensor) -> Site:
-    return Site(x.device, x.dtype, x.shape[0], x.shape[-1])
+def site_of(x: Tensor, **rest: Any) -> Site:
+    return Site(x.device, x.dtype, x.shape[0], x.shape[-1], **rest)
 
 
 def normalize(x: Tensor, norm: InputNorm | None) -> tuple[Tensor, Tensor]:

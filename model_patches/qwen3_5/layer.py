@@ -17,7 +17,7 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from model_patches import blocks, paths
 from model_patches.blocks.gdn import advance
-from model_patches.blocks.projection import normalize
+from model_patches.blocks.projection import normalize, site_of
 from model_patches.qwen3_5.rules import engine_prefills_gdn
 
 # vLLM has a model file for each platform, and exports the model but not its layer.
@@ -162,9 +162,7 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
     def _advance_into(self, core: Tensor, qkv: Tensor, b: Tensor, a: Tensor) -> None:
         metadata = self._gdn_metadata()
         if self._engine_prefills and (metadata is None or metadata.num_prefills > 0):
-            paths.choose(
-                "GDN prefill", paths.Site(qkv.device, qkv.dtype, len(qkv), engine_has_kernel=True)
-            )
+            paths.choose("GDN prefill", site_of(qkv, engine_has_kernel=True))
             # Stock's convolution and recurrence. It also warms up, and writes cache checkpoints.
             self.linear_attn._forward_core(qkv, b, a, core)
         elif metadata is None:

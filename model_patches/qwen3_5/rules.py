@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from model_patches.path_table import ModelOnRank
+from model_patches.paths import Site
 
 # Entries of a model's config with the values that our layers implement. The first is the default.
 _ARCHITECTURE: dict[str, tuple[Any, ...]] = {
@@ -54,11 +55,15 @@ def model_in_engine(
     config: dict[str, Any], ranks: int, device: torch.device, dtype: torch.dtype
 ) -> ModelOnRank:
     """One rank's layers, with the kernels that vLLM has for them on `device`."""
-    return ModelOnRank.from_config(
-        config,
-        ranks,
-        device,
-        dtype,
-        engine_has_experts=device.type == "cuda",
-        engine_has_prefill=engine_prefills_gdn(device, dtype),
+    site = Site(device, dtype, 1, config["hidden_size"])
+    widths = config["moe_intermediate_size"], config["shared_expert_intermediate_size"]
+    moe = site._replace(
+        widths=tuple(width // ranks for width in widths),
+        experts=config["num_experts"],
+        engine_has_kernel=device.type == "cuda",
+        top_k=config["num_experts_per_tok"],
     )
+    gdn = site._replace(
+        key_size=config["linear_key_head_dim"], engine_has_kernel=engine_prefills_gdn(device, dtype)
+    )
+    return ModelOnRank(site, moe, gdn)

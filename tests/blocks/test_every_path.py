@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from corex_ops import _library, reference
 from model_patches import blocks, flags, path_table, paths
 from model_patches.checkpoints import text_config
+from model_patches.qwen3_5.rules import model_in_engine
 from tests.blocks.layers import Decoder, causal_attention, random_model
 from tests.ops.cases import moe_weights
 from tests.tensors import Maker, assert_close, exact
@@ -187,9 +188,7 @@ def test_runs_under_graph_capture(path):
     ],
 )
 def test_on_the_cpu_large_groups_go_to_the_librarys_gemm(dtype, tokens, path):
-    no_engine = {"engine_has_experts": False, "engine_has_prefill": False}
-    config, cpu = text_config("35B-A3B"), torch.device("cpu")
-    model = path_table.ModelOnRank.from_config(config, 1, cpu, dtype, **no_engine)
+    model = model_in_engine(text_config("35B-A3B"), 1, torch.device("cpu"), dtype)
     choices = list(path_table.choices(model, tokens))
     assert path in {choice.path.name for choice in choices}
     assert not any(miss.is_fallback for choice in choices for miss in choice.passed)

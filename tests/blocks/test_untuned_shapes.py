@@ -7,6 +7,7 @@ from corex_ops import _library
 from model_patches import flags, path_table, paths
 from model_patches.blocks import MoeWeights
 from model_patches.checkpoints import text_config
+from model_patches.qwen3_5.rules import model_in_engine
 
 GPU = torch.device("cuda:0")
 H100, ADA = 227 << 10, 99 << 10  # shared memory
@@ -81,9 +82,7 @@ def test_float32_has_no_tuned_kernel_to_miss(chip, warned):
 def test_the_path_table_gives_the_cause(chip):
     chip(H100)
     config = text_config("35B-A3B", moe_intermediate_size=500)
-    model = path_table.ModelOnRank.from_config(
-        config, 1, GPU, torch.bfloat16, engine_has_experts=True, engine_has_prefill=True
-    )
+    model = model_in_engine(config, 1, GPU, torch.bfloat16)
     (row,) = (line for line in path_table.render(model).splitlines() if "portable" in line)
     assert row.split()[:4] == ["MoE", "block", "1-4", "corex.fused_moe"] and "of 32" in row
 
