@@ -56,7 +56,9 @@ def gencode_flags(archs: list[str]) -> list[str]:
     flags = []
     for arch in archs:
         number = arch_number(arch)
-        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+        # Hopper's wgmma is in a variant of its own, whose code runs on no later chip.
+        exact = "90a" if number == "90" else number
+        flags.append(f"-gencode=arch=compute_{exact},code=sm_{exact}")
         if arch.endswith("+PTX"):
             flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
     return flags

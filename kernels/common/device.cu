@@ -30,7 +30,9 @@ Chip describe_chip(int device) {
     chips[device] = {has_code ? code.ptxVersion : 0,
                      attribute(cudaDevAttrMultiProcessorCount, device),
                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)};
+                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+                     has_code && code.ptxVersion == 90 &&
+                         attribute(cudaDevAttrComputeCapabilityMajor, device) == 9};
   }
   return chips[device];
 }

@@ -28,6 +28,7 @@ struct Chip {
   int code_arch;  // of the code that runs on it, such as 90; 0 if the library holds none
   int multiprocessors;
   int shared_bytes_per_block, shared_bytes_per_multiprocessor;
+  bool has_wgmma;  // Hopper, running its own code
 };
 
 struct Cuda {

@@ -8,6 +8,8 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "common/mma_sm80.cuh"
+#include "common/pipeline_sm90.cuh"
 #include "common/team.cuh"
 
 // A bulk copy's destination. Chips after Hopper may take a slow path for the cluster-wide name.
@@ -121,23 +123,11 @@ __device__ __forceinline__ int supplied_token() { return lane() % 8 / 2; }
 __device__ __forceinline__ int product_token() { return lane() % kQuad; }
 __device__ __forceinline__ int product_row() { return lane() / kQuad; }
 
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-__device__ __forceinline__ void copy_async(uint32_t to, const char* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-
 // `threads` threads, of which this is number `thread`, copy a row to shared memory.
 __device__ __forceinline__ void copy_row_async(uint32_t to, const char* from, int bytes, int thread,
                                                int threads) {
   COREX_NO_UNROLL
   for (int at = thread * 16; at < bytes; at += threads * 16) copy_async(to + at, from + at);
-}
-
-__device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 // `describe(j)` gives the block's job j. Warp w takes jobs w, w + warps, and so on.
@@ -150,16 +140,10 @@ class WeightStream {
         jobs_(jobs),
         describe_(describe) {
 #if __CUDA_ARCH__ >= 900
-    if (lane() == 0)
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    if (lane() == 0) barrier().init(1);
+    publish_to_async_units();
     __syncwarp();
-    // Weights that are read once should leave L2 to the rest. More tokens may read an expert twice.
-    if (tokens <= kQuad) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(cache_policy_));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(cache_policy_));
-    }
+    cache_policy_ = cache_policy(tokens <= kQuad);  // more tokens may read an expert twice
 #endif
     fetch(job_or_nothing(job_));
     next_ = job_or_nothing(job_ + warps());
@@ -203,23 +187,19 @@ class WeightStream {
 
 #if __CUDA_ARCH__ >= 900
   // Hopper's copy engine fetches the rows, and counts their bytes on a barrier behind the buffer.
-  __device__ uint32_t barrier() const { return buffer_ + kTileRows * kBufferPitch; }
+  __device__ Barrier barrier() const { return {buffer_ + kTileRows * kBufferPitch}; }
 
   __device__ void fetch(const Job& job) {
     bytes_ = job.bytes;
     if (bytes_ <= 0) return;
-    if (lane() == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()),
-                   "r"(kTileRows * bytes_)
-                   : "memory");
-    }
+    if (lane() == 0) barrier().arrive_expecting(kTileRows * bytes_);
     if (lane() % 8 < 2) {
       const uint32_t to = buffer_ + (lane() / 8 + lane() % 2 * kHalfTile) * kBufferPitch;
       const char* from = lane() % 2 ? job.rows[1] : job.rows[0];
       asm volatile("cp.async.bulk." COREX_OWN_SHARED
                    ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
                    "[%1], %2, [%3], %4;" ::"r"(to),
-                   "l"(from), "r"(bytes_), "r"(barrier()), "l"(cache_policy_)
+                   "l"(from), "r"(bytes_), "r"(barrier().address), "l"(cache_policy_)
                    : "memory");
     }
     __syncwarp();
@@ -227,11 +207,7 @@ class WeightStream {
 
   __device__ void wait_for_buffer() {
     if (bytes_ <= 0) return;
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done "
-        "bra again; }" ::"r"(barrier()),
-        "r"(phase_)
-        : "memory");
+    barrier().wait(phase_);
     phase_ ^= 1;
   }
 
@@ -263,27 +239,14 @@ class WeightStream {
   __device__ __forceinline__ void step(int at, const uint32_t (&inputs)[kQuads],
                                        float (&sums)[kQuads][4]) const {
     uint32_t w[4], x[2];
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "r"(buffer_ + lane() % 8 * kBufferPitch + lane() / 8 * 16 + at)
-                 : "memory");
+    load_matrices(w, buffer_ + lane() % 8 * kBufferPitch + lane() / 8 * 16 + at);
     COREX_UNROLL
     for (int q = 0; q < kQuads; ++q) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
                    : "=r"(x[0]), "=r"(x[1])
                    : "r"(inputs[q] + at)
                    : "memory");
-#define COREX_MMA(format)                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." format "." format               \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"             \
-      : "+f"(sums[q][0]), "+f"(sums[q][1]), "+f"(sums[q][2]), "+f"(sums[q][3]) \
-      : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]))
-      if constexpr (kType == DType::bf16) {
-        COREX_MMA("bf16");
-      } else {
-        COREX_MMA("f16");
-      }
-#undef COREX_MMA
+      warp_product<kType>(sums[q], w, x[0], x[1]);
     }
   }
 

@@ -1,0 +1,85 @@
+// Hopper's copy engine, and the barriers in shared memory on which its copies complete.
+#pragma once
+
+#include <cuda.h>
+
+#include <initializer_list>
+
+#include "common/copies_sm80.cuh"
+
+namespace corex {
+
+struct MapDimension {
+  int64_t size, stride_bytes;  // the first dimension is contiguous, and its stride is not read
+  int box;                     // how much of it one copy takes
+};
+
+// For a tensor of 16-bit elements, innermost dimension first. A box has rows of 64 elements, and
+// lands `swizzled` at a multiple of 1024 bytes. What lies outside the tensor arrives as zeros.
+CUtensorMap tensor_map(const void* data, std::initializer_list<MapDimension> dimensions);
+
+struct Barrier {
+  uint32_t address;  // of eight bytes in shared memory
+
+  // Follow with publish_to_async_units() and a barrier of the block.
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once this thread's copy_async calls so far have landed.
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  // Until the phase of this parity has completed. On a fresh barrier, parity 1 has.
+  __device__ void wait(int parity) const {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done "
+        "bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// After ordinary writes to shared memory that the copy engine or a warpgroup's product will use.
+__device__ __forceinline__ void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A barrier of `threads` threads. Number 0 is __syncthreads()'s.
+__device__ __forceinline__ void sync_threads(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// For data that is read once, and should leave L2 to the rest.
+__device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
+  uint64_t policy;
+  if (is_read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// One thread copies a box of a three-dimensional map, which must be a __grid_constant__ parameter.
+__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int x, int y, int z,
+                                         Barrier done, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address), "l"(policy)
+      : "memory");
+}
+
+}  // namespace corex
