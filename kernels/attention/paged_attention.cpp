@@ -360,6 +360,7 @@ void fill_outputs(const PagedAttentionArgs& a, const Target& device) {
 }  // namespace
 
 void paged_attention(const PagedAttentionArgs& a, const Target& device) {
+  if (attend_on_tensor_cores(a, device)) return;
   fill_outputs(a, device);
   if (a.query.size[0] == 0 || a.sequences() == 0) return;
   const int64_t kv_heads = a.key_cache.view.size[1], group = a.query.size[1] / kv_heads;

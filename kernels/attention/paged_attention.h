@@ -30,4 +30,8 @@ struct PagedAttentionArgs {
 void paged_attention(const PagedAttentionArgs& args, const Cpu& device);
 void paged_attention(const PagedAttentionArgs& args, const Cuda& device);
 
+// The tuned kernels. Returns false, having launched nothing, for arguments they cannot take.
+bool attend_on_tensor_cores(const PagedAttentionArgs& args, const Cuda& device);
+inline bool attend_on_tensor_cores(const PagedAttentionArgs&, const Cpu&) { return false; }
+
 }  // namespace corex

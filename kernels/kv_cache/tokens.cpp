@@ -53,9 +53,39 @@ void move_tokens(Direction direction, const CacheTokensArgs& a, const Target& de
       });
 }
 
+bool moves_as_words(const View& plain, const PagedCache& cache) {
+  return plain.dtype == cache.view.dtype && size_of(plain.dtype) == 2 && cache.view.size[3] == 1 &&
+         plain.has_aligned_rows() && cache.view.has_aligned_rows();
+}
+
+// A decode step waits for this, so the slot, the key and the value are all loaded at once.
+void write_words(const CacheTokensArgs& a, const Target& device) {
+  const int64_t heads = a.key.size[1], size = a.key.size[2], block_size = a.key_cache.block_size();
+  for_each_task(
+      device, {a.key.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
+        const TokenAndHead at(task, heads);
+        const auto words = [&](const View& view, int64_t first, int64_t offset, int64_t i) {
+          const int64_t element =
+              first * view.stride[0] + at.head * view.stride[1] + offset * view.stride[2] + i;
+          return reinterpret_cast<Words*>(view.data + 2 * element);
+        };
+        COREX_FOR_PACK(i, team, size) {
+          const Words key = *words(a.key, at.token, 0, i), value = *words(a.value, at.token, 0, i);
+          const int64_t slot = a.places.row().integer(at.token);
+          const int64_t block = slot / block_size, offset = slot - block * block_size;
+          if (slot < 0 || !a.key_cache.has_block(block)) return;
+          *words(a.key_cache.view, block, offset, i) = key;
+          *words(a.value_cache.view, block, offset, i) = value;
+        }
+      });
+}
+
 }  // namespace
 
 void write_kv(const CacheTokensArgs& a, const Target& device) {
+  if (moves_as_words(a.key, a.key_cache) && moves_as_words(a.value, a.value_cache)) {
+    return write_words(a, device);
+  }
   move_tokens(Direction::into_cache, a, device);
 }
 

@@ -1,0 +1,288 @@
+// Prefill with Hopper's warpgroup products. Two warpgroups take 64 rows each. The third loads: each
+// of its warps keeps one buffer filled, with the keys or the values of the even or the odd steps.
+#include "attention/prefill_tile.cuh"
+#include "common/wgmma_sm90.cuh"
+
+namespace corex::attention {
+namespace {
+
+constexpr int kKeys = 80;     // the most for which four buffers fit beside the queries
+constexpr int kBoxKeys = 16;  // vLLM's block sizes are multiples of this
+constexpr int kBuffers = 4, kAlignment = 1024;
+
+struct Maps {
+  CUtensorMap key, value;
+  bool exist;
+};
+
+#ifdef COREX_HAS_WGMMA
+
+// Tells the compiler that a warp agrees on a value. What follows from it then needs no registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+struct Signals {
+  uint64_t filled[kBuffers], emptied[kBuffers];
+  int is_faulty;
+};
+
+template <int kSize>
+struct Buffer {
+  HeadTile<kSize, kKeys> tile;
+  Barrier filled, emptied;
+  int parity;
+
+  __device__ void release() const {
+    if (lane_index() == 0) emptied.arrive();
+  }
+};
+
+template <int kSize>
+struct Shared {
+  HeadTile<kSize, kPrefillRows> queries;
+  Signals& signals;
+
+  __device__ Buffer<kSize> buffer(bool holds_values, int step) const {
+    const int index = 2 * holds_values + (step & 1);
+    return {{queries.address + queries.kBytes + index * HeadTile<kSize, kKeys>::kBytes},
+            {shared_address(signals.filled + index)},
+            {shared_address(signals.emptied + index)},
+            step >> 1 & 1};
+  }
+};
+
+__device__ __forceinline__ void copy_keys_box(uint32_t to, const CUtensorMap& map, int column,
+                                              int offset, int head, int block, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(offset), "r"(head), "r"(block), "r"(done.address)
+      : "memory");
+}
+
+// For a step whose keys are all cached. A lane takes a box.
+template <int kSize>
+__device__ __forceinline__ void fill_by_boxes(const Params& p, const PrefillTile& tile,
+                                              const CUtensorMap& map, int first_key,
+                                              const Buffer<kSize>& buffer, int& is_faulty) {
+  constexpr int kPanels = kSize / kPanel;
+  const int row = lane_index() / kPanels * kBoxKeys, panel = lane_index() % kPanels;
+  const int entry = p.block_size.divide(first_key + row);
+  int block = row < kKeys ? p.table(entry, tile.sequence.index) : 0;
+  if (block < 0 || block >= p.blocks) {
+    atomicOr(&is_faulty, 1);
+    block = 0;
+  }
+  buffer.emptied.wait(buffer.parity ^ 1);
+  __syncwarp();
+  if (lane_index() == 0) buffer.filled.arrive_expecting(buffer.tile.kBytes);
+  __syncwarp();
+  if (row < kKeys) {
+    copy_keys_box(buffer.tile.at(row, 8 * panel), map, panel * kPanel,
+                  first_key + row - entry * p.block_size.value, tile.kv_head, block, buffer.filled);
+  }
+}
+
+// For any step: this one stops at the sequence's end, and reads new keys and blocks of any size.
+template <int kSize>
+__device__ __forceinline__ void fill_by_rows(const Params& p, const PrefillTile& tile,
+                                             bool holds_values, int first_key,
+                                             const Buffer<kSize>& buffer, int& is_faulty) {
+  buffer.emptied.wait(buffer.parity ^ 1);
+  COREX_NO_UNROLL
+  for (int row = 0; row < kKeys; row += 16) {
+    const KeyAndValue own =
+        locate(p, tile.sequence, tile.kv_head, first_key + row + lane_index() % 16);
+    if (own.is_faulty) atomicOr(&is_faulty, 1);
+    buffer.tile.template fetch<16>(row, holds_values ? own.value : own.key);
+  }
+  wait_for_copies();
+  publish_to_async_units();
+  __syncwarp();
+  if (lane_index() == 0) buffer.filled.arrive();
+}
+
+template <int kSize>
+__device__ __forceinline__ void load(const Params& p, const Maps& maps, const PrefillTile& tile,
+                                     const Shared<kSize>& shared, int warp) {
+  const bool holds_values = warp / 2;
+  COREX_NO_UNROLL
+  for (int step = warp % 2; step < tile.steps; step += 2) {
+    const Buffer<kSize> buffer = shared.buffer(holds_values, step);
+    const int first_key = tile.first_key + step * kKeys;
+    int& is_faulty = shared.signals.is_faulty;
+    if (maps.exist && first_key + kKeys <= tile.sequence.cached) {
+      fill_by_boxes(p, tile, holds_values ? maps.value : maps.key, first_key, buffer, is_faulty);
+    } else {
+      fill_by_rows(p, tile, holds_values, first_key, buffer, is_faulty);
+    }
+  }
+}
+
+// As operand + bytes, without the carry into the upper word, which costs four instructions.
+__device__ __forceinline__ SharedOperand moved(SharedOperand operand, uint32_t bytes) {
+  operand.bits = operand.bits >> 32 << 32 | (static_cast<uint32_t>(operand.bits) + bytes / 16);
+  return operand;
+}
+
+template <DType kType, int kSize>
+__device__ __forceinline__ void start_scores(float (&scores)[kKeys / 2], uint32_t own_queries,
+                                             const Buffer<kSize>& buffer) {
+  const SharedOperand queries(uniform(own_queries)), keys(uniform(buffer.tile.address));
+  begin_products();
+  COREX_UNROLL
+  for (int i = 0; i < kSize / 16; ++i) {
+    const int panel = i / 4, within = i % 4 * 32;
+    group_product<kType, kKeys>(scores,
+                                moved(queries, panel * kPrefillRows * kPanelRowBytes + within),
+                                moved(keys, panel * buffer.tile.kPanelBytes + within), i > 0);
+  }
+  close_product_group();
+}
+
+template <DType kType, int kSize>
+__device__ __forceinline__ void start_values(float (&out)[kSize / 2],
+                                             const uint32_t (&weights)[kKeys / 16][4],
+                                             const Buffer<kSize>& buffer) {
+  const SharedOperand values(uniform(buffer.tile.address), buffer.tile.kPanelBytes);
+  buffer.filled.wait(buffer.parity);
+  begin_products();
+  COREX_UNROLL
+  for (int i = 0; i < kKeys / 16; ++i) {
+    group_product<kType, kSize, true>(out, weights[i], moved(values, i * 16 * kPanelRowBytes));
+  }
+  close_product_group();
+}
+
+// The two warpgroups start their products in turn, so that one's softmax runs under the other's.
+struct Turns {
+  static constexpr int kFirstBarrier = 3;
+  int group;
+
+  __device__ void take() const { sync_threads(kFirstBarrier + group, 2 * kWarpgroup); }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + 1 - group), "n"(2 * kWarpgroup));
+  }
+};
+
+// A step's scores are weighed while the step before it has its values summed.
+template <DType kType, int kSize>
+__device__ __forceinline__ void attend(const Params& p, const PrefillTile& tile,
+                                       const Shared<kSize>& shared, int warp) {
+  using Rows = WarpRows<kType, kSize, kKeys>;
+  const int group = warp / 4;
+  const Turns turns{group};
+  const uint32_t queries = shared.queries.at(group * kPrefillRows / 2, 0);
+  Rows rows(p, tile, warp);
+  rows.fetch_queries(p, tile, shared.queries);
+  wait_for_copies();
+  publish_to_async_units();
+  sync_threads(1 + group, kWarpgroup);
+
+  if (tile.steps > 0) {
+    float scores[kKeys / 2];
+    uint32_t weights[kKeys / 16][4];
+    const Buffer<kSize> first = shared.buffer(false, 0);
+    first.filled.wait(0);
+    start_scores<kType>(scores, queries, first);
+    wait_for_product_groups<0>();
+    pin(scores);
+    first.release();
+    rows.weigh(scores, tile.first_key, p.scale);
+    Rows::encode_weights(weights, scores);
+    if (group == 1 && tile.steps > 1) turns.pass();
+
+    COREX_NO_UNROLL
+    for (int step = 1; step < tile.steps; ++step) {
+      const Buffer<kSize> keys = shared.buffer(false, step), values = shared.buffer(true, step - 1);
+      keys.filled.wait(keys.parity);
+      turns.take();
+      pin(rows.out);
+      start_scores<kType>(scores, queries, keys);
+      start_values<kType>(rows.out, weights, values);
+      if (group == 0 || step + 1 < tile.steps) turns.pass();
+      wait_for_product_groups<1>();
+      pin(scores);
+      keys.release();
+      rows.weigh(scores, tile.first_key + step * kKeys, p.scale);
+      pin(scores);
+      // This passes at once. It needs the weights, so ptxas cannot put the next wait before them.
+      values.filled.wait(values.parity ^ (rows.softmax[0].total + rows.softmax[1].total < 0));
+      wait_for_product_groups<0>();
+      pin(rows.out);
+      pin(scores);
+      values.release();
+      rows.rescale();
+      Rows::encode_weights(weights, scores);
+    }
+    pin(rows.out);
+    start_values<kType>(rows.out, weights, shared.buffer(true, tile.steps - 1));
+    wait_for_product_groups<0>();
+    pin(rows.out);
+  }
+  sync_threads(1 + group, kWarpgroup);
+  rows.store(p, tile, shared.queries, shared.signals.is_faulty);
+}
+
+#endif
+
+template <DType kType, int kSize>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1)
+    warpgroup_prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Maps maps) {
+#ifdef COREX_HAS_WGMMA
+  extern __shared__ char tiles[];
+  __shared__ Signals signals;
+  const Shared<kSize> shared{{(shared_address(tiles) + kAlignment - 1) / kAlignment * kAlignment},
+                             signals};
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  if (threadIdx.x < kBuffers) {
+    const Buffer<kSize> buffer = shared.buffer(threadIdx.x / 2, threadIdx.x % 2);
+    buffer.filled.init(1);
+    buffer.emptied.init(kRowWarps);
+    if (threadIdx.x == 0) signals.is_faulty = 0;
+    publish_to_async_units();
+  }
+  __syncthreads();
+
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  PrefillTile tile;
+  if (!uniform(find_tile<kKeys>(p, tile))) return;
+  tile.steps = uniform(tile.steps);
+  if (warp >= kRowWarps) {
+    lower_registers_to<56>();
+    load(p, maps, tile, shared, warp - kRowWarps);
+  } else {
+    raise_registers_to<224>();
+    attend<kType>(p, tile, shared, warp);
+  }
+#endif
+}
+
+Maps maps_of(const Params& p, int size) {
+  const auto has_strides = [](const Heads& cache) {
+    return cache.token_bytes > 0 && cache.head_bytes > 0 && cache.block_bytes > 0;
+  };
+  const auto map_of = [&](const Heads& cache) {
+    return tensor_map(cache.data, {{size, 0, kPanel},
+                                   {p.block_size.value, cache.token_bytes, kBoxKeys},
+                                   {p.kv_heads, cache.head_bytes, 1},
+                                   {p.blocks, cache.block_bytes, 1}});
+  };
+  if (p.block_size.value % kBoxKeys != 0 || p.blocks == 0) return {};
+  if (!has_strides(p.key) || !has_strides(p.value)) return {};
+  return {map_of(p.key), map_of(p.value), true};
+}
+
+}  // namespace
+
+void launch_prefill_sm90(const Params& p, Format format, const Cuda& device) {
+  with_format(format, [&](auto type, auto size) {
+    constexpr int kSize = decltype(size)::value;
+    constexpr int kBytes = (kPrefillRows + kBuffers * kKeys) * kSize * 2 + kAlignment;
+    const auto kernel = warpgroup_prefill_kernel<decltype(type)::value, kSize>;
+    prefer_shared_memory(reinterpret_cast<const void*>(kernel), kBytes);
+    launch(device, {prefill_blocks(p), 3 * kWarpgroup, kBytes, true}, kernel, p, maps_of(p, kSize));
+  });
+}
+
+}  // namespace corex::attention
