@@ -72,7 +72,8 @@ _USE_COREX_ATTN_HEAD_RMS_NORM = _flag(
     "_USE_COREX_ATTN_HEAD_RMS_NORM", "The q/k norm with rotary embedding, and the output gate"
 )
 _USE_COREX_FUSED_PAGED_PREFILL = _flag(
-    "_USE_COREX_FUSED_PAGED_PREFILL", "Attention over the paged cache, where vLLM has no kernel"
+    "_USE_COREX_FUSED_PAGED_PREFILL",
+    "Attention over the paged cache. Unset: where it is as fast as vLLM's. 1: on any GPU",
 )
 _USE_COREX_PAGED_KV_GATHER = _flag("_USE_COREX_PAGED_KV_GATHER", "Gathering the cache for SDPA")
 _USE_COREX_LINEAR = _flag(

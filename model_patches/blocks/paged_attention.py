@@ -12,7 +12,14 @@ from corex_ops import reference
 from corex_ops.reference.paged_attention import MAX_SCORES, sequence_spans
 from corex_ops.support import may_read_values
 from model_patches.blocks.projection import site_of
-from model_patches.paths import GATHER_SDPA, TORCH, choose, explain, report_fallback
+from model_patches.paths import (
+    GATHER_SDPA,
+    PAGED_ATTENTION,
+    TORCH,
+    choose,
+    explain,
+    report_fallback,
+)
 
 
 def store_kv(
@@ -31,14 +38,20 @@ def attend_paged(
     lengths: Tensor,
     scale: float,
     starts: Tensor,
+    *,
+    is_decode: bool = False,
 ) -> Tensor:
     """The output for packed queries (T, Hq, D), whose own keys and values are stored already.
 
     Sequence b has queries starts[b] to starts[b + 1], the last of its `lengths[b]` tokens, and the
-    blocks `block_table[b]`. Rows of no sequence give zeros.
+    blocks `block_table[b]`. Rows of no sequence give zeros. `is_decode` promises that row b is
+    sequence b's only query, or padding with a length of zero.
     """
     arguments = query, key_cache, value_cache, block_table, lengths, scale, starts
     path = choose("attention", site_of(query))
+    if path == PAGED_ATTENTION and is_decode:
+        # That spares a launch. A last token needs no mask, and without one a length may be zero.
+        return corex_ops.paged_attention(*arguments[:-1], causal=False)[0]
     if path == GATHER_SDPA:
         if may_read_values(query):
             return _gather_and_attend(*arguments)

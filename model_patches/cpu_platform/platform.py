@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.corex.cpu_platform")
 
 _WORKER = "model_patches.cpu_platform.worker.CorexCpuWorker"
-_ATTENTION = "model_patches.cpu_platform.attention.TorchAttentionBackend"
+_ATTENTION = "model_patches.cpu_platform.attention.CpuAttentionBackend"
 
 
 class CorexCpuPlatform(CpuPlatform):
@@ -47,14 +47,14 @@ class CorexCpuPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from model_patches.cpu_platform.attention import TorchAttentionBackend
+        from model_patches.cpu_platform.attention import CpuAttentionBackend
 
         if selected_backend is not None:
             logger.warning_once(
                 "Ignoring attention backend %s: without a GPU, attention runs in torch.",
                 selected_backend.name,
             )
-        reasons = TorchAttentionBackend.validate_configuration(
+        reasons = CpuAttentionBackend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         )
         if reasons:

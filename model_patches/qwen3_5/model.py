@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.models import qwen3_next
 from vllm.models import qwen3_5 as stock
 
 from corex_ops.support import why_no_kernels
 from model_patches import path_table
 from model_patches.blocks.projection import project
 from model_patches.paths import logger, report_fallback
+from model_patches.qwen3_5.attention import CorexAttention, why_attention_stays_stock
 from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
 from model_patches.qwen3_5.rules import model_in_engine
@@ -53,7 +55,10 @@ def _build(model: torch.nn.Module, config: VllmConfig, construct: Callable[[], N
     # Stock's constructors name these classes directly, and offer no hook.
     # Its other backends for a GPU reorder w13 at load, keeping the shape, and Triton's does not.
     backend = "triton" if device.type == "cuda" else config.kernel_config.moe_backend
+    engine_attends = why_attention_stays_stock(config)
+    attention = qwen3_next.Attention if engine_attends else CorexAttention
     with (
+        _replaced(qwen3_next, "Attention", attention),
         _replaced(STOCK_MODULE, "Qwen3_5DecoderLayer", CorexDecoderLayer),
         _replaced(STOCK_MODULE, "Qwen3_5RMSNorm", CorexRmsNorm),
         _replaced(STOCK_MODULE, "LogitsProcessor", CorexLogitsProcessor),
@@ -71,6 +76,8 @@ def _build(model: torch.nn.Module, config: VllmConfig, construct: Callable[[], N
         config.model_config.dtype,
     )
     logger.info("%s", path_table.render(sites))
+    if engine_attends:
+        logger.info("corex-ops: attention stays vLLM's own: %s", engine_attends)
 
 
 class Qwen3_5MoeForCausalLM(stock.Qwen3_5MoeForCausalLM):

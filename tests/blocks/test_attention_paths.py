@@ -98,3 +98,13 @@ def test_compiles_as_one_graph(device, off, monkeypatch):
     torch.compiler.reset()
     out = torch.compile(step, fullgraph=True, backend="aot_eager")(pool)
     assert_close(out, batch.expected()[0])
+
+
+@pytest.mark.parametrize("size", [32, 256])
+def test_a_decode_step_with_graph_padding(device, dtype, path, size):
+    batch = Batch(Maker(device, dtype), [1, 1, 0, 0], [70, 1, 0, 0], size=size)
+    query = batch.arguments["query"]
+    padded = {"query": torch.cat([query, torch.full_like(query, math.nan)])}
+    out = block.attend_paged(**batch.arguments | padded, is_decode=True)
+    assert_close(out[:2], batch.expected()[0])
+    assert not out[2:].any()

@@ -54,7 +54,7 @@ def test_runs_eagerly_and_keeps_the_state_dtype(tmp_path):
     ],
 )
 def test_attention_names_what_it_lacks(options, cause):
-    from model_patches.cpu_platform.attention import TorchAttentionImpl
+    from model_patches.qwen3_5.attention_backend import CorexAttentionImpl
 
     with pytest.raises(NotImplementedError, match=f"does not support {cause}"):
-        TorchAttentionImpl(1, 64, 0.125, **options)
+        CorexAttentionImpl(1, 64, 0.125, **options)

@@ -6,7 +6,10 @@ from model_patches import paths
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from tests.engine.harness import ON_GPU, Truth, run_engine, sequences
 
-pytestmark = [pytest.mark.engine, pytest.mark.skipif(ON_GPU, reason="vLLM's backend attends there")]
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.skipif(ON_GPU, reason="a GPU picks its backend at load"),
+]
 
 # Each flag goes off in turn, and stays off.
 PATHS = {

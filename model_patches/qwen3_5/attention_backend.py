@@ -1,0 +1,160 @@
+"""Our attention backend for vLLM, on either device, over the paged attention block."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
+
+from model_patches.blocks.paged_attention import attend_paged, store_kv
+
+
+@dataclass
+class CorexAttentionMetadata:
+    """The fields have the names and meanings of vLLM's FlashAttention metadata."""
+
+    num_actual_tokens: int
+    max_query_len: int
+    max_seq_len: int
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
+    """Launches nothing: the kernels divide the work themselves, from the runner's own buffers."""
+
+    # A graph of decodes ignores the offsets, so it must not be replayed for other batches.
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # The parent's is abstract.
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> CorexAttentionMetadata:
+        batch = common_attn_metadata
+        if batch.causal is not True:
+            raise NotImplementedError("corex-ops' attention backend runs only causal attention")
+        return CorexAttentionMetadata(
+            num_actual_tokens=batch.num_actual_tokens,
+            max_query_len=batch.max_query_len,
+            max_seq_len=batch.max_seq_len,
+            query_start_loc=batch.query_start_loc,
+            seq_lens=batch.seq_lens,
+            block_table=batch.block_table_tensor,
+            slot_mapping=batch.slot_mapping,
+        )
+
+
+class CorexAttentionImpl(AttentionImpl):
+    """`kv_cache` is (blocks, Hkv, block_size, 2 D), K then V, as FlashAttention's is."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        **extras: Any,
+    ) -> None:
+        unsupported = {
+            "ALiBi": alibi_slopes is not None,
+            "a sliding window": sliding_window is not None,
+            "soft-capped logits": bool(logits_soft_cap),
+            f"{attn_type} layers": attn_type != AttentionType.DECODER,
+            f"a KV cache of type {kv_cache_dtype}": not (
+                CorexAttentionBackend.supports_kv_cache_dtype(kv_cache_dtype)
+            ),
+            **{name: value is not None for name, value in extras.items()},
+        }
+        if found := [feature for feature, used in unsupported.items() if used]:
+            raise NotImplementedError(
+                f"corex-ops' attention backend does not support {' or '.join(found)}"
+            )
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if (count := slot_mapping.shape[0]) < key.shape[0]:  # The further rows are padding.
+            key, value = key[:count], value[:count]
+        keys, values = kv_cache.chunk(2, dim=-1)
+        store_kv(key, value, keys, values, slot_mapping)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: CorexAttentionMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise NotImplementedError("corex-ops' attention backend cannot quantize")
+        if attn_metadata is None:  # A profiling pass, before there is a cache.
+            return output.zero_()
+        return output.copy_(self.attend(query, kv_cache, attn_metadata))
+
+    def attend(
+        self, query: torch.Tensor, kv_cache: torch.Tensor, batch: CorexAttentionMetadata
+    ) -> torch.Tensor:
+        keys, values = kv_cache.chunk(2, dim=-1)
+        # A graph's padding is sequences without queries or keys, after all the others.
+        is_decode = batch.max_query_len == 1 and batch.seq_lens.shape[0] == query.shape[0]
+        sequences = batch.block_table, batch.seq_lens, self.scale, batch.query_start_loc
+        return attend_paged(query, keys, values, *sequences, is_decode=is_decode)
+
+
+class CorexAttentionBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16"]
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]  # As FlashAttention's, so that vLLM sizes the cache alike.
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # vLLM looks the name up in its own enum of backends.
+
+    @staticmethod
+    def get_impl_cls() -> type[CorexAttentionImpl]:
+        return CorexAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[CorexAttentionMetadataBuilder]:
+        return CorexAttentionMetadataBuilder
