@@ -10,6 +10,7 @@ from corex_ops.ops.gdn import (
     gdn_decode,
     gdn_delta_rule,
     gdn_gates,
+    gdn_prefill,
     gdn_qk_map,
     gdn_recurrence,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "gdn_decode",
     "gdn_delta_rule",
     "gdn_gates",
+    "gdn_prefill",
     "gdn_qk_map",
     "gdn_recurrence",
     "grouped_linear",

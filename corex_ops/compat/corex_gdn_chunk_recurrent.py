@@ -10,11 +10,12 @@ from torch import Tensor
 
 import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.gdn_support import prefills_on_tensor_cores
 
 __all__ = ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"]
 
 # Bounds the fp32 copies of q, k and the output.
-_TOKENS_AT_ONCE = 1024
+_TOKENS_AT_ONCE = 4096
 
 
 def torch_chunk_gated_delta_rule(
@@ -28,11 +29,12 @@ def torch_chunk_gated_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The result does not depend on `chunk_size`."""
+    """The result does not depend on `chunk_size`. Tensor cores round factors to value's format."""
     with Call("torch_chunk_gated_delta_rule") as call:
         if chunk_size < 1:
             raise call.error(f"chunk_size is {chunk_size}; expected at least 1")
-        return _run(call, query, key, value, g, beta, initial_state, use_qk_l2norm_in_kernel)
+        inputs = query, key, value, g, beta, initial_state
+        return _run(call, *inputs, use_qk_l2norm_in_kernel, in_chunks=True)
 
 
 def torch_recurrent_gated_delta_rule(
@@ -45,9 +47,10 @@ def torch_recurrent_gated_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The same result as the chunked form."""
+    """The same rule token by token, in fp32 throughout."""
     with Call("torch_recurrent_gated_delta_rule") as call:
-        return _run(call, query, key, value, g, beta, initial_state, use_qk_l2norm_in_kernel)
+        inputs = query, key, value, g, beta, initial_state
+        return _run(call, *inputs, use_qk_l2norm_in_kernel, in_chunks=False)
 
 
 def _run(
@@ -59,6 +62,7 @@ def _run(
     beta: Tensor,
     initial_state: Tensor | None,
     normalize: bool,
+    in_chunks: bool,
 ) -> tuple[Tensor, Tensor]:
     call.floats("query", query, "B T Hk Dk")
     call.floats("key", key, "B T Hk Dk")
@@ -68,10 +72,11 @@ def _run(
     (count, tokens, key_heads, key_size), (heads, value_size) = key.shape, value.shape[2:]
     if key_heads == 0 or heads % key_heads:
         raise call.error(f"value has {heads} heads; expected a multiple of Hk={key_heads}")
-    state = value.new_zeros((count, heads, key_size, value_size), dtype=torch.float32)
+    state = value.new_zeros((count, heads, value_size, key_size), dtype=torch.float32)
     if initial_state is not None:
         call.floats("initial_state", initial_state, "B Hv Dk Dv")
-        state.copy_(initial_state)
+        state.copy_(initial_state.mT)
+    in_chunks &= prefills_on_tensor_cores(value.device, value.dtype, key_size, value_size)
 
     out = query.new_empty(value.shape)
     edges = torch.arange(count + 1, device=out.device)
@@ -79,8 +84,9 @@ def _run(
     for first in range(0, tokens, step):
         part, length = slice(first, first + step), min(step, tokens - first)
         q, k, v, log_decay, b = (x[:, part].flatten(0, 1) for x in (query, key, value, g, beta))
-        q, k = corex_ops.gdn_qk_map(q, k, key_heads, normalize)
+        both = corex_ops.gdn_qk_map(q, k, key_heads, normalize)
+        q, k = both.to(value.dtype) if in_chunks else both
         decay = log_decay.float().exp()
-        core = corex_ops.gdn_recurrence(q, k, v, b, decay, state.mT, starts=edges * length)
+        core = corex_ops.gdn_recurrence(q, k, v, b, decay, state, starts=edges * length)
         out[:, part] = core.unflatten(0, (count, length))
-    return out, state
+    return out, state.mT.contiguous()

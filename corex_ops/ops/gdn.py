@@ -4,6 +4,9 @@
 negative slot or `null_slot` marks padding: its outputs are zero and no state changes. `starts`
 (B + 1,) holds the sequences' token offsets; without it each has one token. Where `has_state` (B,)
 is false, a sequence starts from zeros whatever its slot holds.
+
+With `starts`, half precision and heads of 128, a GPU from Ampere on takes the delta rule in chunks
+on tensor cores. Its products' factors are then rounded to the inputs' format.
 """
 
 import torch
@@ -69,6 +72,36 @@ def gdn_decode(
     )
 
 
+def gdn_prefill(
+    out: Tensor,
+    qkv: Tensor,
+    gate: Tensor,
+    b: Tensor,
+    a: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    conv_state: Tensor,
+    state: Tensor,
+    slots: Tensor | None = None,
+    starts: Tensor | None = None,
+    has_state: Tensor | None = None,
+    null_slot: int = -1,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_slots: Tensor | None = None,
+) -> None:
+    """`gdn_decode` for sequences of any length, into `out`, which is shaped and typed like `gate`.
+
+    Both states after a sequence's first `checkpoint_offsets` (B,) tokens, a multiple of 64 below
+    its length, also go to `checkpoint_slots` (B,). Offset 0 or a padding slot asks for none.
+    """
+    weights = conv_weight, a_log, dt_bias, norm_weight, eps
+    batch = slots, starts, has_state, null_slot, checkpoint_offsets, checkpoint_slots
+    kernels.gdn_prefill(out, qkv, gate, b, a, *weights, conv_state, state, *batch)
+
+
 def gdn_gates(
     b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, round_beta: bool = False
 ) -> Tensor:
@@ -130,6 +163,11 @@ def _(
     qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor, *_: object
 ) -> Tensor:
     return qkv.new_empty((qkv.shape[0], state.shape[1], state.shape[2]), dtype=torch.float32)
+
+
+@fake("gdn_prefill")
+def _(*_: object) -> None:
+    return None
 
 
 @fake("gdn_decode")

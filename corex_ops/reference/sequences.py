@@ -16,6 +16,35 @@ def rows_where(condition: Tensor, chosen: Tensor, other: Tensor | float) -> Tens
     return torch.where(condition.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
 
 
+def is_live(slots: Tensor, null_slot: int) -> Tensor:
+    return (slots >= 0) & (slots != null_slot)
+
+
+def of_tokens(holds: Tensor, starts: Tensor | None, tokens: int) -> Tensor:
+    """For each token, whether it is in a sequence for which `holds` (B,) is true."""
+    if starts is None:
+        return holds
+    token = torch.arange(tokens, device=starts.device)[:, None]
+    return ((token >= starts[:-1]) & (token < starts[1:]) & holds).any(dim=1)
+
+
+def copy_slots(pool: Tensor, sources: Tensor, targets: Tensor, wanted: Tensor) -> None:
+    """One at a time, since an unwanted copy writes slot 0 back, which a wanted one may change."""
+    pairs = torch.where(wanted, torch.stack([sources, targets]), 0)
+    for source, target in pairs.T[:, :, None]:
+        pool[target] = pool[source]
+
+
+def prefixes(
+    slots: Tensor, starts: Tensor, has_state: Tensor | None, lengths: Tensor, wanted: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The batch of the wanted sequences' first `lengths` tokens, with the rest as padding."""
+    cuts = starts[:-1] + torch.where(wanted, lengths, 0)
+    edges = torch.cat([torch.stack([starts[:-1], cuts], dim=1).flatten(), starts[-1:]])
+    both = torch.stack([slots, torch.full_like(slots, -1)], dim=1).flatten()
+    return both, edges, None if has_state is None else has_state.repeat_interleave(2)
+
+
 def advance_pool(
     advance: Advance,
     inputs: Sequence[Tensor],
@@ -31,7 +60,7 @@ def advance_pool(
     if count == 0 or out.shape[0] == 0:
         return out
     slots = torch.arange(count, device=pool.device) if slots is None else slots.long()
-    live = (slots >= 0) & (slots != null_slot)
+    live = is_live(slots, null_slot)
     slots = slots.clamp(min=0)
     has_state = live if has_state is None else has_state
     if starts is None:

@@ -8,9 +8,14 @@
 namespace corex {
 namespace {
 
+struct Checkpoints {
+  OptionalTensor offsets, slots;
+};
+
 void check_sequence_values(const Call& call, const Sequences& s) {
   call.check_range("slots", s.slots, INT64_MIN, s.pool_size);
   call.check_range("starts", s.starts, 0, s.tokens + 1);
+  call.check_range("checkpoint_slots", s.checkpoint_slots, INT64_MIN, s.pool_size);
   std::unordered_set<int64_t> seen;
   for (int64_t b = 0; b < s.count; ++b) {
     const Sequence sequence = s[b];
@@ -19,11 +24,22 @@ void check_sequence_values(const Call& call, const Sequences& s) {
     call.require(!sequence.is_live || seen.insert(sequence.slot).second, "slots holds ",
                  sequence.slot, " twice; expected a slot of its own for each sequence");
   }
+  for (int64_t b = 0; b < s.count; ++b) {
+    const Sequence sequence = s[b];
+    if (sequence.checkpoint_offset == 0 || s.is_padding(sequence.slot)) continue;
+    call.require(sequence.is_live, "checkpoint_offsets holds ", sequence.checkpoint_offset,
+                 "; expected 0, or a positive multiple of ", kChunk,
+                 " below the sequence's length of ", sequence.end - sequence.first);
+    call.require(seen.insert(sequence.checkpoint_slot).second, "checkpoint_slots holds ",
+                 sequence.checkpoint_slot,
+                 ", which is in use; expected a slot of its own for each checkpoint");
+  }
 }
 
 // The tokens have been checked as "T", and the state's first dimension as "slots".
 Sequences check_sequences(Call& call, const OptionalTensor& slots, const OptionalTensor& starts,
-                          const OptionalTensor& has_state, int64_t null_slot) {
+                          const OptionalTensor& has_state, int64_t null_slot,
+                          const Checkpoints& checkpoints = {}) {
   Sequences s{call["T"], call["T"], call["slots"]};
   s.starts = call.integers("starts", starts, "B+1");
   if (starts) s.count = call["B+1"] - 1;
@@ -32,6 +48,10 @@ Sequences check_sequences(Call& call, const OptionalTensor& slots, const Optiona
   s.slots = call.integers("slots", slots, "B");
   s.has_state = call.booleans("has_state", has_state, "B");
   s.null_slot = null_slot;
+  s.checkpoint_offsets = call.integers("checkpoint_offsets", checkpoints.offsets, "B");
+  s.checkpoint_slots = call.integers("checkpoint_slots", checkpoints.slots, "B");
+  call.require(checkpoints.offsets.has_value() == checkpoints.slots.has_value(),
+               "one of checkpoint_offsets and checkpoint_slots is None; expected both or neither");
   call.require(slots || s.count == s.pool_size, "state holds ", s.pool_size,
                " sequences; expected ", s.count, ", since no slots are given");
   if (call.on_cpu()) check_sequence_values(call, s);
@@ -62,6 +82,16 @@ GdnArgs check_delta_rule(Call& call, const Tensor& qkv, const Tensor& b, const T
                ", Dv=", call["Dv"], ", Dk=", key_size, " and an Hk that divides Hv");
   call.check_scratch("the key head size", key_size);
   return args;
+}
+
+void check_conv_and_norm(Call& call, GdnArgs& args, const Tensor& conv_weight,
+                         const Tensor& conv_state, const Tensor& gate, const Tensor& norm_weight,
+                         double eps) {
+  args.conv_weight = call.floats("conv_weight", conv_weight, "C W");
+  args.conv_state = check_conv_state(call, "conv_state", conv_state);
+  args.gate = call.floats("gate", gate, "T Hv Dv");
+  args.norm_weight = call.floats("norm_weight", norm_weight, "Dv");
+  args.eps = eps;
 }
 
 Tensor run_gdn(Call& call, GdnArgs args, DType out_type) {
@@ -99,14 +129,27 @@ Tensor gdn_decode_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_we
                      Tensor state, OptionalTensor slots, int64_t null_slot, bool static_weights) {
   Call call("gdn_decode", qkv);
   GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
-  args.conv_weight = call.floats("conv_weight", conv_weight, "C W");
-  args.conv_state = check_conv_state(call, "conv_state", conv_state);
-  args.gate = call.floats("gate", gate, "T Hv Dv");
-  args.norm_weight = call.floats("norm_weight", norm_weight, "Dv");
-  args.eps = eps;
+  check_conv_and_norm(call, args, conv_weight, conv_state, gate, norm_weight, eps);
   args.static_weights = static_weights;
   args.sequences = check_sequences(call, slots, std::nullopt, std::nullopt, null_slot);
   return run_gdn(call, args, args.gate.dtype);
+}
+
+// The caller supplies the output, since a piecewise graph needs it at a fixed address.
+void gdn_prefill_op(Tensor out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight,
+                    Tensor a_log, Tensor dt_bias, Tensor norm_weight, double eps, Tensor conv_state,
+                    Tensor state, OptionalTensor slots, OptionalTensor starts,
+                    OptionalTensor has_state, int64_t null_slot, OptionalTensor checkpoint_offsets,
+                    OptionalTensor checkpoint_slots) {
+  Call call("gdn_prefill", qkv);
+  GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
+  check_conv_and_norm(call, args, conv_weight, conv_state, gate, norm_weight, eps);
+  args.out = call.writable("out", call.floats("out", out, "T Hv Dv", args.gate.dtype));
+  call.require(starts || !checkpoint_slots,
+               "starts is None; expected it, since there are checkpoints");
+  args.sequences = check_sequences(call, slots, starts, has_state, null_slot,
+                                   {checkpoint_offsets, checkpoint_slots});
+  call.run([&](const auto& device) { gdn(args, device); });
 }
 
 // One of the two results in an output (2, ...).
@@ -172,6 +215,7 @@ Tensor gdn_recurrence_op(Tensor query, Tensor key, Tensor value, Tensor beta, Te
   args.out = out.view;
   if (call["T"] == 0) return out.tensor;
   call.run([&](const auto& device) {
+    if (gdn_recurrence_head128(args, device)) return;
     gdn_recurrence(args, device);
     fill_idle_tokens(args.out, args.sequences, device);
   });
@@ -191,6 +235,12 @@ COREX_OP(gdn_decode,
          "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
          "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
          "Tensor? slots=None, int null_slot=-1, bool static_weights=False) -> Tensor")
+COREX_OP(
+    gdn_prefill,
+    "(Tensor(o!) out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor "
+    "a_log, "
+    "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "  //
+    COREX_SEQUENCES ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None) -> ()")
 COREX_OP(gdn_gates,
          "(Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, bool round_beta=False) -> Tensor")
 COREX_OP(gdn_qk_map, "(Tensor query, Tensor key, int heads, bool normalize=False) -> Tensor")

@@ -16,6 +16,34 @@ struct CausalConvArgs {
 void causal_conv(const CausalConvArgs& args, const Cpu& device);
 void causal_conv(const CausalConvArgs& args, const Cuda& device);
 
+// The outputs alone, for prompts in half precision. Returns false, having launched nothing, for
+// arguments that it cannot take.
+bool convolve_four_taps(const CausalConvArgs& args, const Cuda& device);
+inline bool convolve_four_taps(const CausalConvArgs&, const Cpu&) { return false; }
+
+// A sequence's input at `token`, which before its first token comes from the state.
+COREX_INLINE float input_at(const CausalConvArgs& a, const Sequence& sequence, int64_t token,
+                            int64_t channel) {
+  if (token >= sequence.first) return a.x.row(token)[channel];
+  if (!sequence.has_state) return 0.0f;
+  return a.state.row(sequence.slot, channel)[a.state.size[2] - (sequence.first - token)];
+}
+
+// Writes one channel of a live sequence's checkpoint, and then of its state.
+COREX_INLINE void remember_inputs(const CausalConvArgs& a, const Sequence& sequence,
+                                  int64_t channel) {
+  const int64_t history = a.state.size[2];
+  const auto write = [&](int64_t slot, int64_t end) {
+    // Oldest first, each entry comes from a later one, so this shifts in place.
+    for (int64_t age = 0; age < history; ++age) {
+      a.state.row(slot, channel).set(age, input_at(a, sequence, end - history + age, channel));
+    }
+  };
+  if (sequence.checkpoint_offset)
+    write(sequence.checkpoint_slot, sequence.first + sequence.checkpoint_offset);
+  write(sequence.slot, sequence.end);
+}
+
 COREX_INLINE float activate_convolution(float sum, DType type) {
   return round_to(silu(round_to(sum, type)), type);
 }

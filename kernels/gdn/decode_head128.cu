@@ -1,5 +1,7 @@
 // gdn.h for decoding with heads of 128. A block holds one value head's state in registers, and
 // loads it while the input projection is still running.
+#include <type_traits>
+
 #include "common/launch.cuh"
 #include "common/team.cuh"
 #include "gdn/gdn.h"
@@ -32,6 +34,11 @@ struct Params {
   Matrix qkv, b, a, conv_weight, conv_state, gate, out;
 };
 
+// For the single tokens among a batch's prompts.
+struct RaggedParams : Params {
+  Sequences sequences;
+};
+
 template <DType kState>
 __device__ float4 load_quad(const char* row, int column) {
   if (kState == DType::f32) return *reinterpret_cast<const float4*>(row + column * 4);
@@ -57,15 +64,23 @@ __device__ float add_products(float total, float4 a, float4 b) {
 // Before the recurrence, each quarter of the block looks after one of these, an element a thread.
 enum Role { kQuery, kKey, kValue, kGate };
 
-template <DType kState>
-__global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
+template <DType kState, typename P>
+__global__ void __launch_bounds__(kThreads, 2) decode_kernel(const P p) {
+  constexpr bool kRagged = std::is_same_v<P, RaggedParams>;
   __shared__ __align__(16) float vectors[3][kHead], outputs[kHead];
   __shared__ __align__(16) float squares[2][kHead / kWarpSize], beta_and_decay[2];
   // For one token, the next kernel's weights would only delay this one's state.
-  if (gridDim.y > 1) let_next_kernel_start();
-  const int head = blockIdx.x, token = blockIdx.y;
+  if (kRagged || gridDim.y > 1) let_next_kernel_start();
+  const int head = blockIdx.x;
+  int token = blockIdx.y;
+  bool has_state = true;
+  if constexpr (kRagged) {
+    const Sequence sequence = p.sequences[blockIdx.y];
+    if (!sequence.is_live || sequence.end - sequence.first != 1) return;
+    token = sequence.first, has_state = sequence.has_state;
+  }
   const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
-  const int64_t slot = p.slots.data ? p.slots.integer(token) : token;
+  const int64_t slot = p.slots.data ? p.slots.integer(blockIdx.y) : blockIdx.y;
   const bool is_padding = slot < 0 || slot == p.null_slot;
   if (is_padding || slot >= p.pool_size) {
     wait_for_earlier_kernels();
@@ -85,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
   if (convolves) {
     COREX_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) {
-      if (tap < kTaps - 1) window[tap] = history[tap];
+      if (tap < kTaps - 1 && has_state) window[tap] = history[tap];
       taps[tap] = p.conv_weight.row(channel)[tap];
     }
   } else if (role == kGate) {
@@ -98,11 +113,12 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
   const auto column = [&](int quad) { return (quad * kRowLanes + row_team.lane) * 4; };
   const int first_row = threadIdx.x / kRowLanes;
   char* rows = p.state + slot * p.slot_stride + head * p.head_stride + first_row * p.row_stride;
-  float4 state[kPasses][kQuads];
+  float4 state[kPasses][kQuads] = {};
   COREX_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
     COREX_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
+      if (!has_state) continue;
       state[pass][quad] = load_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad));
     }
   }
@@ -114,8 +130,10 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
 #if __CUDA_ARCH__ >= 900
   // The blocks of a key head form a cluster. All read its history before one overwrites it, and
   // the store makes sure that the reads have returned.
-  if (role != kGate) *static_cast<volatile float*>(&vectors[role][element]) = sum;
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  if constexpr (!kRagged) {
+    if (role != kGate) *static_cast<volatile float*>(&vectors[role][element]) = sum;
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
 #endif
 
   wait_for_earlier_kernels();
@@ -134,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Params p) {
       const float total = this_warp().sum(value * value);
       if (this_warp().lane == 0) squares[role][element / kWarpSize] = total;
     }
-    if (convolves && (role == kValue || head == key_head * p.heads_per_key)) {
+    if (!kRagged && convolves && (role == kValue || head == key_head * p.heads_per_key)) {
       COREX_UNROLL
       for (int tap = 1; tap < kTaps; ++tap) history.set(tap - 1, window[tap]);
     }
@@ -201,48 +219,63 @@ Matrix matrix_of(const View& view, int dim) {
   return {view.data, view.stride[dim], view.stride[dim + 1], view.dtype};
 }
 
+Params params_of(const GdnArgs& a) {
+  return {static_cast<int>(a.key_heads),
+          static_cast<int>(a.state.size[1] / a.key_heads),
+          a.eps,
+          a.sequences.null_slot,
+          a.sequences.pool_size,
+          a.sequences.slots.row(),
+          a.a_log.row(),
+          a.dt_bias.row(),
+          a.norm_weight.row(),
+          a.state.data,
+          a.state.stride_bytes(0),
+          a.state.stride_bytes(1),
+          a.state.stride_bytes(2),
+          a.conv_state.stride_bytes(0),
+          a.gate.stride_bytes(0),
+          matrix_of(a.qkv, 0),
+          matrix_of(a.b, 0),
+          matrix_of(a.a, 0),
+          matrix_of(a.conv_weight, 0),
+          matrix_of(a.conv_state, 1),
+          matrix_of(a.gate, 1),
+          {a.out.data, a.out.stride[0], 1, a.out.dtype}};
+}
+
+template <typename P>
+void launch_decode(const GdnArgs& a, const P& params, bool starts_early, int cluster,
+                   const Cuda& device) {
+  const auto kernel = a.state.dtype == DType::f32    ? decode_kernel<DType::f32, P>
+                      : a.state.dtype == DType::bf16 ? decode_kernel<DType::bf16, P>
+                                                     : decode_kernel<DType::f16, P>;
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
+  const dim3 blocks(a.state.size[1], a.sequences.count);
+  launch(device, {blocks, kThreads, 0, starts_early, cluster}, kernel, params);
+}
+
 }  // namespace
 
 bool gdn_decode_head128(const GdnArgs& a, const Cuda& device) {
   const int64_t heads = a.state.size[1], heads_per_key = heads / a.key_heads;
   const Sequences& sequences = a.sequences;
   if (a.state.size[2] != kHead || a.state.size[3] != kHead || !a.state.has_aligned_rows() ||
-      sequences.starts || sequences.has_state || sequences.count > UINT16_MAX) {
+      !a.has_dense_heads() || sequences.starts || sequences.has_state ||
+      sequences.count > UINT16_MAX) {
     return false;
   }
   const int max_cluster = device.chip.code_arch >= 90 ? kMaxCluster : 1;
   if (a.conv_weight && (a.conv_weight.size[1] != kTaps || heads_per_key > max_cluster))
     return false;
 
-  const Params p{static_cast<int>(a.key_heads),
-                 static_cast<int>(heads_per_key),
-                 a.eps,
-                 sequences.null_slot,
-                 sequences.pool_size,
-                 sequences.slots.row(),
-                 a.a_log.row(),
-                 a.dt_bias.row(),
-                 a.norm_weight.row(),
-                 a.state.data,
-                 a.state.stride_bytes(0),
-                 a.state.stride_bytes(1),
-                 a.state.stride_bytes(2),
-                 a.conv_state.stride_bytes(0),
-                 a.gate.stride_bytes(0),
-                 matrix_of(a.qkv, 0),
-                 matrix_of(a.b, 0),
-                 matrix_of(a.a, 0),
-                 matrix_of(a.conv_weight, 0),
-                 matrix_of(a.conv_state, 1),
-                 matrix_of(a.gate, 1),
-                 {a.out.data, a.out.stride[0], 1, a.out.dtype}};
-  const auto kernel = a.state.dtype == DType::f32    ? decode_kernel<DType::f32>
-                      : a.state.dtype == DType::bf16 ? decode_kernel<DType::bf16>
-                                                     : decode_kernel<DType::f16>;
-  prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
   const int cluster = a.conv_weight ? heads_per_key : 1;
-  launch(device, {dim3(heads, sequences.count), kThreads, 0, a.static_weights, cluster}, kernel, p);
+  launch_decode(a, params_of(a), a.static_weights, cluster, device);
   return true;
+}
+
+void decode_single_tokens(const GdnArgs& a, const Cuda& device) {
+  launch_decode(a, RaggedParams{params_of(a), a.sequences}, false, 1, device);
 }
 
 }  // namespace corex

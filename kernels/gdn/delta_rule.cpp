@@ -63,6 +63,10 @@ void gdn_recurrence(const RecurrenceArgs& a, const Target& device) {
           }
           const float output = team.dot(state, a.query.row(token, key_head));
           if (team.lane == 0) a.out.row(token, head).set(row, output);
+          if (token + 1 - sequence.first == sequence.checkpoint_offset) {
+            const Row checkpoint = a.state.row(sequence.checkpoint_slot, head, row);
+            COREX_FOR_PACK(i, team, size) checkpoint.store(i, state.load(i));
+          }
         }
         COREX_FOR_PACK(i, team, size) stored.store(i, state.load(i));
       });

@@ -37,6 +37,11 @@ void gdn_qk_map(const QkMapArgs& args, const Cuda& device);
 void gdn_recurrence(const RecurrenceArgs& args, const Cpu& device);
 void gdn_recurrence(const RecurrenceArgs& args, const Cuda& device);
 
+// The recurrence and the idle tokens on tensor cores, for prompts in half precision with heads of
+// 128. Returns false, having launched nothing, for arguments that it cannot take.
+bool gdn_recurrence_head128(const RecurrenceArgs& args, const Cuda& device);
+inline bool gdn_recurrence_head128(const RecurrenceArgs&, const Cpu&) { return false; }
+
 // Writes the rows of `out` that the recurrence leaves alone: those of no live sequence.
 void fill_idle_tokens(const View& out, const Sequences& sequences, const Cpu& device);
 void fill_idle_tokens(const View& out, const Sequences& sequences, const Cuda& device);

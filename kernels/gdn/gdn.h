@@ -20,6 +20,20 @@ struct GdnArgs {
   View conv_weight{}, conv_state{};
   View gate{}, norm_weight{};  // (T, Hv, Dv), (Dv)
   float eps = 0;
+
+  // As the tuned kernels need it.
+  bool has_dense_heads() const {
+    return out.has_aligned_rows() && (out.size[1] == 1 || out.stride[1] == out.size[2]);
+  }
+
+  View query() const { return heads_at(0, key_heads, state.size[3]); }
+  View key() const { return heads_at(key_heads * state.size[3], key_heads, state.size[3]); }
+  View value() const {
+    return heads_at(2 * key_heads * state.size[3], state.size[1], state.size[2]);
+  }
+  View heads_at(int64_t channel, int64_t count, int64_t size) const {
+    return qkv.narrow(1, channel, count * size).split(1, count, size);
+  }
 };
 
 // One token a sequence and heads of 128, in one launch. Returns false, having launched nothing,
@@ -27,11 +41,18 @@ struct GdnArgs {
 bool gdn_decode_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_decode_head128(const GdnArgs&, const Cpu&) { return false; }
 
+// Likewise for sequences of any length in half precision, in chunks on tensor cores.
+bool gdn_prefill_head128(const GdnArgs& args, const Cuda& device);
+inline bool gdn_prefill_head128(const GdnArgs&, const Cpu&) { return false; }
+
+// Its part for the live sequences of one token. Leaves the convolution's state as it is.
+void decode_single_tokens(const GdnArgs& args, const Cuda& device);
+
 template <typename Device>
 void gdn(const GdnArgs& a, const Device& device) {
   const int64_t tokens = a.qkv.size[0], heads = a.state.size[1];
   const int64_t value_size = a.state.size[2], key_size = a.state.size[3];
-  if (tokens == 0 || gdn_decode_head128(a, device)) return;
+  if (tokens == 0 || gdn_decode_head128(a, device) || gdn_prefill_head128(a, device)) return;
   Host& host = device.host;
   if (a.conv_weight) {
     GdnArgs rest = a;
@@ -45,20 +66,13 @@ void gdn(const GdnArgs& a, const Device& device) {
   const View decay = host.scratch(DType::f32, {tokens, heads});
   gdn_gates({a.b, a.a, a.a_log, a.dt_bias, beta, decay, false}, device);
 
-  const int64_t keys = a.key_heads * key_size;
-  const auto part = [&](int64_t first, int64_t count, int64_t size) {
-    return a.qkv.narrow(1, first, count * size).split(1, count, size);
-  };
   const View query = host.scratch(DType::f32, {tokens, a.key_heads, key_size});
   const View key = host.scratch(DType::f32, {tokens, a.key_heads, key_size});
-  gdn_qk_map({part(0, a.key_heads, key_size), part(keys, a.key_heads, key_size), query, key, true},
-             device);
+  gdn_qk_map({a.query(), a.key(), query, key, true}, device);
 
   // Before the norm the output can exceed the range of fp16.
   const View core = a.gate ? host.scratch(DType::f32, {tokens, heads, value_size}) : a.out;
-  gdn_recurrence(
-      {query, key, part(2 * keys, heads, value_size), core, beta, decay, a.state, a.sequences},
-      device);
+  gdn_recurrence({query, key, a.value(), core, beta, decay, a.state, a.sequences}, device);
   if (a.gate) rms_norm({core, a.out, a.norm_weight, 0.0f, a.eps, {}, {}, a.gate}, device);
   fill_idle_tokens(a.out, a.sequences, device);
 }

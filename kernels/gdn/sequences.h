@@ -5,14 +5,19 @@
 
 namespace corex {
 
+// The tokens that the chunked kernels take at a time. Checkpoints lie between chunks.
+constexpr int kChunk = 64;
+
 struct Sequence {
   int64_t first, end;  // tokens
   int64_t slot;
   bool has_state;  // if not, the slot's contents are ignored
   bool is_live;
   // The output of a sequence that is not live, whose state is left alone: zero for padding, and
-  // NaN for a slot outside the pool, which a GPU cannot report without being waited for.
+  // NaN for a bad slot or checkpoint, which a GPU cannot report without being waited for.
   float filler;
+  // The state after this many tokens also goes to this slot. Zero tokens: there is no checkpoint.
+  int64_t checkpoint_offset = 0, checkpoint_slot = -1;
 };
 
 struct Sequences {
@@ -21,6 +26,9 @@ struct Sequences {
   View starts{};           // (B + 1), ascending. Absent: sequence b is token b
   View has_state{};        // (B), boolean. Absent: all have
   int64_t null_slot = -1;  // marks padding, as any negative slot does
+  View checkpoint_offsets{}, checkpoint_slots{};  // (B), optional
+
+  COREX_INLINE bool is_padding(int64_t slot) const { return slot < 0 || slot == null_slot; }
 
   COREX_INLINE Sequence operator[](int64_t b) const {
     Sequence sequence;
@@ -29,9 +37,19 @@ struct Sequences {
     sequence.slot = slots ? slots.row().integer(b) : b;
     sequence.has_state = !has_state || has_state.row().integer(b);
     if (sequence.first < 0 || sequence.end > tokens) sequence.first = sequence.end = 0;
-    const bool is_padding = sequence.slot < 0 || sequence.slot == null_slot;
-    sequence.is_live = !is_padding && sequence.slot < pool_size && sequence.first < sequence.end;
-    sequence.filler = is_padding ? 0.0f : not_a_number();
+    sequence.is_live =
+        !is_padding(sequence.slot) && sequence.slot < pool_size && sequence.first < sequence.end;
+    sequence.filler = is_padding(sequence.slot) ? 0.0f : not_a_number();
+    if (checkpoint_slots) {
+      const int64_t offset = checkpoint_offsets.row().integer(b);
+      sequence.checkpoint_slot = checkpoint_slots.row().integer(b);
+      if (offset != 0 && !is_padding(sequence.checkpoint_slot)) {
+        sequence.checkpoint_offset = offset;
+        sequence.is_live &= offset > 0 && offset % kChunk == 0 &&
+                            offset < sequence.end - sequence.first &&
+                            sequence.checkpoint_slot < pool_size;
+      }
+    }
     return sequence;
   }
 

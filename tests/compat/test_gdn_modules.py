@@ -18,6 +18,7 @@ from corex_ops import (
     corex_gdn_packed_decode,
     corex_gdn_qk_map,
 )
+from tests.ops.cases import precision_of
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits
 
 FEW = st.integers(1, 3)
@@ -88,6 +89,8 @@ def test_packed_decode(device, count, key_heads, repeats, sizes, dtype, layout):
 @pytest.mark.parametrize("name", RULES)
 @given(FEW, st.integers(1, 9), FEW, HEAD_SIZES, st.booleans(), st.booleans(), DTYPES, LAYOUTS)
 @example(3, 400, 2, (24, 40), True, True, torch.float32, "dense")
+@example(2, 150, 2, (128, 128), True, True, torch.bfloat16, "dense")
+@example(2, 70, 1, (128, 128), False, False, torch.float16, "dense")
 def test_the_rule_over_sequences(
     device, name, count, tokens, repeats, sizes, has_state, normalize, dtype, layout
 ):
@@ -102,7 +105,8 @@ def test_the_rule_over_sequences(
     )
     assert (out.dtype, final.dtype, final.is_contiguous()) == (dtype, torch.float32, True)
     assert_close(out, expected)
-    assert_close(final, expected_state)
+    precision = precision_of(value, *sizes) if "chunk" in name else torch.float32
+    assert_close(final, expected_state, precision)
     if has_state:
         assert_same_bits(state, before)
 

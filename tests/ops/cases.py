@@ -2,6 +2,7 @@
 
 import torch
 
+from corex_ops.gdn_support import prefills_on_tensor_cores
 from tests.ops.paged import cache_ops
 
 
@@ -38,6 +39,11 @@ def gdn_arguments(
     }
 
 
+def precision_of(x, *head_sizes):
+    """Of the delta rule over a prompt `x`. Tensor cores take their factors in x's format."""
+    return x.dtype if prefills_on_tensor_cores(x.device, x.dtype, *head_sizes) else torch.float32
+
+
 def delta_rule_arguments(gdn):
     return {name: gdn[name] for name in ("qkv", "b", "a", "a_log", "dt_bias", "state")}
 
@@ -55,6 +61,7 @@ def every_op(make, tokens):
     ids, scores = make.ids(experts, tokens, top_k), make(tokens, top_k, dtype=torch.float32)
     gdn = gdn_arguments(make, tokens, tokens + 2)
     slots = {"slots": make.ints(list(range(tokens + 1, 1, -1))), "null_slot": 0}
+    ragged = {"slots": make.ints([1, 0]), "starts": make.ints([0, min(tokens, 1), tokens])}
     heads = {"x": make(tokens, 4, 128), "gate": make(tokens, 4, 128)}
     weights = {"weights": [make.matrix(96, hidden), make.matrix(7, hidden)]}
     keys = {"query": make.matrix(tokens, 2, 128), "key": make.matrix(tokens, 2, 128)}
@@ -104,6 +111,7 @@ def every_op(make, tokens):
         "gdn_conv": conv_arguments(gdn) | slots,
         "gdn_delta_rule": delta_rule_arguments(gdn) | slots,
         "gdn_decode": gdn | slots,
+        "gdn_prefill": {"out": make(tokens, 4, 128)} | gdn | ragged,
         **cache_ops(make, tokens),
         "qk_norm_rope": {
             "query": make(tokens, 4, 256),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference
-from tests.ops.cases import conv_arguments, delta_rule_arguments, gdn_arguments
+from tests.ops.cases import conv_arguments, delta_rule_arguments, gdn_arguments, precision_of
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits, exact
 
 HEAD_SIZES = st.just((128, 128)) | st.tuples(st.integers(1, 70), st.integers(1, 40))
@@ -17,6 +17,10 @@ NAN = float("nan")
 
 def exact_copy(arguments):
     return dict(zip(arguments, exact(list(arguments.values())), strict=True))
+
+
+def coarsest(*dtypes):
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def ragged_batch(make, lengths):
@@ -30,6 +34,8 @@ def ragged_batch(make, lengths):
 
 
 @given(LENGTHS, st.integers(1, 600), st.integers(1, 6), DTYPES, DTYPES, LAYOUTS)
+@example([37, 3, 2, 1, 20], 520, 4, torch.bfloat16, torch.bfloat16, "dense")
+@example([1, 0, 17, 40], 8, 4, torch.float16, torch.float32, "dense")
 def test_conv(device, lengths, channels, taps, dtype, state_type, layout):
     make = Maker(device, dtype, layout)
     arguments = {
@@ -50,8 +56,9 @@ def test_delta_rule(device, lengths, key_heads, repeats, sizes, dtype, state_typ
     gdn = gdn_arguments(make, sum(lengths) + 2, 6, *shapes, state=state_type)
     arguments = delta_rule_arguments(gdn) | ragged_batch(make, lengths)
     wide = exact_copy(arguments)
-    assert_close(corex_ops.gdn_delta_rule(**arguments), reference.gdn_delta_rule(**wide))
-    assert_close(arguments["state"], wide["state"])
+    precision = precision_of(gdn["qkv"], *sizes)
+    assert_close(corex_ops.gdn_delta_rule(**arguments), reference.gdn_delta_rule(**wide), precision)
+    assert_close(arguments["state"], wide["state"], coarsest(precision, state_type))
 
 
 @given(
@@ -82,7 +89,7 @@ def test_decode(device, tokens, key_heads, repeats, sizes, taps, dtype, state_ty
     assert_close(corex_ops.gdn_decode(**gdn, slots=slots), expected, scale=4)
     assert_same_bits(gdn["conv_state"], history)
     assert_close(
-        gdn["state"], wide["state"], max(dtype, state_type, key=lambda t: torch.finfo(t).eps)
+        gdn["state"], wide["state"], coarsest(dtype, state_type)
     )
 
 
@@ -138,7 +145,7 @@ def test_a_prefill_in_pieces(device, ops, cut):
         outs = [prefill(ops, make, gdn, first, end, first > 0) for first, end in pairwise(edges)]
         results.append([torch.cat(outs), gdn["state"], gdn["conv_state"]])
     for whole, pieces in zip(*results, strict=True):
-        assert_close(pieces, whole, torch.float32)
+        assert_close(pieces, whole, precision_of(gdn["qkv"], 128))
 
 
 def test_a_short_piece_keeps_part_of_the_history(device, ops):
