@@ -15,11 +15,18 @@ inline bool has_dense_taps(const View& weight, DType type) {
          weight.stride[1] == 1 && is_aligned(weight.data);
 }
 
-// `silu` without its care for subnormal numbers, which is a third of its instructions.
+constexpr float kLog2E = 1.4426950408889634f;
+
+// These two flush subnormal numbers to zero, which spares them a third of their instructions.
+__device__ __forceinline__ float quick_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 __device__ __forceinline__ float quick_silu(float x) {
-  float power, inverse;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + power));
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + quick_exp2(x * -kLog2E)));
   return x * inverse;
 }
 
@@ -28,7 +35,7 @@ class ConvWindow {
  public:
   struct Inputs {
     uint2 rows[kConvHistory + kTokens];
-    int tokens;  // that lie within the sequence
+    int tokens;  // from the first to the sequence's end: may be more than kTokens, or negative
   };
 
   // `x` is the first channel's input at token 0. Without a weight, inputs pass through.
@@ -37,19 +44,19 @@ class ConvWindow {
       : x_(x), token_bytes_(token_bytes), state_(state), channel_(channel), convolves_(weight) {
     COREX_FOR(pair, kConvChannels / 2) {
       weights_[pair] = {};
-      if (convolves_)
-        weights_[pair] = reinterpret_cast<const Words*>(weight.data)[channel / 2 + pair];
+      if (!convolves_) continue;
+      weights_[pair] = reinterpret_cast<const Words*>(weight.data)[channel / 2 + pair];
     }
   }
 
   __device__ Inputs load(const Sequence& sequence, int64_t token) const {
     Inputs inputs;
-    inputs.tokens = larger<int64_t>(0, smaller<int64_t>(sequence.end - token, kTokens));
+    inputs.tokens = sequence.end - token;
+    const int remembered = sequence.first - token + kConvHistory;
     const char* row = x_ + (token - kConvHistory) * token_bytes_;
-    const int remembered = larger<int64_t>(0, sequence.first - token + kConvHistory);
     COREX_FOR(r, kConvHistory + kTokens) {
-      const bool is_read = r < kConvHistory ? inputs.tokens > 0 && r >= remembered
-                                            : r - kConvHistory < inputs.tokens;
+      const bool is_read =
+          (r >= kConvHistory || r >= remembered) && r - kConvHistory < inputs.tokens;
       inputs.rows[r] = is_read ? *reinterpret_cast<const uint2*>(row) : uint2{};
       row += token_bytes_;
     }

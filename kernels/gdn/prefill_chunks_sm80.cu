@@ -12,7 +12,7 @@ constexpr int kHeadsAtOnce = kWarps;  // a warp works out one value head's gates
 #if __CUDA_ARCH__ >= 800
 
 // A token that forgets everything must not cost the later ones their digits in the running sum.
-constexpr float kLeastLogDecay = -40;
+constexpr float kLeastLogDecay = -60;
 
 // The inverse's entries are about one at most, so it can use the format with more digits.
 constexpr DType kFine = DType::f16;
@@ -21,7 +21,7 @@ enum Half { kKeys, kQueries };
 
 struct Gates {
   float beta[kChunk];
-  float log_decay[kChunk];  // summed from the chunk's start
+  float log_decay[kChunk];  // to base 2, summed from the chunk's start
 };
 
 struct Shared {
@@ -51,21 +51,52 @@ __device__ int64_t sequence_at_place(const Sequences& sequences, int64_t place) 
   return low;
 }
 
+// An element of any format, loaded without a branch, so that several can be under way at once.
+struct Pending {
+  uint32_t low, high;
+
+  __device__ static Pending at(const View& view, int64_t offset) {
+    const int halves = view.dtype == DType::f32 ? 2 : 1;
+    const uint16_t* element = reinterpret_cast<const uint16_t*>(view.data) + offset * halves;
+    return {element[0], element[halves - 1]};
+  }
+
+  __device__ float value(DType type) const {
+    return decode(type == DType::f32 ? low | high << 16 : low, type);
+  }
+};
+
+// Of a lane's two tokens.
+struct GateInputs {
+  Pending b[2], a[2], a_log, dt_bias;
+};
+
+__device__ GateInputs load_gates(const PrefillArgs& a, int head, int64_t first, int tokens) {
+  GateInputs inputs = {};
+  COREX_FOR(i, 2) {
+    const int64_t token = first + smaller(2 * lane_index() + i, tokens - 1);
+    inputs.b[i] = Pending::at(a.b, token * a.b.stride[0] + head * a.b.stride[1]);
+    inputs.a[i] = Pending::at(a.a, token * a.a.stride[0] + head * a.a.stride[1]);
+  }
+  if (a.a_log) {
+    inputs.a_log = Pending::at(a.a_log, head * a.a_log.stride[0]);
+    inputs.dt_bias = Pending::at(a.dt_bias, head * a.dt_bias.stride[0]);
+  }
+  return inputs;
+}
+
 // Past the sequence's end, a token neither writes nor decays.
-__device__ void compute_gates(const PrefillArgs& a, int head, int64_t first, int64_t end,
+__device__ void compute_gates(const PrefillArgs& a, const GateInputs& inputs, int tokens,
                               Gates& gates) {
+  const float rate = -kLog2E * expf(inputs.a_log.value(a.a_log.dtype));
+  const float bias = inputs.dt_bias.value(a.dt_bias.dtype);
   float beta[2], log_decay[2];
   COREX_FOR(i, 2) {
-    const int64_t token = smaller(first + 2 * lane_index() + i, end - 1);
-    beta[i] = a.b.row(token)[head], log_decay[i] = a.a.row(token)[head];
-  }
-  const float rate = a.a_log ? -expf(a.a_log.row()[head]) : 0.0f;
-  const float bias = a.a_log ? a.dt_bias.row()[head] : 0.0f;
-  COREX_FOR(i, 2) {
-    if (a.a_log) beta[i] = sigmoid(beta[i]);
-    log_decay[i] = a.a_log ? rate * softplus(log_decay[i] + bias) : logf(log_decay[i]);
+    const float b_value = inputs.b[i].value(a.b.dtype), a_value = inputs.a[i].value(a.a.dtype);
+    beta[i] = a.a_log ? sigmoid(b_value) : b_value;
+    log_decay[i] = a.a_log ? rate * softplus(a_value + bias) : log2f(a_value);
     if (log_decay[i] < kLeastLogDecay) log_decay[i] = kLeastLogDecay;
-    if (first + 2 * lane_index() + i >= end) beta[i] = log_decay[i] = 0;
+    if (2 * lane_index() + i >= tokens) beta[i] = log_decay[i] = 0;
   }
   float total = log_decay[0] + log_decay[1];
   COREX_FOR(round, 5) {
@@ -104,17 +135,21 @@ __device__ TileRow multiply_by_keys(Shared& shared, Half half, int i, bool norma
 }
 
 // Tile (i, j) of the products, by its rows' factors, its keys' scales and the decay in between.
-// Only what lies `gap` or more below the diagonal is kept.
 __device__ Sums weighted(const Sums& products, int i, int j, const float (&factors)[2],
-                         const Shared& shared, const Gates& gates, int gap) {
+                         const Shared& shared, const Gates& gates) {
   Sums result;
   COREX_FOR(e, 8) {
     const int row = i * kTile + Sums::row(e), column = j * kTile + Sums::column(e);
-    const float decay = exponential(gates.log_decay[row] - gates.log_decay[column]);
-    const float value = products[e] * factors[Sums::half(e)] * shared.scales[kKeys][column] * decay;
-    result[e] = row - column >= gap ? value : 0.0f;
+    const float decay = quick_exp2(gates.log_decay[row] - gates.log_decay[column]);
+    result[e] = products[e] * factors[Sums::half(e)] * shared.scales[kKeys][column] * decay;
   }
   return result;
+}
+
+// Keeps what lies `gap` or more below the diagonal.
+__device__ Sums lower_part(Sums tile, int gap) {
+  COREX_FOR(e, 8) tile[e] = Sums::row(e) - Sums::column(e) >= gap ? tile[e] : 0.0f;
+  return tile;
 }
 
 // The inverse of I - lower. Each round joins the inverses of neighbouring diagonal blocks.
@@ -154,10 +189,11 @@ __device__ void solve(const TileRow& products, int i, const Shared& shared, cons
     COREX_FOR(e, 8) tile[e] *= gates.beta[j * kTile + Sums::column(e)];
     terms.solution[lower_index(i, j)].store<Side::right>(rounded<kType>(tile));
   };
-  const Sums diagonal = invert(weighted(products.diagonal, i, i, factors, shared, gates, 1));
+  const Sums diagonal =
+      invert(lower_part(weighted(products.diagonal, i, i, factors, shared, gates), 1));
   share(i, diagonal);
   COREX_FOR(j, kChunkTiles - 1) {
-    if (j < i) share(j, weighted(products.before[j], i, j, factors, shared, gates, 1));
+    if (j < i) share(j, weighted(products.before[j], i, j, factors, shared, gates));
   }
   emit(i, diagonal);
   sync_threads(1, kChunkTiles * kLanes);
@@ -184,34 +220,32 @@ __device__ void score(const TileRow& products, int i, const Shared& shared, cons
   float factors[2];
   COREX_FOR(h, 2) factors[h] = shared.scales[kQueries][i * kTile + Sums::row(2 * h)];
   const auto emit = [&](int j, const Sums& tile) {
-    terms.scores[lower_index(i, j)].store<Side::left>(
-        rounded<kType>(weighted(tile, i, j, factors, shared, gates, 0)));
+    terms.scores[lower_index(i, j)].store<Side::left>(rounded<kType>(tile));
   };
-  emit(i, products.diagonal);
+  emit(i, lower_part(weighted(products.diagonal, i, i, factors, shared, gates), 0));
   COREX_FOR(j, kChunkTiles - 1) {
-    if (j < i) emit(j, products.before[j]);
+    if (j < i) emit(j, weighted(products.before[j], i, j, factors, shared, gates));
   }
   if (lane_index() >= kTile) return;
   const int token = i * kTile + lane_index();
-  const float so_far = gates.log_decay[token], decay = expf(so_far);
+  const float so_far = gates.log_decay[token], decay = quick_exp2(so_far);
   const float key_scale = shared.scales[kKeys][token];
   terms.read[token] = decay * shared.scales[kQueries][token];
   terms.state.recall[token] = decay * key_scale;
-  terms.state.keep[token] = expf(gates.log_decay[kChunk - 1] - so_far) * key_scale;
+  terms.state.keep[token] = quick_exp2(gates.log_decay[kChunk - 1] - so_far) * key_scale;
   if (token == kChunk - 1) terms.state.carry = decay;
 }
 
 #endif
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 2)
     prepare_kernel(const __grid_constant__ PrefillArgs a) {
 #if __CUDA_ARCH__ >= 800
   __shared__ Shared shared;
   let_next_kernel_start();
-  const int key_heads = a.key.size[1], heads = a.value.size[1], heads_per_key = heads / key_heads;
-  const int key_head = blockIdx.x % key_heads;
-  const int64_t place = blockIdx.x / key_heads, b = sequence_at_place(a.sequences, place);
+  const int key_heads = gridDim.x, key_head = blockIdx.x, place = blockIdx.y;
+  const int64_t b = sequence_at_place(a.sequences, place);
   const Sequence sequence = a.sequences[b];
   const int64_t first = sequence.first + (place - a.first_place(b, sequence.first)) * kChunk;
   if (!a.takes(sequence) || first < sequence.first || first >= sequence.end) {
@@ -222,17 +256,14 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Half half = warp < kChunkTiles ? kKeys : kQueries;
   // Warps that share a tensor core get a long row and a short one.
   const int i = half == kKeys ? warp : kWarps - 1 - warp;
-  const int first_head = key_head * heads_per_key + blockIdx.y * kHeadsAtOnce;
-  const int head_count = smaller<int>(heads_per_key - blockIdx.y * kHeadsAtOnce, +kHeadsAtOnce);
-  KeyTerms& key_terms = a.key_terms[blockIdx.x];
-  const bool stores_key_terms = blockIdx.y == 0;
+  KeyTerms& key_terms = a.key_terms[place * key_heads + key_head];
+  const bool stores_key_terms = blockIdx.z == 0;
 
   const auto window =
       window_over<kType, kTile>(a, half == kKeys ? a.key : a.query, half == kKeys ? key_heads : 0,
                                 key_head, lane_index() * kConvChannels);
   const auto inputs = window.load(sequence, first + i * kTile);
-  if (warp < head_count)
-    compute_gates(a, first_head + warp, first, sequence.end, shared.gates[warp]);
+  const int tokens = smaller<int64_t>(sequence.end - first, +kChunk);
   wait_for_earlier_kernels();
   window.apply(inputs, [&](int t, uint2 results) {
     reinterpret_cast<uint2*>(shared.rows[half][i * kTile + t])[lane_index()] = results;
@@ -240,15 +271,22 @@ __global__ void __launch_bounds__(kThreads, 3)
       reinterpret_cast<uint2*>(key_terms.keys[i * kTile + t])[lane_index()] = results;
     }
   });
+  const int first_head = key_head * a.heads_per_key + blockIdx.z * kHeadsAtOnce;
+  const int head_count = smaller<int>(a.heads_per_key - blockIdx.z * kHeadsAtOnce, +kHeadsAtOnce);
+  // The gates fall to the warps with the shortest rows.
+  const int gated = 2 * i + half;
+  GateInputs gate_inputs;
+  if (gated < head_count) gate_inputs = load_gates(a, first_head + gated, first, tokens);
   __syncthreads();
 
   StoredTile* queries = half == kQueries && stores_key_terms ? key_terms.queries[i] : nullptr;
   const TileRow products = multiply_by_keys<kType>(shared, half, i, bool(a.a_log), queries);
+  if (gated < head_count) compute_gates(a, gate_inputs, tokens, shared.gates[gated]);
   __syncthreads();
 
   COREX_NO_UNROLL
   for (int h = 0; h < head_count; ++h) {
-    HeadTerms& terms = a.head_terms[place * heads + first_head + h];
+    HeadTerms& terms = a.head_terms[place * a.value.size[1] + first_head + h];
     if (half == kKeys) {
       solve<kType>(products, i, shared, shared.gates[h], shared.system[h % 2], terms.state);
     } else {
@@ -263,8 +301,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 void prepare_chunks(const PrefillArgs& a, bool starts_early, const Cuda& device) {
   const auto kernel =
       a.key.dtype == DType::bf16 ? prepare_kernel<DType::bf16> : prepare_kernel<DType::f16>;
-  const int64_t key_heads = a.key.size[1];
-  const dim3 blocks(a.places() * key_heads, ceil_div(a.value.size[1] / key_heads, kHeadsAtOnce));
+  const dim3 blocks(a.key.size[1], a.places(), ceil_div(a.heads_per_key, kHeadsAtOnce));
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
   launch(device, {blocks, kThreads, 0, starts_early}, kernel, a);
 }

@@ -70,7 +70,12 @@ struct Factor {
     if constexpr (kType == DType::f16) {
       float most[2] = {};
       COREX_FOR(i, kCount) {
-        COREX_FOR(e, 8) most[Sums::half(e)] = fmaxf(most[Sums::half(e)], fabsf(sums[i][e]));
+        COREX_FOR(h, 2) {
+          const auto of_pair = [&](int e) {
+            return fmaxf(fabsf(sums[i][e]), fabsf(sums[i][e + 1]));
+          };
+          most[h] = fmaxf(most[h], fmaxf(of_pair(2 * h), of_pair(2 * h + 4)));
+        }
       }
       COREX_FOR(h, 2) {
         COREX_FOR(round, 2) most[h] = fmaxf(most[h], __shfl_xor_sync(~0u, most[h], 1 << round));
@@ -86,8 +91,9 @@ struct Factor {
     }
   }
 
+  template <Side kSide>
   __device__ void share(const Work& work, StoredTile* to, Pack* units) const {
-    COREX_FOR(i, kCount) to[i].template store<Side::left>(tiles[i]);
+    COREX_FOR(i, kCount) to[i].template store<kSide>(tiles[i]);
     if (kType == DType::f16 && lane_index() % 4 == 0) {
       COREX_FOR(h, 2) reinterpret_cast<float*>(units)[work.row(h)] = unit[h];
     }
@@ -144,7 +150,8 @@ template <DType kType>
 __device__ __forceinline__ void advance_chunk(Sums (&state)[kHeadTiles], const Work& work,
                                               const Stage& stage, Shared& shared) {
   const Factor<kType, kHeadTiles> old(state);
-  old.share(work, shared.state[work.member], shared.state_units);
+  // Reordering its words for the output's product is left to the warps that have the time.
+  old.template share<Side::left>(work, shared.state[work.member], shared.state_units);
   meet_at_chunk();
 
   Sums errors[kChunkTiles] = {};
@@ -177,7 +184,8 @@ __device__ __forceinline__ void advance_chunk(Sums (&state)[kHeadTiles], const W
     }
   }
   COREX_FOR(i, kChunkTiles) COREX_FOR(e, 8) writes[i][e] *= error.unit[Sums::half(e)];
-  Factor<kType, kChunkTiles>(writes).share(work, shared.writes[work.member], shared.write_units);
+  Factor<kType, kChunkTiles>(writes).template share<Side::right>(work, shared.writes[work.member],
+                                                                 shared.write_units);
   COREX_FOR(i, kChunkTiles) {
     COREX_FOR(e, 8) writes[i][e] *= stage.terms.keep[i * kTile + Sums::column(e)];
   }
@@ -273,7 +281,7 @@ __device__ __forceinline__ void output(const PrefillArgs& a, const Work& work, S
     }
     COREX_FOR(j, kChunkTiles) {
       COREX_FOR(m, 2) {
-        const Tile writes = shared.writes[m][j].template load<Side::left>();
+        const Tile writes = shared.writes[m][j].template load<Side::right>();
         COREX_FOR(i, 2) {
           if (has_scores(i, j)) add_product<kType>(sums[i][m], scores[i][j], writes);
         }
@@ -392,7 +400,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant
                       head,
                       static_cast<int>(blockIdx.x % kSlices * kRows),
                       warp % 2,
-                      a.key_terms + place * key_heads + head / (heads / key_heads),
+                      a.key_terms + place * key_heads + head / a.heads_per_key,
                       a.head_terms + place * heads + head,
                       key_heads,
                       heads};

@@ -90,7 +90,7 @@ bool is_tuned(const PrefillArgs& a, const Cuda& device) {
   };
   return device.chip.code_arch >= 80 && is_half(a.key.dtype) && fits(a.query) && fits(a.key) &&
          fits(a.value) && a.state.has_aligned_rows() && a.sequences.starts &&
-         a.sequences.count > 0 && a.sequences.count <= UINT16_MAX &&
+         a.sequences.count > 0 && a.places() <= UINT16_MAX &&
          a.sequences.tokens * a.value.size[1] <= INT32_MAX;
 }
 

@@ -42,7 +42,8 @@ struct PrefillArgs {
   View state;
   View core;  // (T, Hv, 128): the output before the norm, in fp32 or bf16
   Sequences sequences;
-  int shortest;                     // sequences with fewer tokens are left to the decode kernel
+  int shortest;  // sequences with fewer tokens are left to the decode kernel
+  int heads_per_key = value.size[1] / key.size[1];
   KeyTerms* key_terms = nullptr;    // (places, Hk)
   HeadTerms* head_terms = nullptr;  // (places, Hv)
 

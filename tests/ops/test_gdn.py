@@ -88,9 +88,7 @@ def test_decode(device, tokens, key_heads, repeats, sizes, taps, dtype, state_ty
 
     assert_close(corex_ops.gdn_decode(**gdn, slots=slots), expected, scale=4)
     assert_same_bits(gdn["conv_state"], history)
-    assert_close(
-        gdn["state"], wide["state"], coarsest(dtype, state_type)
-    )
+    assert_close(gdn["state"], wide["state"], coarsest(dtype, state_type))
 
 
 @pytest.mark.parametrize("size", [128, 20])

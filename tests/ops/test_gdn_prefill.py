@@ -200,6 +200,17 @@ def test_padding_holds_nan(device, ops):
         assert_rows_close(arguments[name], alone[name], FP32)
 
 
+@each_half
+@pytest.mark.parametrize("tokens", [2, 7, 8, 9, 16, 17, 63, 65])
+def test_nothing_is_read_beyond_a_sequence(device, half, tokens):
+    make = Maker(device, half)
+    whole = prompt(make, tokens + 200)
+    for name in PER_TOKEN:
+        whole[name][:4] = whole[name][4 + tokens :] = NAN
+    arguments = piece(whole, 4, 4 + tokens) | {"has_state": make.ints([False], torch.bool)}
+    assert_matches_float64(arguments)
+
+
 def test_fp16_overflows_before_the_norm(device, ops):
     arguments = prompt(Maker(device, FP16), 70)
     for name in ("qkv", "state", "conv_weight", "dt_bias"):
@@ -214,10 +225,12 @@ def test_fp16_overflows_before_the_norm(device, ops):
 
 
 def test_fp16_follows_a_huge_state_as_it_decays(device):
-    arguments = prompt(Maker(device, FP16), 300)
+    arguments = prompt(Maker(device, FP16), 900)
     arguments["state"][:, :, ::3] *= 1e6
-    arguments["a_log"].fill_(-2)
+    arguments["a_log"].fill_(-4)  # Within one chunk, fp16 cannot hold a decay below about 1e-3.
+    arguments["dt_bias"].fill_(1)
     expected, _, state = in_float64(arguments)
+    assert state[1].abs().max() < 100
     assert_rows_close(prefill(arguments), expected, FP16)
     assert_rows_close(arguments["state"][1], state[1], FP16)
 
