@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from model_patches.paths import (
     ENGINE,
+    GDN_PREFILL,
     GROUPED_GEMM,
     LINEAR,
     PATHS,
@@ -64,9 +65,10 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     if block.path == STEPS:
         yield choice("GDN decode", gdn)
     yield (prefill := choice("GDN prefill", gdn))
-    if block.path == STEPS or prefill.path != ENGINE:
+    if block.path == STEPS or prefill.path not in (GDN_PREFILL, ENGINE):
         yield choice("GDN convolution", gdn)
-    yield choice("GDN norm", gdn)
+    if block.path == STEPS or prefill.path != GDN_PREFILL:
+        yield choice("GDN norm", gdn)
 
     yield choice("q/k norm", plain)
     yield choice("attention", plain._replace(engine_has_kernel=plain.device.type == "cuda"))

@@ -8,6 +8,7 @@ import torch
 
 from corex_ops import support
 from corex_ops._library import LOAD_ERROR
+from corex_ops.gdn_support import prefills_on_tensor_cores
 from model_patches import flags
 
 # Only loggers under "vllm" reach vLLM's log. Without vLLM this is an ordinary logger.
@@ -30,6 +31,8 @@ class Site(NamedTuple):
     engine_has_kernel: bool = False
     top_k: int = 0
     widths: tuple[int, ...] = ()  # of the routed experts, then of the shared one
+    value_size: int = 0
+    has_checkpoints: bool = False
 
 
 class Path(NamedTuple):
@@ -60,6 +63,13 @@ GDN_IN_PARTS = Path(
     "gdn_recurrence",
     ("_USE_COREX_GDN_BETA_DECAY", "_USE_COREX_GDN_QK_MAP"),
 )
+GDN_PREFILL = _ours(
+    "gdn_prefill",
+    "_USE_COREX_GDN_CAUSAL_CONV",
+    "_USE_COREX_GDN_CHUNK_RECURRENT",
+    "_USE_COREX_GDN_GATED_NORM",
+)
+GDN_PREFILL_IN_STEPS = _ours("gdn_delta_rule", "_USE_COREX_GDN_CHUNK_RECURRENT")
 TENSOR_CORES = Path("its tensor-core kernel")  # passed over within an op, for the portable one
 EXPERT_LOOP = Path("F.linear per expert")
 PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
@@ -97,7 +107,7 @@ PATHS: dict[str, tuple[Path, ...]] = {
     ),
     "GDN convolution": (_ours("gdn_conv", "_USE_COREX_GDN_CAUSAL_CONV"), TORCH),
     "GDN decode": (_ours("gdn_delta_rule", "_USE_COREX_GDN_PACKED_DECODE"), GDN_IN_PARTS, TORCH),
-    "GDN prefill": (ENGINE, _ours("gdn_delta_rule", "_USE_COREX_GDN_CHUNK_RECURRENT"), TORCH),
+    "GDN prefill": (GDN_PREFILL, ENGINE, GDN_PREFILL_IN_STEPS, TORCH),
     "GDN norm": (_ours("gated_rms_norm", "_USE_COREX_GDN_GATED_NORM"), TORCH),
     "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
     "attention": (ENGINE, PAGED_ATTENTION, GATHER_SDPA, TORCH),
@@ -117,6 +127,10 @@ class PassedOver(NamedTuple):
 
 def _tensor_core_tokens(site: Site) -> int:
     return support.tensor_core_tokens(site.device, site.dtype, site.row, site.widths, site.top_k)
+
+
+def _is_chunked(site: Site) -> bool:
+    return prefills_on_tensor_cores(site.device, site.dtype, site.key_size, site.value_size)
 
 
 def few_tokens(site: Site) -> int:
@@ -143,6 +157,10 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
         return PassedOver(path, f"over {most} tokens{note}", False)
     if path.small_groups and site.device.type == "cpu" and site.tokens > most_grouped_tokens(site):
         return PassedOver(path, f"over {most_grouped_tokens(site)} tokens", False)
+    if path is GDN_PREFILL and site.engine_has_kernel and not _is_chunked(site):
+        return PassedOver(path, "no tensor-core kernel for this chip or head size", False)
+    if path is GDN_PREFILL_IN_STEPS and site.has_checkpoints:
+        return PassedOver(path, "gdn_delta_rule writes no checkpoints", True)
     if path.op is None:
         return None
     reason = support.why_not(
@@ -153,6 +171,12 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
 
 def _untuned(path: Path, site: Site) -> list[PassedOver]:
     """The op still runs, so this is no fallback. It is slower, so the user must hear of it."""
+    if path is GDN_PREFILL or path is GDN_PREFILL_IN_STEPS:
+        # Given no sizes, the rule looks at the chip and the dtype alone.
+        if _is_chunked(site) or not prefills_on_tensor_cores(site.device, site.dtype):
+            return []
+        reason = "the slower portable kernel runs, since the GDN heads are not of size 128"
+        return [PassedOver(TENSOR_CORES, reason, False)]
     if path.op not in ("linear", "fused_moe", "experts_up"):
         return []
     cause = support.why_shape_is_untuned(site.device, site.dtype, site.row, site.widths, site.top_k)

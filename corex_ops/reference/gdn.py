@@ -5,7 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from corex_ops.reference.norm import gated_rms_norm, widen
-from corex_ops.reference.sequences import advance_pool, copy_slots, is_live, of_tokens, prefixes, rows_where
+from corex_ops.reference.sequences import (
+    advance_pool,
+    copy_slots,
+    is_live,
+    of_tokens,
+    prefixes,
+    rows_where,
+)
 
 _CHUNK = 64
 

@@ -57,7 +57,7 @@ def function_of(name: str, ops: ModuleType) -> Callable[..., Any]:
     """What the case `name` calls, out of `corex_ops` or its references."""
     if name == "direct_routed":
         return partial(_up_then_down, ops)
-    return getattr(ops, {"lm_head": "linear", "gdn_prefill": "gdn_delta_rule"}.get(name, name))
+    return getattr(ops, "linear" if name == "lm_head" else name)
 
 
 def applies(name: str, tokens: int) -> bool:
@@ -209,13 +209,17 @@ def _value_heads(m: Inputs, tokens: int) -> Tensor:
     return m.random(tokens, m.value_heads, m.value_size)
 
 
-@_case
-def gdn_decode(m: Inputs, tokens: int) -> Case:
+def _gdn_inputs(m: Inputs, tokens: int) -> tuple[Any, ...]:
     b, a, a_log, dt_bias = _gate_inputs(m, tokens)
     inputs = m.random(tokens, m.channels), _value_heads(m, tokens), b, a
     weights = m.weight("linear_attn.conv1d.weight")[:, 0], a_log, dt_bias, m.random(m.value_size)
+    return *inputs, *weights, _EPS
+
+
+@_case
+def gdn_decode(m: Inputs, tokens: int) -> Case:
     pools = _conv_state(m, tokens), _state(m, tokens)
-    return Case((*inputs, *weights, _EPS, *pools, _slots(m, tokens)), _updated(*pools), _STATIC)
+    return Case((*_gdn_inputs(m, tokens), *pools, _slots(m, tokens)), _updated(*pools), _STATIC)
 
 
 @_case
@@ -232,12 +236,9 @@ def gdn_delta_rule(m: Inputs, tokens: int) -> Case:
 
 @_case
 def gdn_prefill(m: Inputs, tokens: int) -> Case:
-    qkv, state, sequence = (
-        m.random(tokens, m.channels),
-        _state(m, 1),
-        (_slots(m, 1), m.ints([0, tokens])),
-    )
-    return Case((qkv, *_gate_inputs(m, tokens), state, *sequence), _updated(state))
+    pools, batch = (_conv_state(m, 1), _state(m, 1)), (_slots(m, 1), m.ints([0, tokens]))
+    arguments = _value_heads(m, tokens), *_gdn_inputs(m, tokens), *pools, *batch
+    return Case(arguments, _updated(*pools))
 
 
 @_case

@@ -158,13 +158,12 @@ def _gdn_delta_rule(
     )
 
 
-def _gdn_prefill(
-    qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor, *_: Tensor
-) -> Call:
-    """Without the small kernel that splits the heads and computes the gates."""
+def _gdn_prefill(out: Tensor, qkv: Tensor, gate: Tensor, b: Tensor, a: Tensor, *rest: Any) -> Call:
+    """Without the convolution, and the kernel that splits the heads and computes the gates."""
+    _, a_log, dt_bias, norm_weight, eps, _, state, *_ = rest
     heads = [x[None].contiguous() for x in split_heads(qkv, state)]
     beta, decay = reference.gdn_gates(b, a, a_log, dt_bias)[:, None]
-    return partial(
+    advance = partial(
         _load("chunk_gated_delta_rule"),
         *heads,
         decay.log(),
@@ -173,6 +172,8 @@ def _gdn_prefill(
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
     )
+    norm = _gated_rms_norm(out, gate, norm_weight, eps)
+    return lambda: (advance(), norm())
 
 
 def _gdn_decode(qkv: Tensor, gate: Tensor, b: Tensor, a: Tensor, *rest: Any) -> Call:

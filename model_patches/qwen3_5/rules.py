@@ -46,9 +46,13 @@ def model_reasons(
     yield from _architecture_reasons(text_config)
 
 
-def engine_prefills_gdn(device: torch.device, dtype: torch.dtype) -> bool:
-    """vLLM's chunked kernels need a GPU, and refuse fp32."""
-    return device.type == "cuda" and dtype != torch.float32
+def gdn_site(
+    device: torch.device, dtype: torch.dtype, hidden: int, key_size: int, value_size: int
+) -> Site:
+    # vLLM's chunked kernels need a GPU, and refuse fp32.
+    has_kernel = device.type == "cuda" and dtype != torch.float32
+    site = Site(device, dtype, 1, hidden, engine_has_kernel=has_kernel)
+    return site._replace(key_size=key_size, value_size=value_size)
 
 
 def model_in_engine(
@@ -63,7 +67,5 @@ def model_in_engine(
         engine_has_kernel=device.type == "cuda",
         top_k=config["num_experts_per_tok"],
     )
-    gdn = site._replace(
-        key_size=config["linear_key_head_dim"], engine_has_kernel=engine_prefills_gdn(device, dtype)
-    )
-    return ModelOnRank(site, moe, gdn)
+    head_sizes = config["linear_key_head_dim"], config["linear_value_head_dim"]
+    return ModelOnRank(site, moe, gdn_site(device, dtype, site.row, *head_sizes))

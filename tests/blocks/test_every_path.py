@@ -31,7 +31,8 @@ GDN = {
     ("GDN block", "corex.gdn_decode"): {},
     ("GDN decode", paths.GDN_IN_PARTS.name): {PACKED: False},
     ("GDN decode", "torch"): ALL_OFF,
-    ("GDN prefill", "corex.gdn_delta_rule"): {},
+    ("GDN prefill", "corex.gdn_prefill"): {},
+    ("GDN prefill", "corex.gdn_delta_rule"): {"_USE_COREX_GDN_GATED_NORM": False},
     ("GDN prefill", "torch"): ALL_OFF,
 }
 ATTENTION = {("q/k norm", "corex.qk_norm_rope"): {}, ("q/k norm", "torch"): ALL_OFF}

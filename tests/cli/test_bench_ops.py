@@ -38,7 +38,7 @@ def tensors(value):
 
 def test_every_op_has_a_case():
     ops = {name for name in corex_ops.__all__ if hasattr(torch.ops.corex, name)}
-    assert set(CASES) == ops | {"lm_head", "direct_routed", "gdn_prefill"}
+    assert set(CASES) == ops | {"lm_head", "direct_routed"}
     assert set(vllm_kernels.KERNELS) <= set(CASES)
 
 

@@ -172,7 +172,7 @@ def test_paths_on_a_gpu(hopper):
     assert paths_at(report, 16)["MoE block"]["path"] == "corex.fused_moe"
     experts = paths_at(report, 2048)["experts"]
     assert (experts["path"], experts["passed_over"][0]["reason"]) == ("vLLM", "over 16 tokens")
-    assert paths_at(report, 2048)["GDN prefill"]["path"] == "vLLM"
+    assert paths_at(report, 2048)["GDN prefill"]["path"] == "corex.gdn_prefill"
     in_float32 = check("35B-A3B", device=hopper, dtype="float32")[0]
     assert paths_at(in_float32, 2048)["GDN prefill"]["path"].startswith("corex.")
     assert check("35B-A3B", 4, hopper)[0]["stays_on_vllm"] == [

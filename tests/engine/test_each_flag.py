@@ -62,7 +62,7 @@ def runs(tmp_path_factory):
 def test_its_path_runs_and_the_result_holds(runs, name):
     setting, step = WHERE[name]
     error, taken = runs[setting]
-    (path,) = (path for path in paths.PATHS[step] if name in path.flags)
+    path = next(path for path in paths.PATHS[step] if name in path.flags)
     if ON_GPU and setting in ("grouped", "gathered", "masked"):
         step, path = "experts", paths.ENGINE  # There vLLM's own kernel comes before these.
     assert (step, path.name) in taken

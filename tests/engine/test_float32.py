@@ -48,7 +48,7 @@ def test_with_the_flags_on(odd):
     (long,) = sequences(700, seed=1)
     again = [("answer", {"prompt": prompt, "new": 4}) for prompt in (long, [*long[:690], 1, 2, 3])]
     results, (ops,), log = run_engine(odd, [*CALLS, *again, ("describe", {})], **FLOAT32)
-    assert ops >= FUSED_OPS | {"corex.gdn_conv", "corex.gdn_delta_rule", "corex.add_rms_norm"}
+    assert ops >= FUSED_OPS | {"corex.gdn_prefill", "corex.add_rms_norm"}
     assert_scores_match(odd, results)
     assert results[3]["cached"] > 0
     assert Truth(odd).of_answer(results[3]).max() < 1e-4

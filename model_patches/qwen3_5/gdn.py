@@ -1,0 +1,105 @@
+"""The GDN half of a decoder layer: stock's parameters and caches, through our blocks."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+
+from corex_ops.gdn_support import CHECKPOINT_ALIGNMENT
+from model_patches import blocks, paths
+from model_patches.blocks import gdn
+from model_patches.blocks.projection import project
+from model_patches.qwen3_5.gdn_backend import use_our_backend
+from model_patches.qwen3_5.rules import gdn_site
+
+
+class GdnMixer:
+    """Whether vLLM's kernels or ours prefill is settled at load, since the caches depend on it."""
+
+    def __init__(self, layer: Any, config: VllmConfig) -> None:
+        self._layer = layer
+        model = config.model_config
+        sizes = model.hf_text_config.hidden_size, layer.head_k_dim, layer.head_v_dim
+        site = gdn_site(config.device_config.device, model.dtype, *sizes)
+        path, _ = paths.explain("GDN prefill", site)
+        self._engine_prefills = path == paths.ENGINE
+        if self._engine_prefills:
+            return
+        use_our_backend(layer)
+        # Without this promise of checkpoints from inside a prompt, the scheduler cuts the prompt.
+        promises = path == paths.GDN_PREFILL and config.cache_config.enable_prefix_caching
+        layer._checkpoint_alignment = CHECKPOINT_ALIGNMENT if promises else None
+        layer.requires_grid_checkpoint_alignment = False
+
+    def __call__(self, x: Tensor, norm: blocks.InputNorm) -> tuple[Tensor, Tensor]:
+        weights, metadata = self._weights(), self._metadata()
+        # A piecewise graph is replayed for batches of any kind, so it must not look at this one.
+        is_plain_decode = (
+            get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE
+            and metadata is not None
+            and metadata.num_prefills == 0
+            and metadata.num_actual_tokens == len(x) <= len(metadata.non_spec_state_indices_tensor)
+        )
+        if is_plain_decode:
+            return blocks.gdn_block(x, weights, self._state(metadata), norm, static_weights=True)
+        inputs, residual = gdn.project_inputs(x, weights, norm, static_weights=True)
+        mixed = x.new_empty(inputs.gate.shape)
+        self._mix_any_batch(mixed, *inputs, weights)
+        (out,), _ = project(mixed.flatten(1), [weights.out], static_weights=True)
+        return out, residual
+
+    def _weights(self) -> blocks.GdnWeights:
+        layer = self._layer
+        return blocks.GdnWeights(
+            layer.in_proj_qkvz.weight,
+            layer.in_proj_ba.weight,
+            layer.conv1d.weight.squeeze(1),
+            layer.A_log,
+            layer.dt_bias,
+            layer.norm.weight,
+            layer.norm.eps,
+            layer.out_proj.weight,
+        )
+
+    def _metadata(self) -> Any:
+        """None while vLLM measures memory, before there is a cache."""
+        by_layer = get_forward_context().attn_metadata
+        return by_layer.get(self._layer.prefix) if isinstance(by_layer, dict) else None
+
+    def _state(self, metadata: Any) -> blocks.GdnState:
+        conv, recurrent = self._layer.kv_cache
+        conv = conv if is_conv_state_dim_first() else conv.transpose(1, 2)
+        slots = metadata.non_spec_state_indices_tensor
+        if metadata.num_prefills == 0:
+            slots = slots[: metadata.num_actual_tokens]
+            return blocks.GdnState(conv, recurrent, slots, null_slot=NULL_BLOCK_ID)
+        starts, has_state = metadata.non_spec_query_start_loc, metadata.has_initial_state
+        wanted = metadata.checkpoint
+        checkpoints = (wanted.checkpoint_offsets, wanted.state_indices) if wanted else ()
+        batch = slots[: starts.shape[0] - 1], starts, has_state, NULL_BLOCK_ID
+        return blocks.GdnState(conv, recurrent, *batch, *checkpoints)
+
+    @eager_break_during_capture
+    def _mix_any_batch(
+        self, out: Tensor, qkv: Tensor, gate: Tensor, b: Tensor, a: Tensor, w: blocks.GdnWeights
+    ) -> None:
+        """Takes its tensors one by one, since a graph holds only those weakly."""
+        metadata, inputs = self._metadata(), gdn.GdnInputs(qkv, gate, b, a)
+        if self._engine_prefills and (metadata is None or metadata.num_prefills > 0):
+            paths.taken["GDN prefill", paths.ENGINE.name] += 1
+            # Stock's convolution and recurrence. It also warms up, and writes cache checkpoints.
+            self._layer._forward_core(qkv, b, a, out)
+            out.copy_(gdn.gated_norm(out, gate, w))
+        elif metadata is None:
+            out.zero_()
+        elif metadata.num_prefills > 0:
+            gdn.prefill_into(out, inputs, w, self._state(metadata))
+        else:
+            count = min(metadata.num_actual_tokens, len(metadata.non_spec_state_indices_tensor))
+            decodes = gdn.GdnInputs(*(tensor[:count] for tensor in inputs))
+            out[:count] = gdn.decode(decodes, w, self._state(metadata))
+            out[count:] = 0

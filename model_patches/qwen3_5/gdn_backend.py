@@ -1,0 +1,91 @@
+"""Spares a GDN layer that our kernels serve the work that only vLLM's kernels need."""
+
+from functools import cache
+from typing import Any
+
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.gdn_attn import (
+    GDNAttentionBackend,
+    GDNAttentionMetadata,
+    GDNAttentionMetadataBuilder,
+)
+from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+
+
+class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
+    """Our kernels find their chunks on the GPU. Stock's builder lists them on the host."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.plan_flashinfer_checkpoints = False
+        if self.device.type == "cuda":
+            # Stock lets the cache groups share one build, but denies that to any subclass.
+            self.supports_update_block_table = True
+            self.mamba_aligned_state_indices = None  # The runner fills it in wherever it exists.
+
+    def _build_chunk_metadata(self, *_: Any) -> Any:
+        return None, None
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        *args: Any,
+        **kwargs: Any,
+    ) -> GDNAttentionMetadata:
+        batch = common_attn_metadata
+        # Stock tells decodes from prompts of one token, and fills the graphs' buffers.
+        if batch.max_query_len <= 1 or batch.query_start_loc_cpu.diff().max() <= 1:
+            return super().build(common_prefix_len, batch, *args, **kwargs)
+        table = getattr(self, "mamba_aligned_state_indices", None)
+        if table is None:
+            table = mamba_get_block_table_tensor(
+                batch.block_table_tensor,
+                batch.seq_lens,
+                self.kv_cache_spec,
+                self.vllm_config.cache_config.enable_prefix_caching,
+                self.num_speculative_blocks,
+            )
+        # One op takes the whole batch, so its decodes count as prefills.
+        return GDNAttentionMetadata(
+            num_prefills=batch.num_reqs,
+            num_prefill_tokens=batch.num_actual_tokens,
+            num_decodes=0,
+            num_decode_tokens=0,
+            num_spec_decodes=0,
+            num_spec_decode_tokens=0,
+            num_actual_tokens=batch.num_actual_tokens,
+            checkpoint=self.checkpoint_builder.build(batch, list(range(batch.num_reqs))),
+            has_initial_state=batch.compute_num_computed_tokens() > 0,
+            non_spec_query_start_loc=batch.query_start_loc,
+            non_spec_state_indices_tensor=table[: batch.num_reqs, 0],
+        )
+
+
+class CorexGdnBackend(GDNAttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[GDNAttentionMetadataBuilder]:
+        return CorexGdnMetadataBuilder
+
+
+def _our_backend() -> type[CorexGdnBackend]:
+    return CorexGdnBackend
+
+
+@cache
+def _hide_our_layers_from_warmup() -> None:
+    """vLLM compiles its GDN kernels for any layer with stock's attributes, and offers no hook."""
+    from vllm.model_executor.warmup import qwen_triton_warmup as warmup
+
+    looks_stock = warmup._is_qwen_gdn_layer
+
+    def is_stock(module: object) -> bool:
+        return looks_stock(module) and getattr(module, "get_attn_backend", None) is not _our_backend
+
+    warmup._is_qwen_gdn_layer = is_stock
+
+
+def use_our_backend(layer: Any) -> None:
+    """For this layer alone: a backend in vLLM's registry would change every GDN model."""
+    layer.get_attn_backend = _our_backend
+    _hide_our_layers_from_warmup()

@@ -1,0 +1,50 @@
+"""Which GDN prefill a site gets, and that every path writes the checkpoints asked of it."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from model_patches import blocks, flags, paths
+from model_patches.blocks import gdn
+from model_patches.qwen3_5.rules import gdn_site
+from tests.ops.cases import gdn_arguments
+from tests.tensors import Maker, assert_close
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "sizes", "expected"),
+    [
+        (80, torch.bfloat16, (128, 128), paths.GDN_PREFILL),
+        (120, torch.float16, (128, 128), paths.GDN_PREFILL),
+        (90, torch.float32, (64, 128), paths.GDN_PREFILL),
+        (90, torch.bfloat16, (128, 64), paths.ENGINE),
+        (75, torch.float16, (128, 128), paths.ENGINE),
+    ],
+)
+def test_vllm_prefills_where_our_tensor_cores_cannot(arch, dtype, sizes, expected):
+    site = gdn_site(torch.device("cuda", 0), dtype, 2048, *sizes)
+    with (
+        mock.patch("corex_ops.support._code_arch", return_value=arch),
+        mock.patch("corex_ops.support.why_no_kernels", return_value=None),
+    ):
+        assert paths.explain("GDN prefill", site)[0] == expected
+        flags._USE_COREX_GDN_CHUNK_RECURRENT = False
+        without = paths.ENGINE if site.engine_has_kernel else paths.TORCH
+        assert paths.explain("GDN prefill", site)[0] == without
+
+
+def test_a_flag_turned_off_after_load_loses_no_checkpoint(device):
+    results = []
+    for flags._USE_COREX_GDN_GATED_NORM in (True, False):
+        make = Maker(device, torch.float32)
+        qkv, gate, b, a, *parameters, conv, recurrent = gdn_arguments(make, 70, 2, 1, 1).values()
+        batch = make.ints([0]), make.ints([0, 70]), None, -1, make.ints([64]), make.ints([1])
+        out, weights = torch.empty_like(gate), blocks.GdnWeights(None, None, *parameters, None)
+        state = blocks.GdnState(conv, recurrent, *batch)
+        gdn.prefill_into(out, gdn.GdnInputs(qkv, gate, b, a), weights, state)
+        assert torch.equal(conv[1], qkv[61:64].T)
+        results.append((out, recurrent))
+    assert paths.taken["GDN prefill", "torch"] == 1
+    for ours, in_torch in zip(*results, strict=True):
+        assert_close(ours, in_torch, scale=4)
