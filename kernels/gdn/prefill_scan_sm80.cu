@@ -37,8 +37,8 @@ static_assert(sizeof(Shared) <= 99 << 10, "the most that every chip from Ampere 
 // The chunk's stage is full, its old state is shared, and the last chunk is done with.
 __device__ void meet_at_chunk() { sync_threads(1, kThreads); }
 
-// The chunk's writes are shared, and its old state is done with.
-__device__ void meet_at_writes() { sync_threads(2, 2 * kPair); }
+// The chunk's writes are shared, and its old state is done with. The convolution does not attend.
+__device__ void meet_at_writes() { sync_threads(2, kThreads - kPair); }
 
 struct Work {
   Sequence sequence;
@@ -350,6 +350,8 @@ __device__ __forceinline__ void copy(const PrefillArgs& a, const Work& work, Sha
     if (chunk >= 0) {
       wait_for_copy_groups<kStages - 2>();
       meet_at_chunk();
+      // The last chunk's stage is free by now, but racecheck reports a copy that follows at once.
+      meet_at_writes();
     }
     start(chunk + kStages - 1);
   }
