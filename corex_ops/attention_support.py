@@ -13,7 +13,7 @@ def why_attention_is_untuned(
     """Why a GPU runs the portable kernel over a cache in vLLM's layout, or None."""
     if device.type != "cuda":
         return None
-    if not support._has_tensor_cores(device, dtype):
+    if not support.has_tensor_cores(device, dtype):
         return "attention on tensor cores needs bfloat16 or float16, and Ampere or later"
     if head_size not in _TUNED_HEAD_SIZES:
         return f"attention on tensor cores needs heads of 128 or 256, not {head_size}"

@@ -2,7 +2,7 @@
 
 import torch
 
-from corex_ops.support import _has_tensor_cores
+from corex_ops.support import has_tensor_cores
 
 _HEAD_SIZE = 128
 
@@ -12,4 +12,4 @@ CHECKPOINT_ALIGNMENT = 64
 
 def prefills_on_tensor_cores(device: torch.device, dtype: torch.dtype, *head_sizes: int) -> bool:
     """If not, the portable kernels run, token by token."""
-    return all(size == _HEAD_SIZE for size in head_sizes) and _has_tensor_cores(device, dtype)
+    return all(size == _HEAD_SIZE for size in head_sizes) and has_tensor_cores(device, dtype)

@@ -11,8 +11,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
-_STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_recurrence")
+_STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_prefill", "gdn_recurrence")
 _WIDEST_TUNED_EXPERT = 13000  # as in experts_up_sm80.cu
+_MOST_GROUPS = 1024  # as in grouped_gemm_sm80.cu
+MOST_DIRECT_TOKENS = 7  # as in fused_moe.h
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -86,7 +88,7 @@ def why_not(
     return None
 
 
-def _has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     is_half = dtype in (torch.bfloat16, torch.float16)
     return device.type == "cuda" and is_half and _code_arch(device) >= 80
 
@@ -103,7 +105,7 @@ def why_shape_is_untuned(
 
     `row` is the input's length. `widths` are the routed experts' and then the shared expert's.
     """
-    if not _has_tensor_cores(device, dtype):
+    if not has_tensor_cores(device, dtype):
         return None
     if any(size % 32 != 0 for size in (row, *widths)):
         return "a weight's row length is not a multiple of 32"
@@ -126,9 +128,20 @@ def tensor_core_tokens(
 
     Zero where the portable kernel runs instead.
     """
-    if not _has_tensor_cores(device, dtype) or why_shape_is_untuned(
+    if not has_tensor_cores(device, dtype) or why_shape_is_untuned(
         device, dtype, row, widths, top_k
     ):
         return 0
     # Tokens share few experts, so splitting them over launches costs the experts little.
     return 16 if widths else min(16, _bytes_for_tokens(device) // _row_bytes(row))
+
+
+def why_no_grouped_gemm(
+    device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], groups: int = 1
+) -> str | None:
+    """Why weights with rows and columns of `sizes` miss the GEMM for many tokens, or None."""
+    if not has_tensor_cores(device, dtype):
+        return "no tensor-core kernel for this chip or dtype"
+    if any(size % 8 != 0 for size in sizes):
+        return "a weight's size is not a multiple of 8"
+    return f"there are over {_MOST_GROUPS} experts" if groups > _MOST_GROUPS else None

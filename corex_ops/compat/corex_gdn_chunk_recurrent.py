@@ -87,6 +87,8 @@ def _run(
         both = corex_ops.gdn_qk_map(q, k, key_heads, normalize)
         q, k = both.to(value.dtype) if in_chunks else both
         decay = log_decay.float().exp()
-        core = corex_ops.gdn_recurrence(q, k, v, b, decay, state, starts=edges * length)
+        core = corex_ops.gdn_recurrence(
+            q, k, v, b, decay, state, starts=edges * length, in_chunks=in_chunks
+        )
         out[:, part] = core.unflatten(0, (count, length))
     return out, state.mT.contiguous()

@@ -131,10 +131,14 @@ def gdn_recurrence(
     starts: Tensor | None = None,
     has_state: Tensor | None = None,
     null_slot: int = -1,
+    in_chunks: bool = False,
 ) -> Tensor:
-    """What is left of `gdn_delta_rule` after `gdn_gates` and `gdn_qk_map`. value: (T, Hv, Dv)."""
+    """What is left of `gdn_delta_rule` after `gdn_gates` and `gdn_qk_map`. value: (T, Hv, Dv).
+
+    `in_chunks` allows `gdn_prefill`'s tensor-core passes, which round factors to value's format.
+    """
     return kernels.gdn_recurrence(
-        query, key, value, beta, decay, state, slots, starts, has_state, null_slot
+        query, key, value, beta, decay, state, slots, starts, has_state, null_slot, in_chunks
     )
 
 

@@ -133,6 +133,7 @@ def gdn_recurrence(
     starts: Tensor | None = None,
     has_state: Tensor | None = None,
     null_slot: int = -1,
+    in_chunks: bool = False,
 ) -> Tensor:
     repeats = value.shape[1] // key.shape[1]
     inputs = [widen(x).repeat_interleave(repeats, dim=1) for x in (query, key)]

@@ -198,7 +198,7 @@ Tensor gdn_qk_map_op(Tensor query, Tensor key, int64_t heads, bool normalize) {
 
 Tensor gdn_recurrence_op(Tensor query, Tensor key, Tensor value, Tensor beta, Tensor decay,
                          Tensor state, OptionalTensor slots, OptionalTensor starts,
-                         OptionalTensor has_state, int64_t null_slot) {
+                         OptionalTensor has_state, int64_t null_slot, bool in_chunks) {
   Call call("gdn_recurrence", query);
   RecurrenceArgs args{};
   args.query = call.floats("query", query, "T Hk Dk");
@@ -215,7 +215,7 @@ Tensor gdn_recurrence_op(Tensor query, Tensor key, Tensor value, Tensor beta, Te
   args.out = out.view;
   if (call["T"] == 0) return out.tensor;
   call.run([&](const auto& device) {
-    if (gdn_recurrence_head128(args, device)) return;
+    if (in_chunks && gdn_recurrence_head128(args, device)) return;
     gdn_recurrence(args, device);
     fill_idle_tokens(args.out, args.sequences, device);
   });
@@ -235,18 +235,17 @@ COREX_OP(gdn_decode,
          "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
          "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
          "Tensor? slots=None, int null_slot=-1, bool static_weights=False) -> Tensor")
-COREX_OP(
-    gdn_prefill,
-    "(Tensor(o!) out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor "
-    "a_log, "
-    "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "  //
-    COREX_SEQUENCES ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None) -> ()")
+COREX_OP(gdn_prefill,
+         "(Tensor(o!) out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, "
+         "Tensor a_log, Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, "
+         "Tensor(s!) state, "  //
+         COREX_SEQUENCES ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None) -> ()")
 COREX_OP(gdn_gates,
          "(Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, bool round_beta=False) -> Tensor")
 COREX_OP(gdn_qk_map, "(Tensor query, Tensor key, int heads, bool normalize=False) -> Tensor")
 COREX_OP(
     gdn_recurrence,
     "(Tensor query, Tensor key, Tensor value, Tensor beta, Tensor decay, Tensor(s!) state, "  //
-    COREX_SEQUENCES ") -> Tensor")
+    COREX_SEQUENCES ", bool in_chunks=False) -> Tensor")
 
 }  // namespace corex

@@ -11,7 +11,7 @@ corex::Chip chip_of([[maybe_unused]] int device) {
   try {
     return corex::describe_chip(device);
   } catch (const std::exception&) {
-    return {-1, 0, 0, 0};
+    return {-1, 0, 0, 0, false};
   }
 #else
   return {};

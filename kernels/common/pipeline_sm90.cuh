@@ -1,4 +1,5 @@
-// Hopper's copy engine, and the barriers in shared memory on which its copies complete.
+// Hopper's copy engine, and the barriers in shared memory on which its copies complete. Ampere has
+// the barriers too, but for `arrive_expecting`.
 #pragma once
 
 #include <cuda.h>
@@ -43,11 +44,17 @@ struct Barrier {
 
   // Until the phase of this parity has completed. On a fresh barrier, parity 1 has.
   __device__ void wait(int parity) const {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done "
-        "bra again; }" ::"r"(address),
-        "r"(parity)
-        : "memory");
+#if __CUDA_ARCH__ >= 900
+#define COREX_POLL "try_wait"
+#else
+#define COREX_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; again: mbarrier." COREX_POLL
+                 ".parity.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again; }" ::"r"(address),
+                 "r"(parity)
+                 : "memory");
+#undef COREX_POLL
   }
 };
 

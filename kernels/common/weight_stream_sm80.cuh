@@ -77,11 +77,11 @@ int fit_tokens(int& tokens, Plan plan) {
 }
 
 template <typename Params>
-void launch_streamed(const Cuda& device, void (*kernel)(Params), const Params& params, int blocks,
+void launch_streamed(const Cuda& device, void (*kernel)(Params), const Params& params, dim3 blocks,
                      int warps, bool starts_early) {
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), device.chip.shared_bytes_per_block);
   size_t shared_bytes = params.buffers_at + warps * kBufferBytes;
-  launch(device, {dim3(blocks), warps * kWarpSize, shared_bytes, starts_early}, kernel, params);
+  launch(device, {blocks, warps * kWarpSize, shared_bytes, starts_early}, kernel, params);
 }
 
 // A tile as one lane sees it: the lane copies from rows lane / 8 and lane / 8 + 4.
@@ -145,8 +145,15 @@ class WeightStream {
     __syncwarp();
     cache_policy_ = cache_policy(tokens <= kQuad);  // more tokens may read an expert twice
 #endif
-    fetch(job_or_nothing(job_));
-    next_ = job_or_nothing(job_ + warps());
+    start();
+  }
+
+  // Before any multiplication: drops what was fetched, because `describe` has changed its mind.
+  __device__ void restart(int jobs) {
+    wait_for_buffer();
+    __syncwarp();
+    jobs_ = jobs;
+    start();
   }
 
   // Multiplies this warp's jobs before `end` with kQuads quads of tokens. `input(j, quad)` is the
@@ -183,6 +190,11 @@ class WeightStream {
   }
 
  private:
+  __device__ void start() {
+    fetch(job_or_nothing(job_));
+    next_ = job_or_nothing(job_ + warps());
+  }
+
   __device__ Job job_or_nothing(int job) const { return job < jobs_ ? describe_(job) : Job{}; }
 
 #if __CUDA_ARCH__ >= 900

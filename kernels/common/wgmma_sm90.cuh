@@ -25,9 +25,16 @@ struct SharedOperand {
       : bits(uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | tile_bytes / 16 << 16 |
              (address & 0x3ffff) / 16) {}
 
+  // For a plain operand that takes only some groups of eight rows.
+  __device__ SharedOperand with_eight_rows_every(uint32_t bytes) const {
+    SharedOperand spread = *this;
+    spread.bits += uint64_t{bytes / 16 - 1024 / 16} << 32;
+    return spread;
+  }
+
   __device__ SharedOperand operator+(uint32_t bytes) const {
     SharedOperand moved = *this;
-    moved.bits += bytes / 16;
+    moved.bits = bits >> 32 << 32 | static_cast<uint32_t>(bits) + bytes / 16;  // spares a carry
     return moved;
   }
 };

@@ -41,7 +41,8 @@ struct GdnArgs {
 bool gdn_decode_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_decode_head128(const GdnArgs&, const Cpu&) { return false; }
 
-// Likewise for sequences of any length in half precision, in chunks on tensor cores.
+// Likewise for sequences of any length in half precision, in chunks on tensor cores. Their factors
+// have 16 bits, so this takes only the whole layer, whose output has no more.
 bool gdn_prefill_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_prefill_head128(const GdnArgs&, const Cpu&) { return false; }
 

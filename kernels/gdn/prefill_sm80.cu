@@ -118,12 +118,11 @@ bool gdn_prefill_head128(const GdnArgs& g, const Cuda& device) {
   const DType type = g.qkv.dtype;
   PrefillArgs a{g.query(),     g.key(),      g.value(), g.b,   g.a,         g.a_log, g.dt_bias,
                 g.conv_weight, g.conv_state, g.state,   g.out, g.sequences, 2};
-  if (!is_tuned(a, device) || !g.has_dense_heads() ||
-      (g.conv_weight && !has_dense_taps(g.conv_weight, type)) ||
-      (g.gate && (g.gate.dtype != type || !g.gate.has_aligned_rows()))) {
+  if (!g.gate || !is_tuned(a, device) || !g.has_dense_heads() ||
+      !has_dense_taps(g.conv_weight, type) || g.gate.dtype != type || !g.gate.has_aligned_rows()) {
     return false;
   }
-  if (g.gate && type == DType::f16) {
+  if (type == DType::f16) {
     a.core = device.host.scratch(DType::f32, {g.out.size[0], g.out.size[1], kHeadSize});
   }
   allocate_terms(a, device.host);

@@ -1,6 +1,7 @@
 #include "linear/linear.h"
 
 #include "common/tasks.h"
+#include "linear/grouped_gemm.h"
 
 namespace corex {
 namespace {
@@ -19,10 +20,31 @@ void project(const View& x, const Projection& p, const Target& device) {
       });
 }
 
+// The weight stream makes a pass for each 16 tokens. The GEMM makes one, but in tiles so large that
+// it fills the chip only if there are many.
+bool multiply_in_tiles(const LinearArgs& a, const Target& device) {
+  constexpr int kFewestTiledOutputs = 6144;  // over all the passes; measured on an H100
+  const int64_t passes = ceil_div(a.x.size[0], 16);
+  if (a.norm.weight || a.count > 2 || passes == 1) return false;
+  Product products[2];
+  int64_t outputs = 0;
+  for (int i = 0; i < a.count; ++i) {
+    const Projection& p = a.projections[i];
+    if (p.gated || p.bias) return false;
+    products[i] = {a.x, as_one_group(p.weight), p.out};
+    outputs += p.out.size[1];
+  }
+  GroupedGemmArgs args{products[0], {}, products[1]};
+  args.reads_early = a.static_weights;
+  if (passes * outputs < kFewestTiledOutputs || !grouped_gemm_takes(args, device)) return false;
+  grouped_gemm(args, device);
+  return true;
+}
+
 }  // namespace
 
 void linear(const LinearArgs& a, const Target& device) {
-  if (a.x.size[0] == 0 || linear_streamed(a, device)) return;
+  if (a.x.size[0] == 0 || multiply_in_tiles(a, device) || linear_streamed(a, device)) return;
   if (a.norm.weight) {
     rms_norm(a.norm.args(a.x, a.normed), device);
     LinearArgs rest = a;

@@ -28,7 +28,8 @@ struct Segment {
 };
 
 struct Params {
-  int tiles, tokens, row_bytes, pitch;
+  int tiles, row_bytes, pitch;
+  int tokens, all_tokens;      // of a row of blocks, and of the launch
   int squares_at, buffers_at;  // in shared memory, which starts with the tokens
   Rounds rounds;
   float eps, inverse_hidden;
@@ -157,6 +158,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
     return p.segments[index];
   };
 
+  const int first_token = kTokens == kMaxTokens ? blockIdx.y * p.tokens : 0;
+  const int tokens =
+      kTokens == kMaxTokens ? smaller(p.tokens, p.all_tokens - first_token) : p.tokens;
   const bool normalizes = kTokens <= kMaxNormTokens && p.norm_weight;
   Words norm_weight{};
   if (normalizes) {
@@ -180,9 +184,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
     add_and_normalize<kType, kTokens <= kMaxNormTokens ? kTokens : 1>(p, shared, norm_weight);
   } else {
     COREX_NO_UNROLL
-    for (int t = 0; t < p.tokens; ++t) {
-      copy_row_async(shared_address(shared) + t * p.pitch, p.x.data + t * p.x.stride, p.row_bytes,
-                     threadIdx.x, blockDim.x);
+    for (int t = 0; t < tokens; ++t) {
+      copy_row_async(shared_address(shared) + t * p.pitch,
+                     p.x.data + (first_token + t) * p.x.stride, p.row_bytes, threadIdx.x,
+                     blockDim.x);
     }
     wait_for_copies();
   }
@@ -191,16 +196,16 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
   rounds.run<(kTokens + kQuad - 1) / kQuad>(
       stream, shared, tiles,
       [&](int job, int quad) {
-        const int token = smaller(quad * kQuad + supplied_token(), p.tokens - 1);
+        const int token = smaller(quad * kQuad + supplied_token(), tokens - 1);
         return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * kChunkBytes;
       },
       [&](int tile, int quad, float value) {
         const Segment& s = segment_of(tile);
         const int column = Rounds::finish(s.matrix, tile - s.first_tile, value);
         const int token = quad * kQuad + product_token();
-        if (column < 0 || token >= p.tokens) return;
+        if (column < 0 || token >= tokens) return;
         if (s.bias.data) value += s.bias[column];
-        char* out = s.out.data + token * s.out.stride;
+        char* out = s.out.data + (first_token + token) * s.out.stride;
         if (s.out_type == DType::f32) {
           reinterpret_cast<float*>(out)[column] = value;
         } else {
@@ -259,8 +264,11 @@ int plan(Params& p, const Chip& chip) {
   return shared.warps(chip, is_small ? kSmallBlockWarps : kMaxWarps);
 }
 
-int blocks_for(const Params& p, int warps, const Chip& chip) {
-  if (!prefers_small_blocks(p)) return smaller(p.tiles, chip.multiprocessors);
+dim3 blocks_for(const Params& p, int warps, const Chip& chip) {
+  if (!prefers_small_blocks(p)) {
+    const int rows = ceil_div(p.all_tokens, p.tokens);
+    return dim3(smaller(p.tiles, larger(chip.multiprocessors / rows, 1)), rows);
+  }
   const int64_t jobs = int64_t{p.tiles} * p.rounds.chunks.value;
   const int64_t jobs_per_warp = ceil_div(jobs, warps * chip.multiprocessors);
   // An LM head is long enough for short-lived blocks to even out the multiprocessors' speeds.
@@ -288,8 +296,10 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
 
   const auto kernel = a.x.dtype == DType::bf16 ? kernel_for<DType::bf16>(p.tokens)
                                                : kernel_for<DType::f16>(p.tokens);
-  for (int64_t first = 0; first < a.x.size[0]; first += p.tokens) {
-    p.tokens = smaller<int64_t>(p.tokens, a.x.size[0] - first);
+  for (int64_t first = 0; first < a.x.size[0]; first += p.all_tokens) {
+    const int most_rows = p.tokens > kQuad ? UINT16_MAX : 1;
+    p.all_tokens = smaller<int64_t>(p.tokens * most_rows, a.x.size[0] - first);
+    p.tokens = smaller(p.tokens, p.all_tokens);
     p.x = rows_from(a.x, first);
     for (int t = 0; t < kMaxNormTokens; ++t) {
       const int64_t token = first + smaller(t, p.tokens - 1);

@@ -5,8 +5,8 @@
 
 namespace corex {
 
-bool experts_up(const ExpertsUpArgs& a, const Target& device) {
-  if (experts_up_streamed(a, device)) return true;
+void experts_up(const ExpertsUpArgs& a, const Target& device) {
+  if (experts_up_streamed(a, device)) return;
   if (a.logits) {
     topk_softmax({a.logits, a.weights, a.ids, a.renormalize, a.padding}, device);
     ExpertsUpArgs routed = a;
@@ -27,7 +27,6 @@ bool experts_up(const ExpertsUpArgs& a, const Target& device) {
         }
         if (team.lane == 0) a.out.row(token, slot).set(column, value);
       });
-  return false;
 }
 
 void experts_down(const ExpertsDownArgs& a, const Target& device) {

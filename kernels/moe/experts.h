@@ -34,13 +34,11 @@ struct ExpertsDownArgs {
   View ids, weights;  // (T, K)
   View out;           // (T, H), contiguous
   bool static_weights;
-  bool routes_are_written = false;  // the ids may be read before the previous kernel has ended
   SharedExpertDown shared{};
 };
 
-// Returns whether the ids are in memory by the time that the next kernel starts.
-bool experts_up(const ExpertsUpArgs& args, const Cpu& device);
-bool experts_up(const ExpertsUpArgs& args, const Cuda& device);
+void experts_up(const ExpertsUpArgs& args, const Cpu& device);
+void experts_up(const ExpertsUpArgs& args, const Cuda& device);
 void experts_down(const ExpertsDownArgs& args, const Cpu& device);
 void experts_down(const ExpertsDownArgs& args, const Cuda& device);
 

@@ -14,7 +14,6 @@ struct Params {
   int tokens, experts, pitch;
   int routes_at, gates_at, products_at, buffers_at;  // in shared memory, after a row for each route
   Divisor slots, tiles, chunks;                      // of a token, of a block, of the longer row
-  bool routes_are_written;
   TiledMatrix routed_w2, shared_w2;
   int64_t expert_stride, routed_stride, shared_stride;  // bytes
   const char *routed, *shared;
@@ -36,12 +35,17 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const int first_tile = blockIdx.x * p.tiles.value, columns = p.tiles.value * kTileRows;
 
   let_next_kernel_start();
-  if (!p.routes_are_written) wait_for_earlier_kernels();
-  groups.load_ids(p.ids, p.slots, p.experts);
-  __syncthreads();
-  const int routed_groups = groups.build(p.tokens, routes);
-  const int jobs =
-      (routed_groups + (shared_routes + kQuad - 1) / kQuad) * p.tiles.value * p.chunks.value;
+  // The ids are nearly always there before the activations. So the weights start on a first look
+  // at them, which is checked once the previous kernel has ended.
+  int routed_groups, jobs;
+  const auto plan_jobs = [&](int id) {
+    groups.set_id(id);
+    __syncthreads();
+    routed_groups = groups.build(p.tokens, routes);
+    jobs = (routed_groups + (shared_routes + kQuad - 1) / kQuad) * p.tiles.value * p.chunks.value;
+  };
+  const int early_id = RouteGroups::load_id(p.ids, p.slots, p.experts);
+  plan_jobs(early_id);
   const auto place_of = [&](int job) {
     const int tile = p.chunks.quotient(job), group = p.tiles.quotient(tile);
     return Place{group, tile - group * p.tiles.value, job - tile * p.chunks.value};
@@ -74,10 +78,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   float* gates = reinterpret_cast<float*>(shared + p.gates_at);
   const float own_weight = threadIdx.x < routes ? weight[0] : 0;
   const float own_gate = threadIdx.x < shared_routes ? gate[0] : 0;
+  const int own_id = RouteGroups::load_id(p.ids, p.slots, p.experts);
   if (threadIdx.x < routes) groups.weights[threadIdx.x] = own_weight;
   if (threadIdx.x < shared_routes) gates[threadIdx.x] = sigmoid(own_gate);
   wait_for_copies();
-  __syncthreads();
+  if (__syncthreads_or(own_id != early_id)) {
+    plan_jobs(own_id);
+    stream.restart(jobs);
+  }
 
   float* products = reinterpret_cast<float*>(shared + p.products_at);  // (route, chunk, column)
   stream.template multiply_until<1>(
@@ -134,11 +142,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 #endif
 }
 
-// Each block copies all the activations, so many small blocks pay only where those are few.
-bool prefers_small_blocks(const Params& p) {
-  return p.tokens == 1 && p.slots.value * p.pitch <= 24 << 10;
-}
-
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
 int plan(Params& p, const Chip& chip) {
   const int64_t rows = p.tokens * (p.slots.value + (p.shared_w2.row_bytes > 0));
@@ -148,7 +151,7 @@ int plan(Params& p, const Chip& chip) {
   p.gates_at = shared.take(p.tokens * sizeof(float));
   p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
   p.buffers_at = shared.used();
-  return shared.warps(chip, prefers_small_blocks(p) ? kMinWarps : kMaxWarps);
+  return shared.warps(chip, kMaxWarps);
 }
 
 bool can_take(const ExpertsDownArgs& a) {
@@ -174,7 +177,6 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
   Params p{};
   p.slots = a.ids.size[1];
   p.experts = a.w2.size[0];
-  p.routes_are_written = a.routes_are_written;
   p.routed_w2 = matrix(a.w2, 1);
   p.shared_w2 = matrix(a.shared.w2, 0);
   p.chunks = larger(p.routed_w2.chunks(), p.shared_w2.chunks());
@@ -183,9 +185,8 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
   p.routed_stride = a.activated.stride_bytes(1);
   p.shared_stride = a.shared.activated.stride_bytes(0);
   const int tiles = p.routed_w2.tiles();
-  const int share = smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
+  p.tiles = smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
   p.tokens = tokens_per_launch(tokens, p.slots.value);
-  p.tiles = prefers_small_blocks(p) ? 1 : share;
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
   if (warps == 0) return false;
 

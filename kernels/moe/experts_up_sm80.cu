@@ -1,5 +1,6 @@
 // The experts' gate and up projections on the weight stream. With logits, every block works out
 // the routing for itself, which is quicker than waiting for another kernel.
+#include "common/prefetch.cuh"
 #include "common/tile_rounds_sm80.cuh"
 #include "moe/experts.h"
 #include "moe/route_groups_sm80.cuh"
@@ -11,12 +12,6 @@ namespace {
 using namespace stream;
 
 constexpr int kMaxRoutedExperts = 2 * kWarpSize * kPack;  // two packs of scores a lane
-
-// Each block's share of some weights that a later kernel reads.
-struct Upcoming {
-  const char* data;
-  int share;  // bytes
-};
 
 struct Params {
   int tokens, experts, pitch;
@@ -38,17 +33,22 @@ struct Params {
 
 #if __CUDA_ARCH__ >= 800
 
-// Called by one warp. Measured on an H100, longer pieces help less.
-__device__ void fetch_into_l2(const Upcoming& part) {
-#if __CUDA_ARCH__ >= 900
-  const char* from = part.data + blockIdx.x * part.share;
-  for (int at = lane() * kChunkBytes; at < part.share; at += kWarpSize * kChunkBytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + at),
-                 "r"(smaller(part.share - at, +kChunkBytes))
-                 : "memory");
+// Called by one warp, for a single token. A rough look at its logits names an expert long before
+// the routing ends, which gives memory something to do meanwhile.
+__device__ void fetch_likeliest_expert(const Params& p) {
+  int32_t best = INT32_MIN;  // a logit's bits in an order that sorts, with the id in the lowest
+  COREX_UNROLL
+  for (int i = 0; i < kMaxRoutedExperts; i += kWarpSize) {
+    const int id = smaller(i + lane(), p.experts - 1);
+    best = larger(best, (ordered_bits(to_bits(p.logits[id])) & -kMaxRoutedExperts) | id);
   }
-  __syncwarp();
-#endif
+  const int id = this_warp().max(best) & (kMaxRoutedExperts - 1);
+  if (blockIdx.x >= p.tiles_per_expert.value || lane() % 8 >= 2) return;
+  COREX_NO_UNROLL
+  for (int chunk = 0; chunk < p.rounds.chunks.value; ++chunk) {
+    const Job job = p.matrix.job(blockIdx.x, chunk, id * p.expert_stride);
+    fetch_into_l2(lane() % 2 ? job.rows[1] : job.rows[0], job.bytes);
+  }
 }
 
 template <int kPacks>
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   // Until the routing is known, memory has nothing else to do.
   if (warp() == warps() - 1) {
     COREX_UNROLL
-    for (const Upcoming& part : p.upcoming) fetch_into_l2(part);
+    for (const Upcoming& part : p.upcoming) part.fetch(lane(), kWarpSize);
   }
   wait_for_earlier_kernels();
   // The last warp copies the first token, while the first routes it.
@@ -90,6 +90,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
                    lane(), kWarpSize);
   }
   if (p.logits) {
+    if (p.tokens == 1 && warp() == 1) fetch_likeliest_expert(p);
     COREX_NO_UNROLL
     for (int token = warp(); token < p.tokens; token += warps()) {
       if (p.experts <= kWarpSize * kPack) {
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       }
     }
   } else {
-    groups.load_ids(p.ids, p.slots, p.experts);
+    groups.set_id(RouteGroups::load_id(p.ids, p.slots, p.experts));
   }
   wait_for_copies();
   __syncthreads();
@@ -113,20 +114,18 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
         return p.matrix.job(tile - group * p.tiles_per_expert.value, rounds.chunk_of_job(job),
                             id * p.expert_stride);
       });
-  if (p.logits && blockIdx.x == 0) {
-    if (threadIdx.x < routes) {
-      reinterpret_cast<int32_t*>(p.ids.data)[threadIdx.x] = groups.ids[threadIdx.x];
-      p.weights[threadIdx.x] = groups.weights[threadIdx.x];
-      __threadfence();  // the next kernel reads the ids as soon as it starts
-    }
-    __syncthreads();
+  if (p.logits && blockIdx.x == 0 && threadIdx.x < routes) {
+    reinterpret_cast<int32_t*>(p.ids.data)[threadIdx.x] = groups.ids[threadIdx.x];
+    p.weights[threadIdx.x] = groups.weights[threadIdx.x];
   }
 
-  let_next_kernel_start();
-
+  // The next kernel's weights should queue behind this one's, and arrive while it finishes.
+  const int last_jobs = tiles * rounds.chunks.value - 2 * warps();
+  if (warp() >= last_jobs) let_next_kernel_start();
   rounds.run<1>(
       stream, shared, tiles,
       [&](int job, int) {
+        if (job >= last_jobs) let_next_kernel_start();
         const int group = p.tiles_per_expert.quotient(rounds.tile_of_job(job));
         const int route = groups.member(p.tokens, group, supplied_token());
         const int token = route == RouteGroups::kNoRoute ? 0 : p.slots.quotient(route);
@@ -150,17 +149,15 @@ int plan(Params& p, const Chip& chip) {
   p.routes_at = shared.take(sizeof(RouteGroups));
   p.rounds.plan(shared, p.matrix.chunks(), 1, INT32_MAX);
   p.buffers_at = shared.used();
-  return shared.warps(chip, p.tokens == 1 ? kMaxWarps : kSmallBlockWarps);
+  return shared.warps(chip, kSmallBlockWarps);
 }
 
-// The last rows of `weight`, which its kernel cannot start on before its input exists.
-Upcoming tail_of(const View& weight, int blocks) {
-  constexpr int64_t kMostBytes = 16 << 20;  // about what memory delivers during the routing
-  const int64_t row_bytes = weight.size[1] * size_of(weight.dtype),
-                all = weight.size[0] * row_bytes;
-  if (!weight || !weight.has_aligned_rows() || weight.stride_bytes(0) != row_bytes) return {};
-  const int share = smaller(all, kMostBytes) / blocks / 16 * 16;
-  return {weight.data + all - int64_t{share} * blocks, share};
+// Blocks that start early crowd onto whichever multiprocessors are free. In a long launch that
+// costs more than a second block on each does.
+int blocks_for(const Params& p, int warps, const Chip& chip) {
+  const int tiles = p.tokens * p.slots.value * p.tiles_per_expert.value;
+  const bool is_long = int64_t{tiles} * p.rounds.chunks.value > 24 * warps * chip.multiprocessors;
+  return smaller(tiles, (is_long ? 2 : 1) * chip.multiprocessors);
 }
 
 bool can_take(const ExpertsUpArgs& a) {
@@ -204,9 +201,8 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.padding = a.padding.narrow(0, first, p.tokens).data;
     p.padding_stride = a.padding.stride[0];
     p.ids = a.ids.narrow(0, first, p.tokens);
-    const int blocks =
-        smaller(p.tokens * p.slots.value * p.tiles_per_expert.value, device.chip.multiprocessors);
-    for (int i = 0; i < 2; ++i) p.upcoming[i] = tail_of(a.upcoming[i], blocks);
+    const int blocks = blocks_for(p, warps, device.chip);
+    for (int i = 0; i < 2; ++i) p.upcoming[i] = {a.upcoming[i], blocks};
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

@@ -1,4 +1,4 @@
-// The whole MoE block for few tokens, in three launches on the tuned path: the norm, router and
+// The whole MoE block. Few tokens take three launches on the tuned path: the norm, router and
 // shared gate and up projections; routing and the experts' gate and up; down and the ordered sum.
 #pragma once
 
@@ -19,8 +19,16 @@ struct FusedMoeArgs {
   View padding{};   // as in TopkSoftmaxArgs
 };
 
+// Measured on an H100: beyond this many tokens, sorting them by expert pays.
+constexpr int kMostDirectTokens = 7;
+
+// Returns false, having launched nothing, for few tokens or what the grouped GEMM cannot take.
+bool grouped_moe(const FusedMoeArgs& args, const Cuda& device);
+inline bool grouped_moe(const FusedMoeArgs&, const Cpu&) { return false; }
+
 template <typename Device>
 void fused_moe(const FusedMoeArgs& a, const Device& device) {
+  if (grouped_moe(a, device)) return;
   Host& host = device.host;
   const DType type = a.x.dtype;
   const int64_t tokens = a.x.size[0], hidden = a.x.size[1];
@@ -47,9 +55,8 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   up.upcoming[0] = a.shared_w2;
   up.upcoming[1] = a.upcoming;
   up.padding = a.padding;
-  const bool routes_are_written = experts_up(up, device);
-  experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, routes_are_written, shared},
-               device);
+  experts_up(up, device);
+  experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, shared}, device);
 }
 
 }  // namespace corex

@@ -1,6 +1,7 @@
 #include "moe/grouped_linear.h"
 
 #include "common/tasks.h"
+#include "linear/grouped_gemm.h"
 
 namespace corex {
 namespace {
@@ -27,6 +28,9 @@ COREX_DEVICE int64_t expert_of(int64_t row, const int64_t* firsts, int64_t exper
 void grouped_linear(const GroupedLinearArgs& a, const Target& device) {
   const int64_t rows = a.out.size[0], columns = a.out.size[1], experts = a.weight.size[0];
   if (rows * columns == 0) return;
+  GroupedGemmArgs tuned{{a.x, a.weight, a.out}, a.sizes};
+  tuned.fills_rest = true;
+  if (grouped_gemm_takes(tuned, device)) return grouped_gemm(tuned, device);
   int64_t* const firsts =
       reinterpret_cast<int64_t*>(device.host.scratch(DType::i64, {experts + 1}).data);
   for_each_task(

@@ -25,14 +25,23 @@ struct RouteGroups {
   static constexpr int kNoRoute = 255;
 
 #if __CUDA_ARCH__ >= 800
-  // Reads past L1, where a buffer's earlier contents may linger while kernels overlap.
-  __device__ void load_ids(const View& from, Divisor slots, int experts) {
-    if (threadIdx.x >= from.size[0] * slots.value) return;
+  // The id of this thread's route, if it has one. Reads past L1, where a buffer's earlier contents
+  // may linger while kernels overlap.
+  static __device__ int load_id(const View& from, Divisor slots, int experts) {
+    if (threadIdx.x >= from.size[0] * slots.value) return -1;
     const int token = slots.quotient(threadIdx.x);
     const char* at = from.row(token).address(threadIdx.x - token * slots.value);
-    const long long id = from.dtype == DType::i64 ? __ldcg(reinterpret_cast<const long long*>(at))
-                                                  : __ldcg(reinterpret_cast<const int*>(at));
-    ids[threadIdx.x] = id < 0 ? -1 : smaller<long long>(id, experts);
+    long long id;
+    if (from.dtype == DType::i64) {
+      asm volatile("ld.relaxed.gpu.global.s64 %0, [%1];" : "=l"(id) : "l"(at) : "memory");
+    } else {
+      asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=l"(id) : "l"(at) : "memory");
+    }
+    return id < 0 ? -1 : smaller<long long>(id, experts);
+  }
+
+  __device__ void set_id(int id) {
+    if (threadIdx.x < kMaxRoutes) ids[threadIdx.x] = id;
   }
 
   // Called by the whole block, after a barrier that follows the ids. Returns the number of groups.

@@ -12,6 +12,7 @@ int32_t* int32s(const View& view) { return reinterpret_cast<int32_t*>(view.data)
 // The routes are cut into runs. A route's position is the sum of three counts: the routes of lower
 // experts, its own expert's in earlier runs, and its own expert's earlier in its run.
 void sort_routes(const SortRoutesArgs& a, const Target& device) {
+  if (sort_by_scanning(a, device)) return;
   const int64_t count = a.ids.size[0], experts = a.sizes.size[0];
   // One thread walks along a run and one across the runs, so this keeps both walks short.
   const int64_t run_length = larger<int64_t>(32, sqrt(static_cast<double>(count)));

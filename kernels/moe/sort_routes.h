@@ -16,4 +16,8 @@ struct SortRoutesArgs {
 void sort_routes(const SortRoutesArgs& args, const Cpu& device);
 void sort_routes(const SortRoutesArgs& args, const Cuda& device);
 
+// In one launch. Returns false, having launched nothing, for arguments that it cannot take.
+bool sort_by_scanning(const SortRoutesArgs& args, const Cuda& device);
+inline bool sort_by_scanning(const SortRoutesArgs&, const Cpu&) { return false; }
+
 }  // namespace corex

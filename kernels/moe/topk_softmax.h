@@ -19,6 +19,9 @@ struct TopkSoftmaxArgs {
 void topk_softmax(const TopkSoftmaxArgs& args, const Cpu& device);
 void topk_softmax(const TopkSoftmaxArgs& args, const Cuda& device);
 
+// Floats from zero up sort like their bits. This turns the others round, and is its own inverse.
+COREX_INLINE int32_t ordered_bits(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
 // One token. A lane holds the logits of packs lane, lane + width, and so on, `count` of them, at
 // scores[0], scores[stride], ...; they are overwritten. Registers serve if `count` is a constant.
 #ifdef __CUDACC__
@@ -49,15 +52,13 @@ COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int str
     }
     return team.max(top);
   };
-  // Floats from zero up sort like their bits. This turns the others round, and is its own inverse.
-  const auto ordered = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
 
-  float total = 0, chosen = 0;
+  float total = 0, chosen = 0, own = 0;
   each([&](int id, float& score) {
     score = id < experts ? fminf(fmaxf(score, -FLT_MAX), FLT_MAX) : -FLT_MAX;
   });
-  const float top =
-      from_bits(ordered(largest([&](int, float score) { return ordered(to_bits(score)); })));
+  const float top = from_bits(
+      ordered_bits(largest([&](int, float score) { return ordered_bits(to_bits(score)); })));
   each([&](int id, float& score) {
     score = id < experts ? exponential(score - top) : kTaken;
     total += fmaxf(score, 0.0f);
@@ -73,11 +74,14 @@ COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int str
     if ((slot & (team.width - 1)) == team.lane) {
       ids[slot] = is_padding ? -1 : lowest;
       weights[slot] = best;
+      if (slot == team.lane) own = best;
     }
   }
   const float divisor = renormalize ? chosen : team.sum(total);
+  if (team.lane < top_k) weights[team.lane] = own / divisor;
   COREX_NO_UNROLL
-  for (int slot = team.lane; slot < top_k; slot += team.width) weights[slot] /= divisor;
+  for (int slot = team.lane + team.width; slot < top_k; slot += team.width)
+    weights[slot] /= divisor;
 }
 
 }  // namespace corex

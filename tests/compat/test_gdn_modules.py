@@ -18,7 +18,7 @@ from corex_ops import (
     corex_gdn_packed_decode,
     corex_gdn_qk_map,
 )
-from tests.ops.cases import precision_of
+from corex_ops.gdn_support import prefills_on_tensor_cores
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits
 
 FEW = st.integers(1, 3)
@@ -105,8 +105,9 @@ def test_the_rule_over_sequences(
     )
     assert (out.dtype, final.dtype, final.is_contiguous()) == (dtype, torch.float32, True)
     assert_close(out, expected)
-    precision = precision_of(value, *sizes) if "chunk" in name else torch.float32
-    assert_close(final, expected_state, precision)
+    # Tensor cores take their factors in the inputs' format.
+    in_chunks = "chunk" in name and prefills_on_tensor_cores(device, dtype, *sizes)
+    assert_close(final, expected_state, dtype if in_chunks else torch.float32)
     if has_state:
         assert_same_bits(state, before)
 

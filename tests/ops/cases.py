@@ -2,7 +2,6 @@
 
 import torch
 
-from corex_ops.gdn_support import prefills_on_tensor_cores
 from tests.ops.paged import cache_ops
 
 
@@ -37,11 +36,6 @@ def gdn_arguments(
         "conv_state": make(slots, taps - 1, channels).transpose(1, 2),
         "state": make(slots, heads, value_size, key_size, dtype=state or torch.float32),
     }
-
-
-def precision_of(x, *head_sizes):
-    """Of the delta rule over a prompt `x`. Tensor cores take their factors in x's format."""
-    return x.dtype if prefills_on_tensor_cores(x.device, x.dtype, *head_sizes) else torch.float32
 
 
 def delta_rule_arguments(gdn):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference
-from tests.ops.cases import conv_arguments, delta_rule_arguments, gdn_arguments, precision_of
+from tests.ops.cases import conv_arguments, delta_rule_arguments, gdn_arguments
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits, exact
 
 HEAD_SIZES = st.just((128, 128)) | st.tuples(st.integers(1, 70), st.integers(1, 40))
@@ -56,9 +56,8 @@ def test_delta_rule(device, lengths, key_heads, repeats, sizes, dtype, state_typ
     gdn = gdn_arguments(make, sum(lengths) + 2, 6, *shapes, state=state_type)
     arguments = delta_rule_arguments(gdn) | ragged_batch(make, lengths)
     wide = exact_copy(arguments)
-    precision = precision_of(gdn["qkv"], *sizes)
-    assert_close(corex_ops.gdn_delta_rule(**arguments), reference.gdn_delta_rule(**wide), precision)
-    assert_close(arguments["state"], wide["state"], coarsest(precision, state_type))
+    assert_close(corex_ops.gdn_delta_rule(**arguments), reference.gdn_delta_rule(**wide))
+    assert_close(arguments["state"], wide["state"])
 
 
 @given(
@@ -143,7 +142,7 @@ def test_a_prefill_in_pieces(device, ops, cut):
         outs = [prefill(ops, make, gdn, first, end, first > 0) for first, end in pairwise(edges)]
         results.append([torch.cat(outs), gdn["state"], gdn["conv_state"]])
     for whole, pieces in zip(*results, strict=True):
-        assert_close(pieces, whole, precision_of(gdn["qkv"], 128))
+        assert_close(pieces, whole, torch.float32)
 
 
 def test_a_short_piece_keeps_part_of_the_history(device, ops):

@@ -307,8 +307,6 @@ def test_the_tuned_kernels_run(half):
     whole = kernels_of(prefill, arguments)
     assert "scan_kernel" in whole and "run_tasks" not in whole
     assert "conv_kernel" in kernels_of(corex_ops.gdn_conv, **conv_arguments(arguments), **batch)
-    delta_rule = delta_rule_arguments(arguments) | batch
-    assert "scan_kernel" in kernels_of(corex_ops.gdn_delta_rule, **delta_rule)
     assert "scan_kernel" in kernels_of(rule, heads, heads, heads, -gates, gates)
 
 
@@ -322,22 +320,25 @@ def test_32k_tokens_are_as_exact_as_in_vllm(half, a_log):
     gdn = prompt(make, 32768, 2, 4)
     batch = {name: gdn[name] for name in ("slots", "starts")}
     gdn["a_log"].fill_(a_log)
-    gdn["qkv"] = corex_ops.gdn_conv(**conv_arguments(gdn), **batch)
-    arguments = delta_rule_arguments(gdn) | batch
-    wide = exact_copy(arguments)
-    expected = reference.gdn_delta_rule(**wide), wide["state"][1]
-
+    truth, _, true_state = in_float64(gdn)
+    mixed = corex_ops.gdn_conv(**conv_arguments(with_own_pools(gdn)), **batch)
     b, a = gdn["b"].float()[None], gdn["a"].float()[None]
     log_decay = -gdn["a_log"].exp() * torch.nn.functional.softplus(a + gdn["dt_bias"])
-    theirs = stock.chunk_gated_delta_rule(
-        *(x[None].contiguous() for x in reference.gdn.split_heads(gdn["qkv"], gdn["state"])),
+    core, state = stock.chunk_gated_delta_rule(
+        *(x[None].contiguous() for x in reference.gdn.split_heads(mixed, gdn["state"])),
         log_decay,
         b.sigmoid(),
         initial_state=gdn["state"][1:2].clone(),
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
     )
-    ours = corex_ops.gdn_delta_rule(**arguments).to(half), gdn["state"][1]
-    for actual, rival, truth in zip(ours, theirs, expected, strict=True):
-        assert actual.isfinite().all()
-        assert (actual - truth).norm() <= 1.25 * (rival[0] - truth).norm()
+    # Stock's side gets an exact norm.
+    normed = reference.gated_rms_norm(
+        *exact([core[0], gdn["gate"], gdn["norm_weight"]]), gdn["eps"]
+    )
+    sides = (prefill(gdn), gdn["state"][1]), (normed.to(half), state[0]), (truth, true_state[1])
+    for ours, theirs, expected in zip(*sides, strict=True):
+        assert ours.isfinite().all()
+        ratio = (ours - expected).norm() / (theirs - expected).norm()
+        print(f"error against stock's: {ratio:.2f}")
+        assert ratio <= 1.25

@@ -183,3 +183,19 @@ def test_padding_tokens_go_to_no_expert(device, dtype, tokens):
     out, _ = corex_ops.norm_fused_moe(**arguments, padding=padding)
     assert padding.any() and not out[padding].any()
     assert_same_bits(out[~padding], corex_ops.norm_fused_moe(**arguments)[0][~padding])
+
+
+@pytest.mark.gpu
+@pytest.mark.overlapping
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_experts_down_waits_for_ids_that_are_still_being_chosen(tokens):
+    """Routing among many experts is slow, so the first look at the ids finds the last call's."""
+    make = Maker("cuda", torch.bfloat16)
+    activated, w2, logits = make(tokens, 8, 64), make.matrix(4000, 32, 64), make(tokens, 4000)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        weights, ids = corex_ops.topk_softmax(logits, 8, True)
+        out = corex_ops.experts_down(activated, w2, ids, weights, static_weights=True)
+    for _ in range(10):
+        logits.copy_(make(tokens, 4000))
+        graph.replay()
+        assert_same_bits(out, corex_ops.experts_down(activated, w2, ids, weights))

@@ -1,0 +1,39 @@
+// Matrix products of many rows on tensor cores: one over groups of rows with a weight each, and
+// optionally a plain one beside it. docs/grouped-gemm.md has the design.
+#pragma once
+
+#include "common/device.h"
+
+namespace corex {
+
+constexpr int kMaxUpcoming = 3;
+
+struct Product {
+  View x{};       // (rows, H)
+  View weight{};  // (E, N, H); gated: (E, 2N, H), gate rows then up rows
+  View out{};     // (M, N), in x's format, or in fp32 if not gated
+};
+
+struct GroupedGemmArgs {
+  Product grouped;
+  // (E): the rows of each group. Absent: all rows are one group. Rows of no group are left alone.
+  View sizes{};
+  Product plain{};     // with E = 1
+  bool gated = false;  // out = silu(gate) · up, in both products
+  // (M), contiguous int32: row i of the grouped product takes row routes[i] / slots of x.
+  View routes{};
+  int64_t slots = 1;
+  bool fills_rest = false;   // rows of no group become zeros, and all NaN if `sizes` is impossible
+  bool reads_early = false;  // no kernel in flight writes `sizes` or the weights
+  View upcoming[kMaxUpcoming]{};  // matrices that are read later, to fetch while memory would be
+                                  // idle
+};
+
+bool grouped_gemm_takes(const GroupedGemmArgs& args, const Cuda& device);
+void grouped_gemm(const GroupedGemmArgs& args, const Cuda& device);
+inline bool grouped_gemm_takes(const GroupedGemmArgs&, const Cpu&) { return false; }
+inline void grouped_gemm(const GroupedGemmArgs&, const Cpu&) {}
+
+inline View as_one_group(const View& weight) { return weight.split(0, 1, weight.size[0]); }
+
+}  // namespace corex
