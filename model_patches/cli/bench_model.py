@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -52,6 +53,12 @@ def _device_name(gpu: bool) -> str:
     return torch.cuda.get_device_name() if gpu else f"CPU, {len(os.sched_getaffinity(0))} cores"
 
 
+def _start_up_seconds(log: str) -> float | None:
+    """vLLM's own figure, which leaves out imports and loading. It gives it only in its log."""
+    found = re.search(r"init engine \(.*?\) took ([\d.]+) s", log)
+    return float(found[1]) if found else None
+
+
 def run(args: argparse.Namespace) -> int:
     gpu = arguments.has_gpu()
     against = args.against or ("stock" if gpu else "transformers")
@@ -87,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         cache: list[Call] = [("cache_tokens", {})]
         routing: list[Call] = [("distinct_experts", {"batch": n, "steps": 16}) for n in batches]
         plugin = measure("plugin", cache + routing)
-        baseline = measure(against, cache if against == "stock" else []).results
+        baseline, baseline_log = measure(against, cache if against == "stock" else [])
 
     experts = dict(zip(names, plugin.results[len(names) + 1 :], strict=False))
     report = {
@@ -112,6 +119,10 @@ def run(args: argparse.Namespace) -> int:
             "plugin": plugin.results[len(names)],
             "baseline": baseline[-1] if against == "stock" else None,
         },
+        "init_engine_seconds": {
+            "plugin": _start_up_seconds(plugin.log),
+            "baseline": _start_up_seconds(baseline_log),
+        },
     }
     progress(plugin_report(plugin.log))
     print(json.dumps(report, indent=2) if args.json else _text(report))
@@ -129,4 +140,6 @@ def _text(report: dict[str, Any]) -> str:
     if (cache := report["cache_tokens"])["baseline"]:
         share = cache["plugin"] / cache["baseline"]
         lines.append(f"KV cache: {cache['plugin']} tokens, {share:.1%} of stock's")
+    if all((start := report["init_engine_seconds"]).values()):
+        lines.append("init engine: {plugin:.1f} s, and stock's {baseline:.1f} s".format(**start))
     return "\n".join(lines)

@@ -15,6 +15,14 @@ _EPS = 1e-6
 _CONTEXT, _BLOCK, _MOST_SEQUENCES = 2048, 16, 256
 _STATIC = {"static_weights": True}
 
+# The cases that time an op a second time, on other inputs.
+OP_OF_CASE = {
+    "lm_head": "linear",
+    "attention_prefill": "paged_attention",
+    "skewed_moe": "fused_moe",
+    "one_expert_moe": "fused_moe",
+}
+
 
 def _bytes(value: Any) -> int:
     if isinstance(value, (list, tuple)):
@@ -57,7 +65,7 @@ def function_of(name: str, ops: ModuleType) -> Callable[..., Any]:
     """What the case `name` calls, out of `corex_ops` or its references."""
     if name == "direct_routed":
         return partial(_up_then_down, ops)
-    return getattr(ops, "linear" if name == "lm_head" else name)
+    return getattr(ops, OP_OF_CASE.get(name, name))
 
 
 def applies(name: str, tokens: int) -> bool:
@@ -107,12 +115,17 @@ def _share_of_experts(m: Inputs, ids: Tensor) -> float:
     return len(ids.unique()) / m.experts
 
 
-def _moe_block(m: Inputs, inputs: tuple[Any, ...], routed: Tensor) -> Case:
+def _moe_block(
+    m: Inputs, inputs: tuple[Any, ...], routed: Tensor, only_experts: int | None = None
+) -> Case:
     router, experts = m.weight("mlp.gate.weight"), m.expert_weights()
+    top_k = only_experts or m.top_k
+    if only_experts:
+        router.zero_()  # Ties go to the lowest ids.
     parts = ("_gate", ".gate_up_proj", ".down_proj")
     shared = [m.weight(f"mlp.shared_expert{part}.weight") for part in parts]
-    _, ids = reference.topk_softmax(routed.float() @ router.float().T, m.top_k, True)
-    arguments = (*inputs, router, *experts, shared, m.top_k, True)
+    _, ids = reference.topk_softmax(routed.float() @ router.float().T, top_k, True)
+    arguments = (*inputs, router, *experts, shared, top_k, True)
     return Case(arguments, [(experts, _share_of_experts(m, ids))], _STATIC)
 
 
@@ -126,6 +139,18 @@ def fused_moe(m: Inputs, tokens: int) -> Case:
 def norm_fused_moe(m: Inputs, tokens: int) -> Case:
     inputs = _input_norm(m, tokens)
     return _moe_block(m, inputs, reference.add_rms_norm(*inputs)[0])
+
+
+@_case
+def skewed_moe(m: Inputs, tokens: int) -> Case:
+    x = m.random(tokens, m.hidden)
+    return _moe_block(m, (x,), x, only_experts=m.top_k)
+
+
+@_case
+def one_expert_moe(m: Inputs, tokens: int) -> Case:
+    x = m.random(tokens, m.hidden)
+    return _moe_block(m, (x,), x, only_experts=1)
 
 
 @_case
@@ -313,14 +338,22 @@ def _caches(m: Inputs, length: int) -> tuple[tuple[Tensor, ...], Tensor]:
     return both.unbind(), m.ints(range(blocks)).flip(0)
 
 
-@_case
-def paged_attention(m: Inputs, tokens: int) -> Case:
+def _attention(m: Inputs, tokens: int, length: int) -> Case:
     """One sequence, whose last tokens are the queries."""
-    length = _CONTEXT + tokens
     caches, blocks = _caches(m, length)
     sequence = blocks[None], m.ints([length]), m.head_size**-0.5, m.ints([0, tokens])
     arguments = (_heads(m, tokens, m.heads), *caches, *sequence)
     return Case(arguments, [(caches, length / (len(blocks) * _BLOCK))])
+
+
+@_case
+def paged_attention(m: Inputs, tokens: int) -> Case:
+    return _attention(m, tokens, _CONTEXT + tokens)
+
+
+@_case
+def attention_prefill(m: Inputs, tokens: int) -> Case:
+    return _attention(m, tokens, tokens)
 
 
 @_case

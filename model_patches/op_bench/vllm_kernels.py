@@ -250,6 +250,8 @@ KERNELS: dict[str, Callable[..., Call]] = {
     "reduce_experts": _reduce_experts,
     "fused_moe": _fused_moe,
     "norm_fused_moe": _norm_fused_moe,
+    "skewed_moe": _fused_moe,
+    "one_expert_moe": _fused_moe,
     "gdn_conv": _gdn_conv,
     "gdn_delta_rule": _gdn_delta_rule,
     "gdn_prefill": _gdn_prefill,
@@ -258,6 +260,7 @@ KERNELS: dict[str, Callable[..., Call]] = {
     "rotary_embedding": _rotary_embedding,
     "write_kv": _write_kv,
     "paged_attention": _paged_attention,
+    "attention_prefill": _paged_attention,
 }
 
 

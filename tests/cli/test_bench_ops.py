@@ -9,7 +9,7 @@ from corex_ops import reference
 from model_patches import checkpoints
 from model_patches.cli.main import main
 from model_patches.op_bench import timer, vllm_kernels
-from model_patches.op_bench.cases import CASES, function_of
+from model_patches.op_bench.cases import CASES, OP_OF_CASE, function_of
 from model_patches.op_bench.inputs import Inputs
 
 CPU = torch.device("cpu")
@@ -38,7 +38,7 @@ def tensors(value):
 
 def test_every_op_has_a_case():
     ops = {name for name in corex_ops.__all__ if hasattr(torch.ops.corex, name)}
-    assert set(CASES) == ops | {"lm_head", "direct_routed"}
+    assert set(CASES) == ops | {"direct_routed", *OP_OF_CASE}
     assert set(vllm_kernels.KERNELS) <= set(CASES)
 
 
@@ -72,6 +72,13 @@ def test_the_floor_counts_only_the_experts_in_use():
     case = CASES["experts_up"](inputs(), 1)
     x, out, ids, two_experts = 256 * 2, 2 * 64 * 2, 2 * 4, 2 * 128 * 256 * 2
     assert case.bytes_moved(corex_ops.experts_up(*case.arguments)) == x + out + ids + two_experts
+
+
+@pytest.mark.parametrize(("name", "experts"), [("skewed_moe", 2), ("one_expert_moe", 1)])
+def test_skewed_cases_send_every_token_to_the_same_experts(name, experts):
+    x, router, *_, top_k, _ = CASES[name](inputs(), 50).arguments
+    _, ids = corex_ops.topk_softmax(x @ router.T, top_k, True)
+    assert len(ids.unique()) == experts
 
 
 def test_no_call_of_a_pass_reads_the_weights_of_another():

@@ -55,7 +55,9 @@ def test_bench_model_on_an_image_text_checkpoint(tmp_path, capsys):
     cases = ["--batches=", "--prompts=64"]
     assert main(["bench", "model", str(folder), *cases, *ENGINE_ARGS, "--json"]) == 0
     printed = capsys.readouterr()
-    (prefill,) = json.loads(printed.out)["cases"]
+    report = json.loads(printed.out)
+    (prefill,) = report["cases"]
+    assert report["init_engine_seconds"]["plugin"] > 0
     assert prefill["speedup"] > 0 and "corex.fused_moe" in printed.err
 
 
