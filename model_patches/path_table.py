@@ -9,9 +9,11 @@ from model_patches.paths import (
     ENGINE,
     GDN_PREFILL,
     GROUPED_GEMM,
-    LINEAR,
+    PAGED_ATTENTION,
     PATHS,
     STEPS,
+    STREAMED_LINEAR,
+    TILED_TOKENS,
     PassedOver,
     Path,
     Site,
@@ -25,9 +27,12 @@ from model_patches.tables import format_table
 class ModelOnRank(NamedTuple):
     """The sites of one rank's layers. Their token counts are filled in later."""
 
-    projections: Site
+    projections: Site  # a GDN layer's input projections stand for all
     moe: Site
     gdn: Site
+    lm_head: Site
+    attention: Site
+    engine_attends: str | None  # why vLLM's backend attends, if it does
 
 
 class Choice(NamedTuple):
@@ -42,13 +47,13 @@ class Choice(NamedTuple):
 
 def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     """The steps that run for a batch of `tokens`. A fused op stands for the steps it covers."""
-    plain, moe, gdn = (site._replace(tokens=tokens) for site in model)
+    plain, moe, gdn, lm_head = (site._replace(tokens=tokens) for site in model[:4])
 
     def choice(step: str, site: Site) -> Choice:
         return Choice(step, *explain(step, site))
 
     yield (projections := choice("projections", plain))
-    if projections.path == LINEAR:
+    if projections.path != STREAMED_LINEAR:
         yield choice("norm", plain)
 
     yield (block := choice("MoE block", moe))
@@ -71,16 +76,19 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
         yield choice("GDN norm", gdn)
 
     yield choice("q/k norm", plain)
-    yield choice("attention", plain._replace(engine_has_kernel=plain.device.type == "cuda"))
+    if model.engine_attends:
+        reason = PassedOver(PAGED_ATTENTION, model.engine_attends, False)
+        yield Choice("attention", ENGINE, [reason])
+    else:
+        yield choice("attention", model.attention)
     yield choice("output gate", plain)
-    yield choice("LM head", plain)
+    yield choice("LM head", lm_head)
 
 
 def render(model: ModelOnRank) -> str:
     """A row for each kind of layer and range of token counts over which its path is the same."""
-    firsts = sorted(
-        {1, most_grouped_tokens(model.moe) + 1, *(few_tokens(site) + 1 for site in model)}
-    )
+    lasts = most_grouped_tokens(model.moe), few_tokens(model.moe), few_tokens(model.projections)
+    firsts = sorted({1, TILED_TOKENS.start, TILED_TOKENS.stop, *(last + 1 for last in lasts)})
     by_layer: dict[str, list[tuple[int, Choice]]] = {}
     for index, tokens in enumerate(firsts):
         for choice in choices(model, tokens):

@@ -8,6 +8,7 @@ import torch
 
 from corex_ops import support
 from corex_ops._library import LOAD_ERROR
+from corex_ops.attention_support import why_attention_is_untuned
 from corex_ops.gdn_support import prefills_on_tensor_cores
 from model_patches import flags
 
@@ -25,13 +26,14 @@ class Site(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     tokens: int
-    row: int = 0  # the length of a token's input
+    row: int = 0  # the length of a token's input; for attention, of a head
     experts: int = 0
     key_size: int = 0
     engine_has_kernel: bool = False
     top_k: int = 0
     widths: tuple[int, ...] = ()  # of the routed experts, then of the shared one
     value_size: int = 0
+    outputs: tuple[int, ...] = ()  # of each projection
     has_checkpoints: bool = False
 
 
@@ -40,7 +42,6 @@ class Path(NamedTuple):
     op: str | None = None  # the op that must accept the site
     flags: tuple[str, ...] = ()  # that must all be on
     few_tokens: bool = False
-    small_groups: bool = False  # on the CPU, only while an expert gets few tokens
 
 
 def _ours(op: str, *needed: str, few_tokens: bool = False) -> Path:
@@ -51,9 +52,21 @@ TORCH, LINEAR, ENGINE, STEPS = Path("torch"), Path("F.linear"), Path("vLLM"), Pa
 DIRECT_ROUTED = Path(
     "corex.experts_up, experts_down", "experts_up", ("_USE_COREX_MOE_DIRECT_ROUTED",), True
 )
-GROUPED_GEMM = Path(
-    "corex.grouped_linear", "grouped_linear", ("_USE_COREX_BATCHED_GEMM",), small_groups=True
+GROUPED_GEMM = _ours("grouped_linear", "_USE_COREX_BATCHED_GEMM")
+_WHOLE_MOE = (
+    "_USE_IX_FUSED_MOE",
+    "_USE_COREX_LINEAR",
+    "_USE_COREX_MOE_TOPK_SOFTMAX",
+    "_USE_COREX_MOE_EXACT_REDUCE",
 )
+DIRECT_MOE = _ours("fused_moe", *_WHOLE_MOE, *DIRECT_ROUTED.flags, few_tokens=True)
+GROUPED_MOE = Path(
+    "corex.fused_moe, grouped",
+    "fused_moe",
+    (*_WHOLE_MOE, *GROUPED_GEMM.flags, "_USE_COREX_MOE_INDEX_COMBINE"),
+)
+STREAMED_LINEAR = _ours("linear", "_USE_COREX_LINEAR", few_tokens=True)
+TILED_LINEAR = Path("corex.linear, in tiles", "linear", STREAMED_LINEAR.flags)
 WEIGHT_GATHER = Path(
     "corex.gather_rows + F.linear", "gather_rows", ("_USE_COREX_MOE_WEIGHT_GATHER",), True
 )
@@ -77,23 +90,12 @@ GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_
 
 # For each step of a layer, its paths, best first. The last one takes anything.
 PATHS: dict[str, tuple[Path, ...]] = {
-    "projections": (_ours("linear", "_USE_COREX_LINEAR", few_tokens=True), LINEAR),
-    "LM head": (_ours("linear", "_USE_COREX_LINEAR", few_tokens=True), LINEAR),
+    "projections": (STREAMED_LINEAR, TILED_LINEAR, LINEAR),
+    "LM head": (STREAMED_LINEAR, TILED_LINEAR, LINEAR),
     "norm": (_ours("add_rms_norm", "_USE_COREX_LINEAR"), TORCH),
-    "MoE block": (
-        _ours(
-            "fused_moe",
-            "_USE_IX_FUSED_MOE",
-            "_USE_COREX_LINEAR",
-            "_USE_COREX_MOE_TOPK_SOFTMAX",
-            "_USE_COREX_MOE_DIRECT_ROUTED",
-            "_USE_COREX_MOE_EXACT_REDUCE",
-            few_tokens=True,
-        ),
-        STEPS,
-    ),
+    "MoE block": (DIRECT_MOE, GROUPED_MOE, STEPS),
     "routing": (_ours("topk_softmax", "_USE_COREX_MOE_TOPK_SOFTMAX"), TORCH),
-    "experts": (DIRECT_ROUTED, ENGINE, GROUPED_GEMM, WEIGHT_GATHER, EVERY_EXPERT, EXPERT_LOOP),
+    "experts": (DIRECT_ROUTED, GROUPED_GEMM, ENGINE, WEIGHT_GATHER, EVERY_EXPERT, EXPERT_LOOP),
     "sorting": (_ours("sort_routes", "_USE_COREX_MOE_INDEX_COMBINE"), TORCH),
     "reduction": (_ours("reduce_experts", "_USE_COREX_MOE_EXACT_REDUCE"), TORCH),
     "GDN block": (
@@ -110,9 +112,12 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "GDN prefill": (GDN_PREFILL, ENGINE, GDN_PREFILL_IN_STEPS, TORCH),
     "GDN norm": (_ours("gated_rms_norm", "_USE_COREX_GDN_GATED_NORM"), TORCH),
     "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
-    "attention": (ENGINE, PAGED_ATTENTION, GATHER_SDPA, TORCH),
+    "attention": (PAGED_ATTENTION, ENGINE, GATHER_SDPA, TORCH),
     "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
 }
+
+# Measured on an H100: our tiles beat cuBLAS for these tokens, if there are enough to fill the chip.
+TILED_TOKENS, _FEWEST_TILED_OUTPUTS = range(17, 129), 8192
 
 # How often each (step, path name) was chosen in this process. A graph counts once.
 taken: Counter[tuple[str, str]] = Counter()
@@ -133,8 +138,15 @@ def _is_chunked(site: Site) -> bool:
     return prefills_on_tensor_cores(site.device, site.dtype, site.key_size, site.value_size)
 
 
+def _why_no_tiles(site: Site) -> str | None:
+    sizes = site.row, *site.widths, *site.outputs
+    return support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts)
+
+
 def few_tokens(site: Site) -> int:
-    """Up to here, reading the weights once for each few tokens beats a library's GEMM."""
+    """Up to here, reading the weights once for each few tokens beats a GEMM."""
+    if site.widths and not _why_no_tiles(site):
+        return support.MOST_DIRECT_TOKENS
     return _tensor_core_tokens(site) or 4
 
 
@@ -145,20 +157,47 @@ def most_grouped_tokens(site: Site) -> int:
     return max(few_tokens(site), tokens_an_expert * site.experts // max(1, site.top_k))
 
 
+def _why_slower(path: Path, site: Site) -> str | None:
+    """The planned switches: why a later path suits this site better."""
+    if path.few_tokens and site.tokens > (most := few_tokens(site)):
+        is_tuned = site.device.type != "cuda" or _tensor_core_tokens(site)
+        note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or shape)"
+        return f"over {most} tokens{note}"
+    if path is GROUPED_MOE:
+        return _why_no_tiles(site)
+    if path is TILED_LINEAR:
+        if site.tokens >= TILED_TOKENS.stop:
+            return f"over {TILED_TOKENS.stop - 1} tokens"
+        is_narrow = sum(site.outputs) < _FEWEST_TILED_OUTPUTS
+        return f"under {_FEWEST_TILED_OUTPUTS} outputs" if is_narrow else _why_no_tiles(site)
+    if path is GROUPED_GEMM and site.device.type == "cpu":
+        most = most_grouped_tokens(site)
+        return f"over {most} tokens" if site.tokens > most else None
+    if path is GROUPED_GEMM and site.engine_has_kernel:
+        return _why_no_tiles(site)
+    if path is GDN_PREFILL and site.engine_has_kernel and not _is_chunked(site):
+        return "no tensor-core kernel for this chip or head size"
+    return None
+
+
+def _is_on_offer(path: Path, site: Site) -> bool:
+    """An op picks its tiles by itself, and only for many tokens on a GPU."""
+    if path is GROUPED_MOE:
+        return site.device.type == "cuda" and site.tokens > support.MOST_DIRECT_TOKENS
+    if path is TILED_LINEAR:
+        is_few_weights = len(site.outputs) <= 2
+        return site.device.type == "cuda" and site.tokens >= TILED_TOKENS.start and is_few_weights
+    return path is not ENGINE or site.engine_has_kernel
+
+
 def _pass_over(path: Path, site: Site) -> PassedOver | None:
     for name in path.flags:
         if not getattr(flags, name) or not flags._USE_COREX:
             return PassedOver(
                 path, f"VLLM{name if flags._USE_COREX else '_USE_COREX'} is off", False
             )
-    if path.few_tokens and site.tokens > (most := few_tokens(site)):
-        is_tuned = site.device.type != "cuda" or _tensor_core_tokens(site)
-        note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or shape)"
-        return PassedOver(path, f"over {most} tokens{note}", False)
-    if path.small_groups and site.device.type == "cpu" and site.tokens > most_grouped_tokens(site):
-        return PassedOver(path, f"over {most_grouped_tokens(site)} tokens", False)
-    if path is GDN_PREFILL and site.engine_has_kernel and not _is_chunked(site):
-        return PassedOver(path, "no tensor-core kernel for this chip or head size", False)
+    if slower := _why_slower(path, site):
+        return PassedOver(path, slower, False)
     if path is GDN_PREFILL_IN_STEPS and site.has_checkpoints:
         return PassedOver(path, "gdn_delta_rule writes no checkpoints", True)
     if path.op is None:
@@ -171,15 +210,16 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
 
 def _untuned(path: Path, site: Site) -> list[PassedOver]:
     """The op still runs, so this is no fallback. It is slower, so the user must hear of it."""
-    if path is GDN_PREFILL or path is GDN_PREFILL_IN_STEPS:
-        # Given no sizes, the rule looks at the chip and the dtype alone.
-        if _is_chunked(site) or not prefills_on_tensor_cores(site.device, site.dtype):
-            return []
-        reason = "the slower portable kernel runs, since the GDN heads are not of size 128"
-        return [PassedOver(TENSOR_CORES, reason, False)]
-    if path.op not in ("linear", "fused_moe", "experts_up"):
-        return []
-    cause = support.why_shape_is_untuned(site.device, site.dtype, site.row, site.widths, site.top_k)
+    cause = None
+    if path is PAGED_ATTENTION:
+        cause = why_attention_is_untuned(site.device, site.dtype, site.row)
+    elif path is GROUPED_GEMM and support.has_tensor_cores(site.device, site.dtype):
+        cause = _why_no_tiles(site)
+    elif path is GDN_PREFILL and support.has_tensor_cores(site.device, site.dtype):
+        cause = None if _is_chunked(site) else "the GDN heads are not of size 128"
+    elif path.few_tokens and path is not WEIGHT_GATHER:
+        sizes = site.row, site.widths, site.top_k
+        cause = support.why_shape_is_untuned(site.device, site.dtype, *sizes)
     if cause is None:
         return []
     return [PassedOver(TENSOR_CORES, f"the slower portable kernel runs, since {cause}", False)]
@@ -189,7 +229,7 @@ def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
     """The path that `step` takes, and why it takes none of the better ones."""
     passed: list[PassedOver] = []
     for path in PATHS[step][:-1]:
-        if path == ENGINE and not site.engine_has_kernel:
+        if not _is_on_offer(path, site):
             continue
         miss = _pass_over(path, site)
         if miss is None:

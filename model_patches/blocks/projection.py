@@ -43,7 +43,8 @@ def project(
     step: str = "projections",
 ) -> tuple[Sequence[Tensor], Tensor]:
     """x (T, H) times each of `weights`, and the residual stream."""
-    if choose(step, site_of(x)) == LINEAR:
+    outputs = tuple(weight.shape[0] for weight in weights)
+    if choose(step, site_of(x, outputs=outputs)) == LINEAR:
         x, residual = normalize(x, norm)
         return [F.linear(x, weight) for weight in weights], residual
     if norm is None:
@@ -52,4 +53,4 @@ def project(
         out, residual = corex_ops.norm_linear(x, *norm, weights, static_weights)
     if len(weights) == 1:
         return [out], residual
-    return out.split([weight.shape[0] for weight in weights], dim=1), residual
+    return out.split(outputs, dim=1), residual

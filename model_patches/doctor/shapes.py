@@ -3,8 +3,8 @@
 from typing import Any
 
 from model_patches.doctor.config import ConfigError
+from model_patches.qwen3_5.rules import padded_vocabulary
 
-_VOCABULARY_PADDING = 64
 _SPLIT = (
     "num_attention_heads",
     "linear_num_key_heads",
@@ -14,10 +14,6 @@ _SPLIT = (
 )
 
 
-def _padded_vocabulary(config: dict[str, Any]) -> int:
-    return -(-config["vocab_size"] // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
-
-
 def _why_not_split(config: dict[str, Any], ranks: int) -> list[str]:
     """Each size that `ranks` cannot share."""
     causes = [f"{name} is {config[name]}" for name in _SPLIT if config[name] % ranks]
@@ -25,8 +21,8 @@ def _why_not_split(config: dict[str, Any], ranks: int) -> list[str]:
     kv_heads = config["num_key_value_heads"]
     if kv_heads % ranks and ranks % kv_heads:
         causes.append(f"num_key_value_heads is {kv_heads}")
-    if _padded_vocabulary(config) % ranks:
-        causes.append(f"the padded vocabulary is {_padded_vocabulary(config)}")
+    if padded_vocabulary(config) % ranks:
+        causes.append(f"the padded vocabulary is {padded_vocabulary(config)}")
     if ranks > config["num_experts"]:
         causes.append(f"num_experts is only {config['num_experts']}")
     return causes
@@ -49,7 +45,7 @@ def weight_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ..
     values = value_heads * config["linear_value_head_dim"]
     channels = 2 * key_heads * config["linear_key_head_dim"] + values
     projected_heads = heads * (2 if config.get("attn_output_gate", True) else 1) + 2 * kv_heads
-    vocabulary = _padded_vocabulary(config) // ranks
+    vocabulary = padded_vocabulary(config) // ranks
     shapes: dict[str, tuple[int, ...]] = {
         "embed_tokens.weight": (vocabulary, hidden),
         "input_layernorm.weight": (hidden,),

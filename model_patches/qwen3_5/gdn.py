@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -9,6 +10,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
+import corex_ops
 from corex_ops.gdn_support import CHECKPOINT_ALIGNMENT
 from model_patches import blocks, paths
 from model_patches.blocks import gdn
@@ -27,6 +29,8 @@ class GdnMixer:
         site = gdn_site(config.device_config.device, model.dtype, *sizes)
         path, _ = paths.explain("GDN prefill", site)
         self._engine_prefills = path == paths.ENGINE
+        self._has_workspace = path == paths.GDN_PREFILL
+        self._most_sequences = config.scheduler_config.max_num_seqs
         if self._engine_prefills:
             return
         use_our_backend(layer)
@@ -83,6 +87,18 @@ class GdnMixer:
         batch = slots[: starts.shape[0] - 1], starts, has_state, NULL_BLOCK_ID
         return blocks.GdnState(conv, recurrent, *batch, *checkpoints)
 
+    def _mix_padding(self, out: Tensor, inputs: gdn.GdnInputs, w: blocks.GdnWeights) -> None:
+        """Gives zeros, and shows vLLM's measure of memory the largest batch's workspace."""
+        if not self._has_workspace:
+            out.zero_()
+            return
+        (channels, taps), layer = w.conv.shape, self._layer
+        conv = out.new_empty((1, channels, taps - 1))
+        recurrent = out.new_empty((1, *out.shape[1:], layer.head_k_dim))
+        starts = out.new_zeros(min(self._most_sequences, len(out)) + 1, dtype=torch.int32)
+        parameters = w.conv, w.a_log, w.dt_bias, w.norm, w.eps
+        corex_ops.gdn_prefill(out, *inputs, *parameters, conv, recurrent, starts[1:] - 1, starts)
+
     @eager_break_during_capture
     def _mix_any_batch(
         self, out: Tensor, qkv: Tensor, gate: Tensor, b: Tensor, a: Tensor, w: blocks.GdnWeights
@@ -95,7 +111,7 @@ class GdnMixer:
             self._layer._forward_core(qkv, b, a, out)
             out.copy_(gdn.gated_norm(out, gate, w))
         elif metadata is None:
-            out.zero_()
+            self._mix_padding(out, inputs, w)
         elif metadata.num_prefills > 0:
             gdn.prefill_into(out, inputs, w, self._state(metadata))
         else:

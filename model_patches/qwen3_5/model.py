@@ -75,9 +75,9 @@ def _build(model: torch.nn.Module, config: VllmConfig, construct: Callable[[], N
         device,
         config.model_config.dtype,
     )
+    if device.type == "cuda":
+        sites = sites._replace(engine_attends=engine_attends)
     logger.info("%s", path_table.render(sites))
-    if engine_attends:
-        logger.info("corex-ops: attention stays vLLM's own: %s", engine_attends)
 
 
 class Qwen3_5MoeForCausalLM(stock.Qwen3_5MoeForCausalLM):

@@ -7,6 +7,9 @@ import torch
 
 from model_patches.path_table import ModelOnRank
 from model_patches.paths import Site
+from model_patches.qwen3_5.attention_rule import why_engine_attends
+
+_VOCABULARY_PADDING = 64
 
 # Entries of a model's config with the values that our layers implement. The first is the default.
 _ARCHITECTURE: dict[str, tuple[Any, ...]] = {
@@ -46,6 +49,10 @@ def model_reasons(
     yield from _architecture_reasons(text_config)
 
 
+def padded_vocabulary(config: dict[str, Any]) -> int:
+    return -(-config["vocab_size"] // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+
+
 def gdn_site(
     device: torch.device, dtype: torch.dtype, hidden: int, key_size: int, value_size: int
 ) -> Site:
@@ -67,5 +74,13 @@ def model_in_engine(
         engine_has_kernel=device.type == "cuda",
         top_k=config["num_experts_per_tok"],
     )
-    head_sizes = config["linear_key_head_dim"], config["linear_value_head_dim"]
-    return ModelOnRank(site, moe, gdn_site(device, dtype, site.row, *head_sizes))
+    key_size, value_size = config["linear_key_head_dim"], config["linear_value_head_dim"]
+    key_heads, heads = (config[f"linear_num_{kind}_heads"] // ranks for kind in ("key", "value"))
+    return ModelOnRank(
+        site._replace(outputs=(2 * key_heads * key_size + 2 * heads * value_size, 2 * heads)),
+        moe,
+        gdn_site(device, dtype, site.row, key_size, value_size),
+        site._replace(outputs=(padded_vocabulary(config) // ranks,)),
+        site._replace(row=config["head_dim"]),
+        why_engine_attends(device, dtype, config["head_dim"]),
+    )

@@ -57,8 +57,7 @@ def test_the_portable_kernel_does_not_run_in_silence(
     chip(shared_bytes)
     flags._COREX_STRICT = True
     site, best = moe_site(*sizes), paths.PATHS[step][0]
-    taken = [paths.choose(step, site._replace(tokens=tokens)) == best for tokens in (1, 4, 5)]
-    assert taken == [True, True, False]
+    assert paths.choose(step, site) == paths.choose(step, site._replace(tokens=4)) == best
     (warning,) = warned
     assert step in warning and "portable kernel" in warning and cause in warning
 
@@ -67,10 +66,47 @@ def test_the_portable_kernel_does_not_run_in_silence(
     ("shared_bytes", "sizes"),
     [(H100, (3584, 4736, 8)), (ADA, (2048, 512, 8, 512)), (ADA, (4096, 1024, 10, 1024))],
 )
-def test_tuned_shapes_take_sixteen_tokens_with_no_warning(chip, warned, shared_bytes, sizes):
+def test_tuned_shapes_take_any_tokens_with_no_warning(chip, warned, shared_bytes, sizes):
     chip(shared_bytes)
-    assert paths.choose("MoE block", moe_site(*sizes)._replace(tokens=16)) != paths.STEPS
+    taken = [paths.choose("MoE block", moe_site(*sizes)._replace(tokens=n)) for n in (7, 8, 8192)]
+    assert taken == [paths.DIRECT_MOE, paths.GROUPED_MOE, paths.GROUPED_MOE]
     assert not warned
+
+
+def test_the_engine_comes_before_the_portable_grouped_kernel(chip, warned):
+    chip(H100)
+    odd = moe_site(256, 74, 3)._replace(tokens=100)
+    assert paths.choose("MoE block", odd) == paths.STEPS
+    assert paths.choose("experts", odd._replace(engine_has_kernel=True)) == paths.ENGINE
+    assert not warned
+    assert paths.choose("experts", odd) == paths.GROUPED_GEMM
+    assert "portable kernel" in warned[0] and "multiple of 8" in warned[0]
+
+
+@pytest.mark.parametrize(
+    "flag", ["_USE_COREX_BATCHED_GEMM", "_USE_COREX_MOE_INDEX_COMBINE", "_USE_IX_FUSED_MOE"]
+)
+def test_the_fused_op_groups_no_tokens_against_a_flag(chip, flag):
+    chip(H100)
+    setattr(flags, flag, False)
+    assert paths.choose("MoE block", moe_site(256, 64, 3)._replace(tokens=8)) == paths.STEPS
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tokens", "path"),
+    [
+        ((12288, 64), 16, paths.STREAMED_LINEAR),
+        ((12288, 64), 17, paths.TILED_LINEAR),
+        ((12288, 64), 128, paths.TILED_LINEAR),
+        ((12288, 64), 129, paths.LINEAR),
+        ((12288, 4), 17, paths.LINEAR),
+        ((2048,), 17, paths.LINEAR),
+    ],
+)
+def test_wide_projections_run_in_tiles_between_the_stream_and_cublas(chip, outputs, tokens, path):
+    chip(H100)
+    site = paths.Site(GPU, torch.bfloat16, tokens, 2048, outputs=outputs)
+    assert paths.choose("projections", site) == path
 
 
 def test_float32_has_no_tuned_kernel_to_miss(chip, warned):
@@ -85,6 +121,19 @@ def test_the_path_table_gives_the_cause(chip):
     model = model_in_engine(config, 1, GPU, torch.bfloat16)
     (row,) = (line for line in path_table.render(model).splitlines() if "portable" in line)
     assert row.split()[:4] == ["MoE", "block", "1-4", "corex.fused_moe"] and "of 32" in row
+
+
+def test_the_path_table_says_who_attends(chip, monkeypatch):
+    def row(**sizes):
+        model = model_in_engine(text_config("35B-A3B", **sizes), 1, GPU, torch.bfloat16)
+        (line,) = (x for x in path_table.render(model).splitlines() if x.split()[0] == "attention")
+        return line
+
+    chip(H100)
+    assert row().split()[2] == "vLLM" and "only on Hopper" in row()
+    monkeypatch.setenv("VLLM_USE_COREX_FUSED_PAGED_PREFILL", "1")
+    assert row().split()[2:] == ["corex.paged_attention"]
+    assert "portable kernel" in row(head_dim=64)
 
 
 def test_the_warning_is_given_under_torch_compile(chip, warned):
