@@ -14,7 +14,7 @@ _ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
 _STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_prefill", "gdn_recurrence")
 _WIDEST_TUNED_EXPERT = 13000  # as in experts_up_sm80.cu
 _MOST_GROUPS = 1024  # as in grouped_gemm_sm80.cu
-MOST_DIRECT_TOKENS = 7  # as in fused_moe.h
+MOST_DIRECT_TOKENS = 5  # as in fused_moe.h
 
 
 def run_while_tracing(function: _Function) -> _Function:

@@ -117,7 +117,7 @@ PATHS: dict[str, tuple[Path, ...]] = {
 }
 
 # Measured on an H100: our tiles beat cuBLAS for these tokens, if there are enough to fill the chip.
-TILED_TOKENS, _FEWEST_TILED_OUTPUTS = range(17, 129), 8192
+TILED_TOKENS, _FEWEST_TILED_OUTPUTS = range(5, 129), 8192
 
 # How often each (step, path name) was chosen in this process. A graph counts once.
 taken: Counter[tuple[str, str]] = Counter()
@@ -143,10 +143,18 @@ def _why_no_tiles(site: Site) -> str | None:
     return support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts)
 
 
+def _why_not_tiled(site: Site) -> str | None:
+    if sum(site.outputs) < _FEWEST_TILED_OUTPUTS:
+        return f"under {_FEWEST_TILED_OUTPUTS} outputs"
+    return "over two weights" if len(site.outputs) > 2 else _why_no_tiles(site)
+
+
 def few_tokens(site: Site) -> int:
     """Up to here, reading the weights once for each few tokens beats a GEMM."""
     if site.widths and not _why_no_tiles(site):
         return support.MOST_DIRECT_TOKENS
+    if not _why_not_tiled(site):
+        return TILED_TOKENS.start - 1
     return _tensor_core_tokens(site) or 4
 
 
@@ -168,8 +176,7 @@ def _why_slower(path: Path, site: Site) -> str | None:
     if path is TILED_LINEAR:
         if site.tokens >= TILED_TOKENS.stop:
             return f"over {TILED_TOKENS.stop - 1} tokens"
-        is_narrow = sum(site.outputs) < _FEWEST_TILED_OUTPUTS
-        return f"under {_FEWEST_TILED_OUTPUTS} outputs" if is_narrow else _why_no_tiles(site)
+        return _why_not_tiled(site)
     if path is GROUPED_GEMM and site.device.type == "cpu":
         most = most_grouped_tokens(site)
         return f"over {most} tokens" if site.tokens > most else None
@@ -185,8 +192,7 @@ def _is_on_offer(path: Path, site: Site) -> bool:
     if path is GROUPED_MOE:
         return site.device.type == "cuda" and site.tokens > support.MOST_DIRECT_TOKENS
     if path is TILED_LINEAR:
-        is_few_weights = len(site.outputs) <= 2
-        return site.device.type == "cuda" and site.tokens >= TILED_TOKENS.start and is_few_weights
+        return site.device.type == "cuda" and site.tokens >= TILED_TOKENS.start
     return path is not ENGINE or site.engine_has_kernel
 
 

@@ -19,6 +19,12 @@ struct MapDimension {
 // lands `swizzled` at a multiple of 1024 bytes. What lies outside the tensor arrives as zeros.
 CUtensorMap tensor_map(const void* data, std::initializer_list<MapDimension> dimensions);
 
+// Where `address` in this block's shared memory is in another block of its cluster.
+__device__ __forceinline__ uint32_t in_block(int rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 struct Barrier {
   uint32_t address;  // of eight bytes in shared memory
 
@@ -30,6 +36,11 @@ struct Barrier {
 
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  __device__ void arrive_in_block(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address))
+                 : "memory");
   }
 
   __device__ void arrive_expecting(int bytes) const {
@@ -58,6 +69,16 @@ struct Barrier {
   }
 };
 
+// Writes a word to another block of the cluster, and arrives at its barrier when that has landed.
+__device__ __forceinline__ void send_to_block(int rank, uint32_t to, uint32_t word, Barrier done) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [%2], 4;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          in_block(rank, to)),
+      "r"(word), "r"(in_block(rank, done.address))
+      : "memory");
+}
+
 // After ordinary writes to shared memory that the copy engine or a warpgroup's product will use.
 __device__ __forceinline__ void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -80,13 +101,21 @@ __device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
 }
 
 // One thread copies a box of a three-dimensional map, which must be a __grid_constant__ parameter.
+// With `to_pair`, it lands in both blocks of a cluster of two, and completes on each one's barrier.
 __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int x, int y, int z,
-                                         Barrier done, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address), "l"(policy)
-      : "memory");
+                                         Barrier done, uint64_t policy, bool to_pair) {
+#define COREX_COPY_BOX(option, mask)                                                       \
+  asm volatile(                                                                            \
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" option \
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5]" mask ", %6;" ::"r"(to),             \
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address), "l"(policy)                    \
+      : "memory")
+  if (to_pair) {
+    COREX_COPY_BOX(".multicast::cluster", ", 3");
+  } else {
+    COREX_COPY_BOX("", "");
+  }
+#undef COREX_COPY_BOX
 }
 
 }  // namespace corex

@@ -6,30 +6,34 @@
 
 namespace corex {
 
-constexpr int kMaxUpcoming = 3;
-
 struct Product {
   View x{};       // (rows, H)
   View weight{};  // (E, N, H); gated: (E, 2N, H), gate rows then up rows
   View out{};     // (M, N), in x's format, or in fp32 if not gated
 };
 
+struct Products {
+  Product grouped{};
+  Product plain{};  // with E = 1
+};
+
 struct GroupedGemmArgs {
-  Product grouped;
+  Products first;
   // (E): the rows of each group. Absent: all rows are one group. Rows of no group are left alone.
   View sizes{};
-  Product plain{};     // with E = 1
-  bool gated = false;  // out = silu(gate) · up, in both products
-  // (M), contiguous int32: row i of the grouped product takes row routes[i] / slots of x.
+  bool gated = false;  // the first products give silu(gate) · up
+  // (M), contiguous int32: row i of the first grouped product takes row routes[i] / slots of x.
   View routes{};
   int64_t slots = 1;
+  Products second{};  // optional: each takes the output of the first of its kind as x
+  // Needed for second products: `grouped_gemm_counters` int32 zeros, which the launch uses up.
+  View counters{};
   bool fills_rest = false;   // rows of no group become zeros, and all NaN if `sizes` is impossible
-  bool reads_early = false;  // no kernel in flight writes `sizes` or the weights
-  View upcoming[kMaxUpcoming]{};  // matrices that are read later, to fetch while memory would be
-                                  // idle
+  bool reads_early = false;  // no kernel in flight writes `sizes`, `counters` or the weights
 };
 
 bool grouped_gemm_takes(const GroupedGemmArgs& args, const Cuda& device);
+int64_t grouped_gemm_counters(const GroupedGemmArgs& args, const Cuda& device);
 void grouped_gemm(const GroupedGemmArgs& args, const Cuda& device);
 inline bool grouped_gemm_takes(const GroupedGemmArgs&, const Cpu&) { return false; }
 inline void grouped_gemm(const GroupedGemmArgs&, const Cpu&) {}

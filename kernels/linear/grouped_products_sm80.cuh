@@ -10,7 +10,7 @@ namespace corex {
 namespace gemm {
 
 constexpr int kMultiplyingWarps = 8, kBoxRows = 128, kStepBytes = 128;
-constexpr int kBoxBytes = kBoxRows * kStepBytes, kWeightBytes = 2 * kBoxBytes;
+constexpr int kBoxBytes = kBoxRows * kStepBytes;
 constexpr int kStagingBytes = kWarpSize * sizeof(Words);  // of a warp
 
 // As many as leave registers for the rest.
@@ -21,14 +21,15 @@ constexpr int kMaxSlabs = kSlabsWithWgmma;
 constexpr int kMaxSlabs = kSlabsWithMma;
 #endif
 
-// The stages of shared memory through which a tile's steps pass. Each holds 128 bytes of 256 weight
-// rows and then of the rows of x, all `swizzled`.
+// The stages of shared memory through which a tile's steps pass. Each holds 128 bytes of one or two
+// boxes of weight rows, and then of the rows of x, all `swizzled`.
 struct Ring {
   uint32_t first_stage, barriers;
-  int stages, stage_bytes;
+  int stages, stage_bytes, weight_bytes, partners;
   int at = 0, parity = 0;
 
   __device__ uint32_t stage() const { return first_stage + at * stage_bytes; }
+  __device__ uint32_t x() const { return stage() + weight_bytes; }
   __device__ Barrier full() const { return {barriers + at * 16}; }
   __device__ Barrier empty() const { return {barriers + at * 16 + 8}; }
 
@@ -49,9 +50,14 @@ __device__ __forceinline__ int weight_row(bool gated, int warp, int half, int ro
   return gated ? half * kBoxRows + warp * 16 + row : warp * 32 + row / 8 * 16 + half * 8 + row % 8;
 }
 
-__device__ __forceinline__ void release(const Ring& ring) {
+// A partner's weights land in this block's stage too.
+__device__ __forceinline__ void release(Barrier empty, int partners) {
+  const int lane = threadIdx.x % kWarpSize;
   __syncwarp();
-  if (threadIdx.x % kWarpSize == 0) ring.empty().arrive();
+  if (lane == 0) empty.arrive();
+#ifdef COREX_HAS_WGMMA
+  if (lane == 1 && partners > 1) empty.arrive_in_block(blockIdx.x % 2 ^ 1);
+#endif
 }
 
 #ifdef COREX_HAS_WGMMA
@@ -67,11 +73,15 @@ __device__ __forceinline__ void multiply(Sums& sums, Ring& ring, int warp, bool 
     return SharedOperand(ring.first_stage + first * kStepBytes)
         .with_eight_rows_every(weight_row(gated, 0, 0, 8) * kStepBytes);
   };
+  // Where the tensor cores are the limit, they get a step before the last has finished. That holds
+  // one stage more, which costs where memory is the limit.
+  constexpr bool kOverlaps = kSlabs >= 7;
+  Barrier held{};
   COREX_NO_UNROLL
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const uint32_t stage = ring.at * ring.stage_bytes;
     const SharedOperand low = half_of_weights(0) + stage, high = half_of_weights(1) + stage;
-    const SharedOperand x = SharedOperand(ring.first_stage + kWeightBytes) + stage;
+    const SharedOperand x = SharedOperand(ring.first_stage + ring.weight_bytes) + stage;
     ring.full().wait(ring.parity);
     publish_to_async_units();
     begin_products();
@@ -81,9 +91,13 @@ __device__ __forceinline__ void multiply(Sums& sums, Ring& ring, int warp, bool 
       group_product<kType, kSlabs * kSlab>(sums.half[1], high + at, x + at, step + at > 0);
     }
     close_product_group();
-    // The other warpgroup keeps the tensor cores busy meanwhile.
+    wait_for_product_groups<kOverlaps>();
+    if (!kOverlaps || step > 0) release(kOverlaps ? held : ring.empty(), ring.partners);
+    held = ring.empty();
+  }
+  if (kOverlaps) {
     wait_for_product_groups<0>();
-    release(ring);
+    release(held, ring.partners);
   }
   pin(sums.half[0]);
   pin(sums.half[1]);
@@ -111,7 +125,7 @@ __device__ __forceinline__ void multiply(Sums& sums, Ring& ring, int warp, bool 
       for (int slab = 0; slab < kMaxSlabs; ++slab) {
         if (slab >= slabs) break;
         const int row = slab * kSlab + lane / 16 * 8 + lane % 8;
-        load_matrices(x, ring.stage() + kWeightBytes + swizzled(row, piece + lane / 8 % 2));
+        load_matrices(x, ring.x() + swizzled(row, piece + lane / 8 % 2));
         COREX_UNROLL
         for (int i = 0; i < 4; ++i) {
           float (&four)[4] = reinterpret_cast<float (&)[4]>(sums.half[i / 2][slab * 8 + i % 2 * 4]);
@@ -119,7 +133,7 @@ __device__ __forceinline__ void multiply(Sums& sums, Ring& ring, int warp, bool 
         }
       }
     }
-    release(ring);
+    release(ring.empty(), 1);
   }
 }
 
@@ -156,6 +170,11 @@ struct Destination {
   char* data;
   int64_t stride;  // bytes
   int rows, columns;
+
+  __device__ void store(int row, int column, const Words& eight) const {
+    if (row < rows && column < columns)
+      *reinterpret_cast<Words*>(data + row * stride + column * 2) = eight;
+  }
 };
 
 template <DType kType>
@@ -171,8 +190,7 @@ __device__ __forceinline__ void store_gated(const Sums& sums, const Destination&
       values.at[i] = silu(sums.half[0][slab * 8 + i]) * sums.half[1][slab * 8 + i];
     const Words words = transposed(encode_pack(values, kType), staging);
     const int row = slab * kSlab + lane % 4 / 2 * 8 + lane / 4;
-    if (row < to.rows && column < to.columns)
-      *reinterpret_cast<Words*>(to.data + row * to.stride + column * 2) = words;
+    to.store(row, column, words);
   }
 }
 
@@ -182,14 +200,13 @@ __device__ __forceinline__ void store_rounded(const Sums& sums, const Destinatio
   const int lane = threadIdx.x % kWarpSize, column = warp * 32 + lane % 4 * 8;
   COREX_UNROLL
   for (int eight = 0; eight < 2 * kMaxSlabs; ++eight) {
-    if (eight * 8 >= to.rows) break;
+    if (eight / 2 * kSlab >= to.rows) break;
     Pack values;
     COREX_UNROLL
     for (int i = 0; i < 8; ++i) values.at[i] = sums.half[i / 2 % 2][eight * 4 + i / 4 * 2 + i % 2];
     const Words words = transposed(encode_pack(values, kType), staging);
     const int row = eight * 8 + lane / 4;
-    if (row < to.rows && column < to.columns)
-      *reinterpret_cast<Words*>(to.data + row * to.stride + column * 2) = words;
+    to.store(row, column, words);
   }
 }
 
@@ -198,12 +215,13 @@ __device__ __forceinline__ void store_floats(const Sums& sums, const Destination
   COREX_UNROLL
   for (int i = 0; i < 4 * kMaxSlabs; ++i) {
     const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
-    if (row >= to.rows) break;
+    if (i / 4 * kSlab >= to.rows) break;
     float* out = reinterpret_cast<float*>(to.data + row * to.stride);
     COREX_UNROLL
     for (int j = 0; j < 4; ++j) {
       const int column = warp * 32 + j * 8 + lane / 4;
-      if (column < to.columns) out[column] = sums.half[j % 2][i / 2 * 4 + j / 2 * 2 + i % 2];
+      if (row < to.rows && column < to.columns)
+        out[column] = sums.half[j % 2][i / 2 * 4 + j / 2 * 2 + i % 2];
     }
   }
 }

@@ -1,4 +1,5 @@
-// Cuts a grouped GEMM into tiles: 256 weight rows by an even share of one group's rows.
+// Cuts a grouped GEMM into tiles and numbers them. A group's rows are divided into even shares, and
+// a tile is one share by one column of weight rows.
 #pragma once
 
 #include "common/team.cuh"
@@ -12,23 +13,30 @@ constexpr int kSlab = 16;  // a tile multiplies this many rows of x at a time
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 struct Tile {
-  bool is_plain, is_whole_group;
-  int group, first_row, rows, column;
+  bool is_second, is_plain, is_whole_group;
+  int group, column;
+  int share;            // counted over the plain product and then all groups
+  int first_row, rows;  // this block's part of it, which may be empty
 };
 
 struct Tiling {
   Row sizes;  // no data: one group of all the rows
-  int groups, rows, columns;
-  int plain_rows, plain_columns;
-  int most_rows;  // of a tile, a multiple of kSlab
+  int groups, rows, plain_rows;
+  int columns[2][2];  // [is_second][is_plain]
+  int most_rows;      // of a block's part of a share, a multiple of kSlab
+  int partners;       // how many blocks divide a share: 1, or a cluster of 2
+  int lead;           // how many shares the first products stay ahead of the second
 
-  COREX_INLINE int shares(int count) const { return (count + most_rows - 1) / most_rows; }
-  COREX_INLINE int plain_tiles() const { return shares(plain_rows) * plain_columns; }
+  COREX_INLINE int shares(int count) const {
+    return (count + partners * most_rows - 1) / (partners * most_rows);
+  }
+  int most_grouped_shares() const { return rows / (partners * most_rows) + smaller(groups, rows); }
   int table_bytes() const { return (groups + 1) * sizeof(int2); }
 };
 
-// Walks through a block's tiles, the plain product's first. Neighbouring blocks take the same rows
-// and the same weights at the same time, so that each comes from memory once.
+// The order of the numbers: the plain first product; the grouped ones, share by share, with the
+// second trailing the first; the plain second product. Tiles that read the same rows or the same
+// weights are neighbours, so that they run together and each byte comes from memory once.
 class Tiles {
  public:
   // Called by the whole block. `table` gets the first row (x) and first share (y) of each group.
@@ -47,36 +55,67 @@ class Tiles {
   __device__ bool is_possible() const { return is_possible_; }
   __device__ int grouped_rows() const { return is_possible_ ? table_[tiling_.groups].x : 0; }
 
-  // Called by whole warps.
-  __device__ bool next(Tile& tile) {
-    int index = index_;
-    index_ += gridDim.x;
-    tile.is_plain = index < tiling_.plain_tiles();
-    if (!tile.is_plain) index -= tiling_.plain_tiles();
-    const int columns = tile.is_plain ? tiling_.plain_columns : tiling_.columns;
-    int share = index / columns, first = 0, size = tiling_.plain_rows;
-    tile.column = index - share * columns;
+  // Called by whole warps. False if there is no such tile.
+  __device__ bool find(int number, Tile& tile) const {
+    const int plain_shares = tiling_.shares(tiling_.plain_rows);
+    if (!place(number, plain_shares, tile)) return false;
+    int share = tile.share, first = 0, size = tiling_.plain_rows;
     tile.group = 0;
     if (!tile.is_plain) {
-      if (!is_possible_ || share >= uniform(table_[tiling_.groups].y)) return false;
-      for (int passed = kWarpSize; passed == kWarpSize; group_ += passed) {
-        const int later = smaller<int>(group_ + 1 + threadIdx.x % kWarpSize, tiling_.groups);
-        passed = __popc(__ballot_sync(~0u, table_[later].y <= share));
-      }
-      tile.group = group_;
-      first = table_[group_].x;
-      size = table_[group_ + 1].x - first;
-      share -= table_[group_].y;
+      tile.share += plain_shares;
+      tile.group = group_of(share);
+      first = table_[tile.group].x;
+      size = table_[tile.group + 1].x - first;
+      share -= table_[tile.group].y;
     }
-    const int shares = tiling_.shares(size);
-    const int rows = ((size + shares - 1) / shares + kSlab - 1) / kSlab * kSlab;
+    const int shares = tiling_.shares(size), parts = shares * tiling_.partners;
+    const int part = share * tiling_.partners + blockIdx.x % 2 * (tiling_.partners - 1);
+    const int rows = ((size + parts - 1) / parts + kSlab - 1) / kSlab * kSlab;
+    const int before = smaller(part * rows, size);
     tile.is_whole_group = shares == 1;
-    tile.first_row = first + share * rows;
-    tile.rows = uniform(smaller(rows, size - share * rows));
+    tile.first_row = first + before;
+    tile.rows = uniform(smaller(rows, size - before));
     return true;
   }
 
  private:
+  // Gives the tile its product, column, and share within the product.
+  __device__ bool place(int number, int plain_shares, Tile& tile) const {
+    const auto(&columns)[2][2] = tiling_.columns;
+    const int shares = is_possible_ ? uniform(table_[tiling_.groups].y) : 0;
+    const int lead = smaller(tiling_.lead, shares);
+    int first_columns, width;
+    const auto lies_in = [&](int first_share, int count, int firsts, int seconds, bool is_plain) {
+      first_columns = firsts, width = firsts + seconds;
+      tile.share = first_share, tile.is_plain = is_plain;
+      if (number < count * width) return true;
+      number -= count * width;
+      return false;
+    };
+    if (!(lies_in(0, plain_shares, columns[0][1], 0, true) ||
+          lies_in(0, lead, columns[0][0], 0, false) ||
+          lies_in(lead, shares - lead, columns[0][0], columns[1][0], false) ||
+          lies_in(shares, lead, 0, columns[1][0], false) ||
+          lies_in(lead, plain_shares, 0, columns[1][1], true))) {
+      return false;
+    }
+    const int passed = static_cast<uint32_t>(number) / width, column = number - passed * width;
+    tile.is_second = column >= first_columns;
+    tile.share += passed - (tile.is_second ? lead : 0);
+    tile.column = column - (tile.is_second ? first_columns : 0);
+    return true;
+  }
+
+  // Each lane looks at one stretch of the table, and then at one entry of the right stretch.
+  __device__ int group_of(int share) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const auto count_passed = [&](int group) {
+      return __popc(__ballot_sync(~0u, table_[smaller(group, tiling_.groups)].y <= share));
+    };
+    const int first = count_passed((lane + 1) * kWarpSize) * kWarpSize;
+    return first + count_passed(first + lane + 1);
+  }
+
   // Turns counts into running totals. False if they come to more rows than there are.
   __device__ bool accumulate(int2* table) const {
     const int lane = threadIdx.x, span = (tiling_.groups + kWarpSize - 1) / kWarpSize;
@@ -102,7 +141,6 @@ class Tiles {
 
   const Tiling& tiling_;
   const int2* table_;
-  int index_ = blockIdx.x, group_ = 0;
   bool is_possible_;
 };
 

@@ -20,12 +20,13 @@ void project(const View& x, const Projection& p, const Target& device) {
       });
 }
 
-// The weight stream makes a pass for each 16 tokens. The GEMM makes one, but in tiles so large that
-// it fills the chip only if there are many.
+// The weight stream makes a pass for each 16 tokens, and slows from 5 on. The GEMM makes one, but
+// in tiles so large that it fills the chip only if there are many.
 bool multiply_in_tiles(const LinearArgs& a, const Target& device) {
-  constexpr int kFewestTiledOutputs = 6144;  // over all the passes; measured on an H100
+  // Measured on an H100. The outputs are counted over all the passes.
+  constexpr int kFewestTiledTokens = 5, kFewestTiledOutputs = 8192;
   const int64_t passes = ceil_div(a.x.size[0], 16);
-  if (a.norm.weight || a.count > 2 || passes == 1) return false;
+  if (a.norm.weight || a.count > 2 || a.x.size[0] < kFewestTiledTokens) return false;
   Product products[2];
   int64_t outputs = 0;
   for (int i = 0; i < a.count; ++i) {
@@ -34,7 +35,7 @@ bool multiply_in_tiles(const LinearArgs& a, const Target& device) {
     products[i] = {a.x, as_one_group(p.weight), p.out};
     outputs += p.out.size[1];
   }
-  GroupedGemmArgs args{products[0], {}, products[1]};
+  GroupedGemmArgs args{{products[0], products[1]}};
   args.reads_early = a.static_weights;
   if (passes * outputs < kFewestTiledOutputs || !grouped_gemm_takes(args, device)) return false;
   grouped_gemm(args, device);

@@ -28,7 +28,7 @@ COREX_DEVICE int64_t expert_of(int64_t row, const int64_t* firsts, int64_t exper
 void grouped_linear(const GroupedLinearArgs& a, const Target& device) {
   const int64_t rows = a.out.size[0], columns = a.out.size[1], experts = a.weight.size[0];
   if (rows * columns == 0) return;
-  GroupedGemmArgs tuned{{a.x, a.weight, a.out}, a.sizes};
+  GroupedGemmArgs tuned{{{a.x, a.weight, a.out}}, a.sizes};
   tuned.fills_rest = true;
   if (grouped_gemm_takes(tuned, device)) return grouped_gemm(tuned, device);
   int64_t* const firsts =

@@ -21,25 +21,20 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   const View activated = host.scratch(type, {routes, a.w2.size[2]});
   const View outputs = host.scratch(type, {routes, hidden});
   const View integers = host.scratch(DType::i32, {3 * routes + experts});
-  const SortRoutesArgs sort{integers.narrow(0, 0, routes), integers.narrow(0, routes, routes),
-                            integers.narrow(0, 2 * routes, routes),
-                            integers.narrow(0, 3 * routes, experts)};
-  GroupedGemmArgs up{{input, a.w13, activated}, sort.sizes, {}, true, sort.routes, a.top_k};
-  GroupedGemmArgs down{{activated, a.w2, outputs}, sort.sizes};
-  down.reads_early = true;
+  SortRoutesArgs sort{integers.narrow(0, 0, routes), integers.narrow(0, routes, routes),
+                      integers.narrow(0, 2 * routes, routes),
+                      integers.narrow(0, 3 * routes, experts)};
+  GroupedGemmArgs gemm{{{input, a.w13, activated}}, sort.sizes, true, sort.routes, a.top_k,
+                       {{activated, a.w2, outputs}}};
   View gate;
   if (a.shared_w2) {
     gate = host.scratch(DType::f32, {tokens, 1});
-    up.plain = {input, as_one_group(a.shared_w13),
-                host.scratch(type, {tokens, a.shared_w2.size[1]})};
-    down.plain = {up.plain.out, as_one_group(a.shared_w2), host.scratch(type, {tokens, hidden})};
+    const View shared = host.scratch(type, {tokens, a.shared_w2.size[1]});
+    gemm.first.plain = {input, as_one_group(a.shared_w13), shared};
+    gemm.second.plain = {shared, as_one_group(a.shared_w2), host.scratch(type, {tokens, hidden})};
   }
-  if (!grouped_gemm_takes(up, device) || !grouped_gemm_takes(down, device)) return false;
-
-  // With many tokens, what is fetched ahead would not last in L2.
-  if (tokens <= 128) {
-    up.upcoming[0] = a.shared_w13, up.upcoming[1] = a.shared_w2, up.upcoming[2] = a.upcoming;
-  }
+  if (!grouped_gemm_takes(gemm, device)) return false;
+  gemm.counters = sort.cleared = host.scratch(DType::i32, {grouped_gemm_counters(gemm, device)});
 
   linear({a.x,
           {{a.router, logits}, {a.shared_gate, gate}},
@@ -52,9 +47,8 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   topk_softmax({logits, weights, sort.ids.split(0, tokens, a.top_k), a.renormalize, a.padding},
                device);
   sort_routes(sort, device);
-  grouped_gemm(up, device);
-  grouped_gemm(down, device);
-  sum_routes({outputs, sort.positions, weights, a.out, down.plain.out, gate}, device);
+  grouped_gemm(gemm, device);
+  sum_routes({outputs, sort.positions, weights, a.out, gemm.second.plain.out, gate}, device);
   return true;
 }
 

@@ -11,8 +11,8 @@ constexpr int kMaxWarps = 32, kMaxExperts = 1024, kMaxWords = 10 << 10;
 
 struct Params {
   const uint32_t* ids;
-  int32_t *positions, *routes, *sizes;
-  int count, experts, words_per_warp;
+  int32_t *positions, *routes, *sizes, *cleared;
+  int count, experts, words_per_warp, cleared_count;
 };
 
 __device__ int sum_so_far(int value) {
@@ -34,6 +34,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sort_kernel(const Params
   const int first = warp * p.words_per_warp, end = first + p.words_per_warp;
   const uint32_t expert = blockIdx.x;
   wait_for_earlier_kernels();
+  for (int i = threadIdx.x * gridDim.x + expert; i < p.cleared_count; i += blockDim.x * gridDim.x)
+    p.cleared[i] = 0;
 
   int lower = 0, own = 0;
   for (int word = first; word < end; word += 4) {
@@ -89,9 +91,11 @@ bool sort_by_scanning(const SortRoutesArgs& a, const Cuda& device) {
                  int32s(a.positions),
                  int32s(a.routes),
                  int32s(a.sizes),
+                 int32s(a.cleared),
                  static_cast<int>(count),
                  static_cast<int>(experts),
-                 words_per_warp};
+                 words_per_warp,
+                 static_cast<int>(a.cleared.size[0])};
   const size_t shared_bytes = warps * words_per_warp * sizeof(uint32_t);
   launch(device, {dim3(experts + 1), warps * kWarpSize, shared_bytes, true}, sort_kernel, p);
   return true;

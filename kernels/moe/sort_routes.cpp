@@ -24,6 +24,10 @@ void sort_routes(const SortRoutesArgs& a, const Target& device) {
   int32_t* const by_run = int32s(device.host.scratch(DType::i32, {runs, experts}));
   int32_t* const firsts = int32s(device.host.scratch(DType::i32, {experts + 1}));
 
+  int32_t* const cleared = int32s(a.cleared);
+  for_each_task(
+      device, {a.cleared.size[0], 1}, COREX_TASK(int64_t i, const Team&) { cleared[i] = 0; });
+
   const Tasks each_run{runs, experts, 0, true};
   for_each_task(
       device, each_run, COREX_TASK(int64_t run, const Team& team) {

@@ -11,6 +11,7 @@ struct SortRoutesArgs {
   View positions;  // (M): where each route goes, or -1
   View routes;     // (M): the route at each position, and -1 after the last
   View sizes;      // (E)
+  View cleared{};  // (N): becomes zeros, which spares the GEMM that follows a launch
 };
 
 void sort_routes(const SortRoutesArgs& args, const Cpu& device);

@@ -97,7 +97,9 @@ class GdnMixer:
         recurrent = out.new_empty((1, *out.shape[1:], layer.head_k_dim))
         starts = out.new_zeros(min(self._most_sequences, len(out)) + 1, dtype=torch.int32)
         parameters = w.conv, w.a_log, w.dt_bias, w.norm, w.eps
-        corex_ops.gdn_prefill(out, *inputs, *parameters, conv, recurrent, starts[1:] - 1, starts)
+        qkv, gate, b, a = inputs
+        batch = conv, recurrent, starts[1:] - 1, starts
+        corex_ops.gdn_prefill(out, qkv, gate, b, a, *parameters, *batch)
 
     @eager_break_during_capture
     def _mix_any_batch(

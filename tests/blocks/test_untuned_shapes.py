@@ -68,7 +68,7 @@ def test_the_portable_kernel_does_not_run_in_silence(
 )
 def test_tuned_shapes_take_any_tokens_with_no_warning(chip, warned, shared_bytes, sizes):
     chip(shared_bytes)
-    taken = [paths.choose("MoE block", moe_site(*sizes)._replace(tokens=n)) for n in (7, 8, 8192)]
+    taken = [paths.choose("MoE block", moe_site(*sizes)._replace(tokens=n)) for n in (5, 6, 8192)]
     assert taken == [paths.DIRECT_MOE, paths.GROUPED_MOE, paths.GROUPED_MOE]
     assert not warned
 
@@ -95,8 +95,9 @@ def test_the_fused_op_groups_no_tokens_against_a_flag(chip, flag):
 @pytest.mark.parametrize(
     ("outputs", "tokens", "path"),
     [
-        ((12288, 64), 16, paths.STREAMED_LINEAR),
-        ((12288, 64), 17, paths.TILED_LINEAR),
+        ((12288, 64), 4, paths.STREAMED_LINEAR),
+        ((2048,), 16, paths.STREAMED_LINEAR),
+        ((12288, 64), 5, paths.TILED_LINEAR),
         ((12288, 64), 128, paths.TILED_LINEAR),
         ((12288, 64), 129, paths.LINEAR),
         ((12288, 4), 17, paths.LINEAR),

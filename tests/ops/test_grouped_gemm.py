@@ -1,4 +1,4 @@
-"""The MoE ops for many tokens, at sizes that take the tensor-core kernels on a GPU."""
+"""Projections and MoE ops for many tokens, at sizes that take the tensor-core kernels on a GPU."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference
+from model_patches import paths
+from model_patches.blocks.projection import site_of
 from tests.ops.cases import input_norm, moe_weights
 from tests.tensors import Maker, assert_close, assert_same_bits, exact
 
@@ -47,7 +49,7 @@ def test_bad_sizes_show(sizes):
 
 
 @given(
-    st.integers(17, 700),
+    st.integers(6, 700),
     st.tuples(EIGHTS, EIGHTS, st.just(0) | EIGHTS),
     st.integers(1, 20) | st.just(264),
     st.integers(1, 10),
@@ -66,6 +68,38 @@ def test_fused_moe(tokens, sizes, experts, top_k, dtype, layout):
     out, fused_total = corex_ops.norm_fused_moe(x, *norm, *rest)
     assert_same_bits(fused_total, total)
     assert_close(out, reference.fused_moe(*exact([normed, *rest])))
+
+
+def test_long_groups_beside_short_ones():
+    """On Hopper two blocks divide each group's rows, and a short group leaves one of them none."""
+    make, sizes = Maker("cuda", torch.bfloat16), [1, 3000, 0, 16, 17, 321, 2000, 640]
+    x, weight = make(sum(sizes), 136), make.matrix(len(sizes), 1032, 136)
+    groups = zip(x.split(sizes), weight, strict=True)
+    expected = torch.cat([rows.double() @ matrix.double().T for rows, matrix in groups])
+    assert_close(corex_ops.grouped_linear(x, weight, make.ints(sizes)), expected)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k"),
+    [(40, 4), (1100, 4), pytest.param(55_000, 6, marks=pytest.mark.large, id="portable_sort")],
+)
+def test_down_waits_for_up_whatever_the_scratch_held(tokens, top_k):
+    make = Maker("cuda", torch.bfloat16)
+    arguments = [make(tokens, 264), *moe_weights(make, 264, 392, 6, 136).values(), top_k, True]
+    first = corex_ops.fused_moe(*arguments)
+    assert_close(first, reference.fused_moe(*exact(arguments)))
+    # This call gets the counters that the first has used up.
+    assert_same_bits(corex_ops.fused_moe(*arguments), first)
+
+
+@given(st.integers(5, 300), EIGHTS, EIGHTS, st.just(0) | EIGHTS, HALVES, ALIGNED_LAYOUTS)
+@example(8, 2048, 4096, 64, torch.bfloat16, "dense")
+@example(40, 72, 30_000, 8, torch.float16, "dense")
+def test_wide_projections(tokens, hidden, extra, second, dtype, layout):
+    make = Maker("cuda", dtype, layout)
+    x = make(tokens, hidden)
+    weights = [make.matrix(n, hidden) for n in (8192 + extra, second) if n]
+    assert_close(corex_ops.linear(x, weights), reference.linear(*exact([x, weights])))
 
 
 @pytest.mark.parametrize("top_k", [1, 8])
@@ -132,4 +166,17 @@ def test_the_tuned_kernels_run(tokens):
         corex_ops.fused_moe(x, **weights, top_k=2, renormalize=True)
         torch.cuda.synchronize()
     names = " ".join(event.name for event in profile.events())
-    assert names.count("grouped_gemm_kernel") >= 2 and "sort_kernel" in names
+    assert "grouped_gemm_kernel" in names and "sort_kernel" in names
+
+
+@pytest.mark.profiled
+@pytest.mark.parametrize(("tokens", "outputs"), [(4, 8192), (5, 8192), (16, 8184), (128, 8192)])
+def test_projections_take_tiles_where_the_path_table_says(tokens, outputs):
+    make = Maker("cuda", torch.bfloat16)
+    x, weight = make(tokens, 64), make.matrix(outputs, 64)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        corex_ops.linear(x, [weight])
+        torch.cuda.synchronize()
+    is_tiled = any("grouped_gemm_kernel" in event.name for event in profile.events())
+    path, _ = paths.explain("projections", site_of(x, outputs=(outputs,)))
+    assert is_tiled == (path is paths.TILED_LINEAR)
