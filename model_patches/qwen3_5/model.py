@@ -20,6 +20,7 @@ from model_patches.qwen3_5.attention import CorexAttention, why_attention_stays_
 from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
 from model_patches.qwen3_5.rules import model_in_engine
+from model_patches.qwen3_5.sampler_warmup import start_compiling_sampler
 
 
 class CorexLogitsProcessor(LogitsProcessor):
@@ -51,6 +52,9 @@ def _build(model: torch.nn.Module, config: VllmConfig, construct: Callable[[], N
     if device.type == "cuda" and (reason := why_no_kernels(device)):
         report_fallback("every layer stays vLLM's own", reason)
         return construct()
+
+    if device.type == "cuda":
+        start_compiling_sampler(config)
 
     # Stock's constructors name these classes directly, and offer no hook.
     # Its other backends for a GPU reorder w13 at load, keeping the shape, and Triton's does not.

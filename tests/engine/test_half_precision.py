@@ -122,6 +122,10 @@ def test_our_layers(runs, name):
     assert_as_close(runs(name).error(), runs("stock").error())
 
 
+def test_the_sampler_compiles_beside_start_up(runs):
+    assert "compiles its sampler later" not in runs("default").log
+
+
 def test_an_fp8_cache(runs):
     assert runs("fp8 cache").ops >= FUSED_OPS
     assert_as_close(runs("fp8 cache").error(), runs("stock fp8 cache").error())
