@@ -1,5 +1,6 @@
 """Which path each kind of layer takes in a given model, worked out from the table of paths."""
 
+import re
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import groupby
@@ -7,19 +8,20 @@ from typing import NamedTuple
 
 from model_patches.paths import (
     ENGINE,
+    FEWEST_TILED_TOKENS,
     GDN_PREFILL,
     GROUPED_GEMM,
     PAGED_ATTENTION,
     PATHS,
     STEPS,
     STREAMED_LINEAR,
-    TILED_TOKENS,
     PassedOver,
     Path,
     Site,
     explain,
     few_tokens,
     most_grouped_tokens,
+    most_tiled_tokens,
 )
 from model_patches.tables import format_table
 
@@ -42,7 +44,10 @@ class Choice(NamedTuple):
 
     @property
     def reasons(self) -> str:
-        return "; ".join(dict.fromkeys(miss.reason for miss in self.passed))
+        reasons = list(dict.fromkeys(miss.reason for miss in self.passed))
+        # The last limit of tokens that a batch is over implies the earlier ones.
+        limits = [reason for reason in reasons if re.fullmatch(r"over \d+ tokens", reason)]
+        return "; ".join(reason for reason in reasons if reason not in limits[:-1])
 
 
 def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
@@ -87,8 +92,10 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
 
 def render(model: ModelOnRank) -> str:
     """A row for each kind of layer and range of token counts over which its path is the same."""
-    lasts = most_grouped_tokens(model.moe), few_tokens(model.moe), few_tokens(model.projections)
-    firsts = sorted({1, TILED_TOKENS.start, TILED_TOKENS.stop, *(last + 1 for last in lasts)})
+    lasts = [most_grouped_tokens(model.moe), few_tokens(model.moe)]
+    for site in model.projections, model.lm_head:
+        lasts += few_tokens(site), most_tiled_tokens(site)
+    firsts = sorted({1, FEWEST_TILED_TOKENS, *(last + 1 for last in lasts)})
     by_layer: dict[str, list[tuple[int, Choice]]] = {}
     for index, tokens in enumerate(firsts):
         for choice in choices(model, tokens):

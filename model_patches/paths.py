@@ -116,8 +116,8 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
 }
 
-# Measured on an H100: our tiles beat cuBLAS for these tokens, if there are enough to fill the chip.
-TILED_TOKENS, _FEWEST_TILED_OUTPUTS = range(5, 129), 8192
+# Measured on an H100: our tiles beat the weight stream from here, if they can fill the chip.
+FEWEST_TILED_TOKENS, _FEWEST_TILED_OUTPUTS = 5, 8192
 
 # How often each (step, path name) was chosen in this process. A graph counts once.
 taken: Counter[tuple[str, str]] = Counter()
@@ -154,8 +154,13 @@ def few_tokens(site: Site) -> int:
     if site.widths and not _why_no_tiles(site):
         return support.MOST_DIRECT_TOKENS
     if not _why_not_tiled(site):
-        return TILED_TOKENS.start - 1
+        return FEWEST_TILED_TOKENS - 1
     return _tensor_core_tokens(site) or 4
+
+
+def most_tiled_tokens(site: Site) -> int:
+    """Up to here our tiles beat cuBLAS on an H100. At an LM head's size it catches up sooner."""
+    return 128 if sum(site.outputs) < 65536 else 64
 
 
 def most_grouped_tokens(site: Site) -> int:
@@ -174,9 +179,8 @@ def _why_slower(path: Path, site: Site) -> str | None:
     if path is GROUPED_MOE:
         return _why_no_tiles(site)
     if path is TILED_LINEAR:
-        if site.tokens >= TILED_TOKENS.stop:
-            return f"over {TILED_TOKENS.stop - 1} tokens"
-        return _why_not_tiled(site)
+        most = most_tiled_tokens(site)
+        return f"over {most} tokens" if site.tokens > most else _why_not_tiled(site)
     if path is GROUPED_GEMM and site.device.type == "cpu":
         most = most_grouped_tokens(site)
         return f"over {most} tokens" if site.tokens > most else None
@@ -192,7 +196,7 @@ def _is_on_offer(path: Path, site: Site) -> bool:
     if path is GROUPED_MOE:
         return site.device.type == "cuda" and site.tokens > support.MOST_DIRECT_TOKENS
     if path is TILED_LINEAR:
-        return site.device.type == "cuda" and site.tokens >= TILED_TOKENS.start
+        return site.device.type == "cuda" and site.tokens >= FEWEST_TILED_TOKENS
     return path is not ENGINE or site.engine_has_kernel
 
 

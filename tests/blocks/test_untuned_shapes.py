@@ -1,5 +1,7 @@
 """Shapes that an op takes, but not on its tensor-core kernel. The chips are stand-ins."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -100,6 +102,8 @@ def test_the_fused_op_groups_no_tokens_against_a_flag(chip, flag):
         ((12288, 64), 5, paths.TILED_LINEAR),
         ((12288, 64), 128, paths.TILED_LINEAR),
         ((12288, 64), 129, paths.LINEAR),
+        ((248320,), 64, paths.TILED_LINEAR),
+        ((248320,), 65, paths.LINEAR),
         ((12288, 4), 17, paths.LINEAR),
         ((2048,), 17, paths.LINEAR),
     ],
@@ -122,6 +126,15 @@ def test_the_path_table_gives_the_cause(chip):
     model = model_in_engine(config, 1, GPU, torch.bfloat16)
     (row,) = (line for line in path_table.render(model).splitlines() if "portable" in line)
     assert row.split()[:4] == ["MoE", "block", "1-4", "corex.fused_moe"] and "of 32" in row
+
+
+def test_the_manual_shows_the_path_table_of_a_hopper(chip, monkeypatch):
+    chip(H100)
+    monkeypatch.setattr(_library, "code_arch", lambda index: 90)
+    monkeypatch.setenv("VLLM_USE_COREX_FUSED_PAGED_PREFILL", "1")
+    table = path_table.render(model_in_engine(text_config("35B-A3B"), 1, GPU, torch.bfloat16))
+    page = Path(__file__).parents[2] / "docs" / "serving.md"
+    assert table.partition("\n")[2] in page.read_text(encoding="utf-8")
 
 
 def test_the_path_table_says_who_attends(chip, monkeypatch):

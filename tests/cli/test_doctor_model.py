@@ -169,11 +169,14 @@ def test_batch_invariance_keeps_vllms_layers(monkeypatch):
 def test_paths_on_a_gpu(hopper):
     report, findings = check("35B-A3B", device=hopper)
     assert not findings
-    assert paths_at(report, 16)["MoE block"]["path"] == "corex.fused_moe"
-    experts = paths_at(report, 2048)["experts"]
-    assert (experts["path"], experts["passed_over"][0]["reason"]) == ("vLLM", "over 16 tokens")
+    assert paths_at(report, 1)["MoE block"]["path"] == "corex.fused_moe"
+    for tokens in 16, 2048:
+        block = paths_at(report, tokens)["MoE block"]
+        assert block["path"] == "corex.fused_moe, grouped"
+        assert block["passed_over"][0]["reason"] == "over 5 tokens"
     assert paths_at(report, 2048)["GDN prefill"]["path"] == "corex.gdn_prefill"
     in_float32 = check("35B-A3B", device=hopper, dtype="float32")[0]
+    assert paths_at(in_float32, 2048)["experts"]["path"] == "vLLM"
     assert paths_at(in_float32, 2048)["GDN prefill"]["path"].startswith("corex.")
     assert check("35B-A3B", 4, hopper)[0]["stays_on_vllm"] == [
         "tensor parallelism spans several GPUs"
