@@ -42,6 +42,7 @@ def start_compiling_sampler(config: VllmConfig) -> None:
                 TOPP_ENABLED=True,
                 SPLIT_COVERS_PONLY=batch <= sampler._SPLIT_MAX_BATCH,
             )
+            logger.info("corex-ops: compiled vLLM's sampler for batches of %d", batch)
         except Exception as error:
             logger.warning("corex-ops: vLLM compiles its sampler later, by itself: %r", error)
 

@@ -8,7 +8,7 @@ from tests.engine.harness import ON_GPU, run_engine, sequences
 
 pytestmark = pytest.mark.engine
 
-(PROMPT,), (FORCED,) = sequences(2500), sequences(8, seed=1)
+(PROMPT,), (FORCED,) = sequences(2500), sequences(48, seed=1)
 # The checkpoint is at the last block boundary, which for any block size is at 2496 or before.
 NEW_ENDING = [*PROMPT[:2497], 1, 2, 3]
 

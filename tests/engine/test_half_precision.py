@@ -8,11 +8,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from corex_ops.attention_support import has_warpgroup_prefill
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.paths import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION, TILED_LINEAR
 from tests.engine.harness import (
     EVERY_FLAG_OFF,
     FUSED_OPS,
     IMAGE_PROMPT,
+    ON_GPU,
     Truth,
     run_engine,
     sequences,
@@ -22,11 +25,15 @@ from tests.engine.variants import write_adapter, write_fp8
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
+OUR_OPS = FUSED_OPS | {path.name for path in (GDN_PREFILL, GROUPED_MOE, TILED_LINEAR)}
+if ON_GPU and has_warpgroup_prefill(torch.device("cuda")):
+    OUR_OPS.add(PAGED_ATTENTION.name)
+
 NEW = 48
 BATCHES = [
     sequences(*[96] * size, seed=seed) for seed, size in enumerate([1, 1, 1, 3, 4, 7, 16, 24])
 ]
-# Prompts of 1, 5 and 16 tokens, which our projections hand to vLLM's prefill as strided views.
+# Prompts of 1, 5 and 16 tokens, which our projections hand to the GDN prefill as strided views.
 BATCHES += [sequences(NEW + prompt, seed=50) for prompt in (1, 5, 16)]
 SCORES = [("score", {"sequences": batch, "new": NEW}) for batch in BATCHES]
 LONG, FORCED = sequences(2500, 200, seed=99)
@@ -77,6 +84,7 @@ def runs(tmp_path_factory, image, broken_library):
     drafts = {"speculative_config": drafts, "enable_trace_replay": False}
     greedy = [("answer", {"prompt": REPETITIVE, "new": 200})]
     broken = {"COREX_LIBRARY": str(broken_library), "VLLM_COREX_STRICT": "0"}
+    no_prefill = {"VLLM_USE_COREX_GDN_CHUNK_RECURRENT": "0"}
     stock = {"side": "stock"}
     # name: the checkpoint, its float32 truth, the calls, and the engine's options
     cases = {
@@ -95,6 +103,7 @@ def runs(tmp_path_factory, image, broken_library):
         "eager": (text, text, SCORES, {"enforce_eager": True}),
         "bf16 state": (text, text, SCORES, {"mamba_ssm_cache_dtype": "bfloat16"}),
         "flags off": (text, text, SCORES, {"environment": EVERY_FLAG_OFF}),
+        "their prefill": (text, text, SCORES, {"environment": no_prefill}),
         "offload": (text, text, SCORES, {"cpu_offload_gb": 0.01}),
         "broken library": (text, text, SCORES, {"environment": broken}),
     }
@@ -117,17 +126,24 @@ def assert_as_close(error, stock_error):
 
 @pytest.mark.parametrize("name", ["default", "eager", "bf16 state"])
 def test_our_layers(runs, name):
-    assert runs(name).ops >= FUSED_OPS
+    assert runs(name).ops >= OUR_OPS
     assert not runs("stock").ops
     assert_as_close(runs(name).error(), runs("stock").error())
 
 
 def test_the_sampler_compiles_beside_start_up(runs):
-    assert "compiles its sampler later" not in runs("default").log
+    log = runs("default").log
+    assert "compiled vLLM's sampler" in log and "compiles its sampler later" not in log
+
+
+def test_vllms_gdn_prefill_between_our_projections(runs):
+    run = runs("their prefill")
+    assert OUR_OPS - run.ops == {GDN_PREFILL.name}
+    assert_as_close(run.error(), runs("stock").error())
 
 
 def test_an_fp8_cache(runs):
-    assert runs("fp8 cache").ops >= FUSED_OPS
+    assert runs("fp8 cache").ops >= OUR_OPS - {PAGED_ATTENTION.name}
     assert_as_close(runs("fp8 cache").error(), runs("stock fp8 cache").error())
 
 
@@ -138,7 +154,7 @@ def test_every_flag_off_inside_cuda_graphs(runs):
 
 def test_an_image_with_yarn(runs, image):
     ours, stock = runs("vision"), runs("stock vision")
-    assert ours.ops >= FUSED_OPS
+    assert ours.ops >= OUR_OPS
     assert_as_close(ours.error(), stock.error())
     assert_as_close(
         *(run.truth.of_answer(run.results[-1], image).median() for run in (ours, stock))
