@@ -15,6 +15,8 @@ from model_patches import flags
 # Only loggers under "vllm" reach vLLM's log. Without vLLM this is an ordinary logger.
 logger = logging.getLogger("vllm.corex")
 
+_TUNED_TAPS = 4
+
 
 class FallbackError(RuntimeError):
     """A layer would have fallen back under VLLM_COREX_STRICT=1."""
@@ -35,6 +37,7 @@ class Site(NamedTuple):
     value_size: int = 0
     outputs: tuple[int, ...] = ()  # of each projection
     has_checkpoints: bool = False
+    taps: int = _TUNED_TAPS  # of the GDN convolution
 
 
 class Path(NamedTuple):
@@ -135,7 +138,8 @@ def _tensor_core_tokens(site: Site) -> int:
 
 
 def _is_chunked(site: Site) -> bool:
-    return prefills_on_tensor_cores(site.device, site.dtype, site.key_size, site.value_size)
+    sizes = site.key_size, site.value_size
+    return site.taps == _TUNED_TAPS and prefills_on_tensor_cores(site.device, site.dtype, *sizes)
 
 
 def _why_no_tiles(site: Site) -> str | None:
@@ -180,21 +184,22 @@ def _why_slower(path: Path, site: Site) -> str | None:
         return _why_no_tiles(site)
     if path is TILED_LINEAR:
         most = most_tiled_tokens(site)
-        return f"over {most} tokens" if site.tokens > most else _why_not_tiled(site)
+        return _why_not_tiled(site) or (f"over {most} tokens" if site.tokens > most else None)
     if path is GROUPED_GEMM and site.device.type == "cpu":
         most = most_grouped_tokens(site)
         return f"over {most} tokens" if site.tokens > most else None
     if path is GROUPED_GEMM and site.engine_has_kernel:
         return _why_no_tiles(site)
     if path is GDN_PREFILL and site.engine_has_kernel and not _is_chunked(site):
-        return "no tensor-core kernel for this chip or head size"
+        return "no tensor-core kernel for this chip, head size or convolution"
     return None
 
 
 def _is_on_offer(path: Path, site: Site) -> bool:
     """An op picks its tiles by itself, and only for many tokens on a GPU."""
     if path is GROUPED_MOE:
-        return site.device.type == "cuda" and site.tokens > support.MOST_DIRECT_TOKENS
+        is_gpu = site.device.type == "cuda"
+        return is_gpu and site.tokens > min(few_tokens(site), support.MOST_DIRECT_TOKENS)
     if path is TILED_LINEAR:
         return site.device.type == "cuda" and site.tokens >= FEWEST_TILED_TOKENS
     return path is not ENGINE or site.engine_has_kernel
@@ -226,7 +231,7 @@ def _untuned(path: Path, site: Site) -> list[PassedOver]:
     elif path is GROUPED_GEMM and support.has_tensor_cores(site.device, site.dtype):
         cause = _why_no_tiles(site)
     elif path is GDN_PREFILL and support.has_tensor_cores(site.device, site.dtype):
-        cause = None if _is_chunked(site) else "the GDN heads are not of size 128"
+        cause = None if _is_chunked(site) else "GDN needs heads of 128 and 4 taps for it"
     elif path.few_tokens and path is not WEIGHT_GATHER:
         sizes = site.row, site.widths, site.top_k
         cause = support.why_shape_is_untuned(site.device, site.dtype, *sizes)

@@ -126,6 +126,7 @@ bool gdn_prefill_head128(const GdnArgs& g, const Cuda& device) {
     a.core = device.host.scratch(DType::f32, {g.out.size[0], g.out.size[1], kHeadSize});
   }
   allocate_terms(a, device.host);
+  // This never starts early, which is what lets the chunks read qkv before their wait.
   decode_single_tokens(g, device);
   prepare_chunks(a, true, device);
   scan_chunks(a, device);

@@ -70,7 +70,8 @@ def gated_norm(core: Tensor, gate: Tensor, w: GdnWeights) -> Tensor:
 def _site(inputs: GdnInputs, state: GdnState) -> Site:
     *_, value_size, key_size = state.recurrent.shape
     wanted = state.checkpoint_slots is not None
-    return site_of(inputs.qkv, key_size=key_size, value_size=value_size, has_checkpoints=wanted)
+    sizes = {"key_size": key_size, "value_size": value_size, "taps": state.conv.shape[-1] + 1}
+    return site_of(inputs.qkv, has_checkpoints=wanted, **sizes)
 
 
 def _in_steps(path: Path, inputs: GdnInputs, w: GdnWeights, state: GdnState) -> Tensor:

@@ -26,7 +26,7 @@ class GdnMixer:
         self._layer = layer
         model = config.model_config
         sizes = model.hf_text_config.hidden_size, layer.head_k_dim, layer.head_v_dim
-        site = gdn_site(config.device_config.device, model.dtype, *sizes)
+        site = gdn_site(config.device_config.device, model.dtype, *sizes, layer.conv_kernel_size)
         path, _ = paths.explain("GDN prefill", site)
         self._engine_prefills = path == paths.ENGINE
         self._has_workspace = path == paths.GDN_PREFILL

@@ -54,12 +54,12 @@ def padded_vocabulary(config: dict[str, Any]) -> int:
 
 
 def gdn_site(
-    device: torch.device, dtype: torch.dtype, hidden: int, key_size: int, value_size: int
+    device: torch.device, dtype: torch.dtype, hidden: int, key_size: int, value_size: int, taps: int
 ) -> Site:
     # vLLM's chunked kernels need a GPU, and refuse fp32.
     has_kernel = device.type == "cuda" and dtype != torch.float32
     site = Site(device, dtype, 1, hidden, engine_has_kernel=has_kernel)
-    return site._replace(key_size=key_size, value_size=value_size)
+    return site._replace(key_size=key_size, value_size=value_size, taps=taps)
 
 
 def model_in_engine(
@@ -79,7 +79,7 @@ def model_in_engine(
     return ModelOnRank(
         site._replace(outputs=(2 * key_heads * key_size + 2 * heads * value_size, 2 * heads)),
         moe,
-        gdn_site(device, dtype, site.row, key_size, value_size),
+        gdn_site(device, dtype, site.row, key_size, value_size, config["linear_conv_kernel_dim"]),
         site._replace(outputs=(padded_vocabulary(config) // ranks,)),
         site._replace(row=config["head_dim"]),
         why_engine_attends(device, dtype, config["head_dim"]),

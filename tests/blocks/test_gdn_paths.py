@@ -15,11 +15,12 @@ from tests.tensors import Maker, assert_close
 @pytest.mark.parametrize(
     ("arch", "dtype", "sizes", "expected"),
     [
-        (80, torch.bfloat16, (128, 128), paths.GDN_PREFILL),
-        (120, torch.float16, (128, 128), paths.GDN_PREFILL),
-        (90, torch.float32, (64, 128), paths.GDN_PREFILL),
-        (90, torch.bfloat16, (128, 64), paths.ENGINE),
-        (75, torch.float16, (128, 128), paths.ENGINE),
+        (80, torch.bfloat16, (128, 128, 4), paths.GDN_PREFILL),
+        (120, torch.float16, (128, 128, 4), paths.GDN_PREFILL),
+        (90, torch.float32, (64, 128, 4), paths.GDN_PREFILL),
+        (90, torch.bfloat16, (128, 64, 4), paths.ENGINE),
+        (90, torch.bfloat16, (128, 128, 3), paths.ENGINE),
+        (75, torch.float16, (128, 128, 4), paths.ENGINE),
     ],
 )
 def test_vllm_prefills_where_our_tensor_cores_cannot(arch, dtype, sizes, expected):
