@@ -4,9 +4,6 @@
 negative slot or `null_slot` marks padding: its outputs are zero and no state changes. `starts`
 (B + 1,) holds the sequences' token offsets; without it each has one token. Where `has_state` (B,)
 is false, a sequence starts from zeros whatever its slot holds.
-
-With `starts`, half precision and heads of 128, a GPU from Ampere on takes the delta rule in chunks
-on tensor cores. Its products' factors are then rounded to the inputs' format.
 """
 
 import torch
@@ -96,6 +93,8 @@ def gdn_prefill(
 
     Both states after a sequence's first `checkpoint_offsets` (B,) tokens, a multiple of 64 below
     its length, also go to `checkpoint_slots` (B,). Offset 0 or a padding slot asks for none.
+
+    On tensor cores the delta rule goes in chunks, and rounds its factors to the inputs' format.
     """
     weights = conv_weight, a_log, dt_bias, norm_weight, eps
     batch = slots, starts, has_state, null_slot, checkpoint_offsets, checkpoint_slots
