@@ -5,6 +5,7 @@ import torch
 from corex_ops.support import has_tensor_cores
 
 _HEAD_SIZE = 128
+TUNED_TAPS = 4  # of the convolution, where the op includes it
 
 # A checkpoint lies a multiple of this many tokens into its sequence, as in gdn/sequences.h.
 CHECKPOINT_ALIGNMENT = 64

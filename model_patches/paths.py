@@ -9,13 +9,11 @@ import torch
 from corex_ops import support
 from corex_ops._library import LOAD_ERROR
 from corex_ops.attention_support import why_attention_is_untuned
-from corex_ops.gdn_support import prefills_on_tensor_cores
+from corex_ops.gdn_support import TUNED_TAPS, prefills_on_tensor_cores
 from model_patches import flags
 
 # Only loggers under "vllm" reach vLLM's log. Without vLLM this is an ordinary logger.
 logger = logging.getLogger("vllm.corex")
-
-_TUNED_TAPS = 4
 
 
 class FallbackError(RuntimeError):
@@ -37,7 +35,7 @@ class Site(NamedTuple):
     value_size: int = 0
     outputs: tuple[int, ...] = ()  # of each projection
     has_checkpoints: bool = False
-    taps: int = _TUNED_TAPS  # of the GDN convolution
+    taps: int = TUNED_TAPS  # of the GDN convolution
 
 
 class Path(NamedTuple):
@@ -139,25 +137,25 @@ def _tensor_core_tokens(site: Site) -> int:
 
 def _is_chunked(site: Site) -> bool:
     sizes = site.key_size, site.value_size
-    return site.taps == _TUNED_TAPS and prefills_on_tensor_cores(site.device, site.dtype, *sizes)
+    return site.taps == TUNED_TAPS and prefills_on_tensor_cores(site.device, site.dtype, *sizes)
 
 
-def _why_no_tiles(site: Site) -> str | None:
+def _why_no_grouped_gemm(site: Site) -> str | None:
     sizes = site.row, *site.widths, *site.outputs
     return support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts)
 
 
-def _why_not_tiled(site: Site) -> str | None:
+def _why_no_tiled_projection(site: Site) -> str | None:
     if sum(site.outputs) < _FEWEST_TILED_OUTPUTS:
         return f"under {_FEWEST_TILED_OUTPUTS} outputs"
-    return "over two weights" if len(site.outputs) > 2 else _why_no_tiles(site)
+    return "over two weights" if len(site.outputs) > 2 else _why_no_grouped_gemm(site)
 
 
 def few_tokens(site: Site) -> int:
     """Up to here, reading the weights once for each few tokens beats a GEMM."""
-    if site.widths and not _why_no_tiles(site):
+    if site.widths and not _why_no_grouped_gemm(site):
         return support.MOST_DIRECT_TOKENS
-    if not _why_not_tiled(site):
+    if not _why_no_tiled_projection(site):
         return FEWEST_TILED_TOKENS - 1
     return _tensor_core_tokens(site) or 4
 
@@ -181,15 +179,17 @@ def _why_slower(path: Path, site: Site) -> str | None:
         note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or shape)"
         return f"over {most} tokens{note}"
     if path is GROUPED_MOE:
-        return _why_no_tiles(site)
+        return _why_no_grouped_gemm(site)
     if path is TILED_LINEAR:
         most = most_tiled_tokens(site)
-        return _why_not_tiled(site) or (f"over {most} tokens" if site.tokens > most else None)
+        return _why_no_tiled_projection(site) or (
+            f"over {most} tokens" if site.tokens > most else None
+        )
     if path is GROUPED_GEMM and site.device.type == "cpu":
         most = most_grouped_tokens(site)
         return f"over {most} tokens" if site.tokens > most else None
     if path is GROUPED_GEMM and site.engine_has_kernel:
-        return _why_no_tiles(site)
+        return _why_no_grouped_gemm(site)
     if path is GDN_PREFILL and site.engine_has_kernel and not _is_chunked(site):
         return "no tensor-core kernel for this chip, head size or convolution"
     return None
@@ -229,7 +229,7 @@ def _untuned(path: Path, site: Site) -> list[PassedOver]:
     if path is PAGED_ATTENTION:
         cause = why_attention_is_untuned(site.device, site.dtype, site.row)
     elif path is GROUPED_GEMM and support.has_tensor_cores(site.device, site.dtype):
-        cause = _why_no_tiles(site)
+        cause = _why_no_grouped_gemm(site)
     elif path is GDN_PREFILL and support.has_tensor_cores(site.device, site.dtype):
         cause = None if _is_chunked(site) else "GDN needs heads of 128 and 4 taps for it"
     elif path.few_tokens and path is not WEIGHT_GATHER:
