@@ -11,7 +11,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
-_STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_prefill", "gdn_recurrence")
+_STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_prefill", "gdn_recurrence", "gdn_verify")
 _WIDEST_TUNED_EXPERT = 13000  # as in experts_up_sm80.cu
 _MOST_GROUPS = 1024  # as in grouped_gemm_sm80.cu
 MOST_DIRECT_TOKENS = 5  # as in fused_moe.h

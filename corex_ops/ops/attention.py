@@ -60,6 +60,7 @@ def paged_attention(
     causal: bool = True,
     new_key: Tensor | None = None,
     new_value: Tensor | None = None,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output for query (T, Hq, D), and the fp32 log-sum-exp (T, Hq) of its scaled scores.
 
@@ -80,6 +81,7 @@ def paged_attention(
         causal,
         new_key,
         new_value,
+        invariant,
     )
 
 

@@ -69,6 +69,36 @@ def gdn_decode(
     )
 
 
+def gdn_verify(
+    qkv: Tensor,
+    gate: Tensor,
+    b: Tensor,
+    a: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    conv_state: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    accepted: Tensor,
+    null_slot: int = -1,
+    static_weights: bool = False,
+) -> Tensor:
+    """`gdn_decode` for a token and its drafts, in a way that the next call can roll back.
+
+    A sequence has up to S tokens, and `slots` is (B, S): the state after token t goes to
+    `slots[b, t]`. The convolution's, (slots, C, W + S - 2), is in `slots[b, 0]` and holds the
+    drafts' inputs too. Both start from the last call's first `accepted` (B,) tokens. After any
+    other op that count is 1, and 0 means 1.
+    """
+    weights = conv_weight, a_log, dt_bias, norm_weight, eps
+    batch = slots, starts, accepted, null_slot
+    return kernels.gdn_verify(qkv, gate, b, a, *weights, conv_state, state, *batch, static_weights)
+
+
 def gdn_prefill(
     out: Tensor,
     qkv: Tensor,
@@ -88,6 +118,7 @@ def gdn_prefill(
     null_slot: int = -1,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_slots: Tensor | None = None,
+    invariant: bool = False,
 ) -> None:
     """`gdn_decode` for sequences of any length, into `out`, which is shaped and typed like `gate`.
 
@@ -95,10 +126,11 @@ def gdn_prefill(
     its length, also go to `checkpoint_slots` (B,). Offset 0 or a padding slot asks for none.
 
     On tensor cores the delta rule goes in chunks, and rounds its factors to the inputs' format.
+    If `invariant` it goes token by token, and gives the same bits however a sequence is cut.
     """
     weights = conv_weight, a_log, dt_bias, norm_weight, eps
     batch = slots, starts, has_state, null_slot, checkpoint_offsets, checkpoint_slots
-    kernels.gdn_prefill(out, qkv, gate, b, a, *weights, conv_state, state, *batch)
+    kernels.gdn_prefill(out, qkv, gate, b, a, *weights, conv_state, state, *batch, invariant)
 
 
 def gdn_gates(
@@ -174,5 +206,6 @@ def _(*_: object) -> None:
 
 
 @fake("gdn_decode")
+@fake("gdn_verify")
 def _(qkv: Tensor, gate: Tensor, *_: object) -> Tensor:
     return gate.new_empty(gate.shape)

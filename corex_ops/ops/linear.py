@@ -8,10 +8,18 @@ from corex_ops._library import fake, kernels
 
 
 def linear(
-    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None, static_weights: bool = False
+    x: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None = None,
+    static_weights: bool = False,
+    gated: bool = False,
+    invariant: bool = False,
 ) -> Tensor:
-    """x (T, H) times one to four weights (N, H), their outputs side by side."""
-    return kernels.linear(x, weights, bias, static_weights)
+    """x (T, H) times one to four weights (N, H), their outputs side by side.
+
+    If `gated`, a weight is (2N, H), gate rows then up rows, and gives silu(gate) · up.
+    """
+    return kernels.linear(x, weights, bias, static_weights, gated, invariant)
 
 
 def norm_linear(
@@ -21,9 +29,13 @@ def norm_linear(
     eps: float,
     weights: Sequence[Tensor],
     static_weights: bool = False,
+    gated: bool = False,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm`, then `linear`. Returns the projections and x + residual."""
-    return kernels.norm_linear(x, residual, norm_weight, eps, weights, static_weights)
+    return kernels.norm_linear(
+        x, residual, norm_weight, eps, weights, static_weights, gated, invariant
+    )
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
@@ -36,16 +48,32 @@ def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
     return kernels.silu_gate(x, gate)
 
 
+def _projected(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    static_weights: bool = False,
+    gated: bool = False,
+    *_: object,
+) -> Tensor:
+    rows = sum(weight.shape[0] for weight in weights)
+    return x.new_empty((x.shape[0], rows // 2 if gated else rows))
+
+
 @fake("linear")
-def _projected(x: Tensor, weights: Sequence[Tensor], *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], sum(weight.shape[0] for weight in weights)))
+def _(x: Tensor, weights: list[Tensor], bias: object = None, *options: bool) -> Tensor:
+    return _projected(x, weights, *options)
 
 
 @fake("norm_linear")
 def _(
-    x: Tensor, residual: object, norm_weight: object, eps: float, weights: list[Tensor], *_: object
+    x: Tensor,
+    residual: object,
+    norm_weight: object,
+    eps: float,
+    weights: list[Tensor],
+    *options: bool,
 ) -> tuple[Tensor, Tensor]:
-    return _projected(x, weights), x.new_empty(x.shape)
+    return _projected(x, weights, *options), x.new_empty(x.shape)
 
 
 @fake("sigmoid_gate")

@@ -47,12 +47,16 @@ def fused_moe(
     top_k: int,
     renormalize: bool,
     static_weights: bool = False,
+    first_expert: int | None = None,
+    invariant: bool = False,
 ) -> Tensor:
     """The whole block on x (T, H), with `router` (E, H).
 
-    `shared` is empty, or the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S).
+    `shared` is empty, or the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S). With
+    `first_expert`, w13 and w2 hold one rank's experts from that one on, and the others add nothing.
     """
-    return kernels.fused_moe(x, router, w13, w2, shared, top_k, renormalize, static_weights)
+    block = router, w13, w2, shared, top_k, renormalize
+    return kernels.fused_moe(x, *block, static_weights, first_expert, invariant)
 
 
 def norm_fused_moe(
@@ -69,6 +73,8 @@ def norm_fused_moe(
     static_weights: bool = False,
     upcoming: Tensor | None = None,
     padding: Tensor | None = None,
+    first_expert: int | None = None,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm`, then `fused_moe`. Returns the block's output and x + residual.
 
@@ -78,7 +84,16 @@ def norm_fused_moe(
     """
     block = router, w13, w2, shared, top_k, renormalize
     return kernels.norm_fused_moe(
-        x, residual, norm_weight, eps, *block, static_weights, upcoming, padding
+        x,
+        residual,
+        norm_weight,
+        eps,
+        *block,
+        static_weights,
+        upcoming,
+        padding,
+        first_expert,
+        invariant,
     )
 
 

@@ -13,6 +13,7 @@ from corex_ops.reference.gdn import (
     gdn_prefill,
     gdn_qk_map,
     gdn_recurrence,
+    gdn_verify,
 )
 from corex_ops.reference.kv_cache import gather_kv, pack_blocks, scatter_blocks, write_kv
 from corex_ops.reference.linear import linear, norm_linear, sigmoid_gate, silu_gate
@@ -50,6 +51,7 @@ __all__ = [
     "gdn_prefill",
     "gdn_qk_map",
     "gdn_recurrence",
+    "gdn_verify",
     "grouped_linear",
     "linear",
     "norm_fused_moe",

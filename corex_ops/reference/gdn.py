@@ -12,6 +12,7 @@ from corex_ops.reference.sequences import (
     of_tokens,
     prefixes,
     rows_where,
+    write_slots,
 )
 
 _CHUNK = 64
@@ -181,6 +182,45 @@ def gdn_decode(
     core = gdn_delta_rule(mixed, b, a, a_log, dt_bias, state, slots, null_slot=null_slot)
     out = gated_rms_norm(core, gate, norm_weight, eps)
     return out if slots is None else rows_where(is_live(slots, null_slot), out, 0)
+
+
+def gdn_verify(
+    qkv: Tensor,
+    gate: Tensor,
+    b: Tensor,
+    a: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    conv_state: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    accepted: Tensor,
+    null_slot: int = -1,
+) -> Tensor:
+    tokens, history = qkv.shape[0], conv_weight.shape[1] - 1
+    out = gate.new_zeros((tokens + 1, *gate.shape[1:]))  # The last row takes what is no token.
+    if tokens == 0 or slots.shape[0] == 0:
+        return out[:tokens]
+    lengths = torch.where(is_live(slots[:, 0], null_slot), starts.diff(), 0)
+    kept_drafts, places = (accepted.long() - 1).clamp(min=0)[:, None], slots.long().clamp(min=0)
+    inputs = conv_state[places[:, 0]]
+    columns = kept_drafts + torch.arange(history, device=qkv.device)
+    window = inputs.gather(2, columns[:, None].expand(-1, qkv.shape[1], -1))
+    current = state[places.gather(1, kept_drafts)[:, 0]]
+    weights = conv_weight, a_log, dt_bias, norm_weight, eps
+    for step in range(slots.shape[1]):
+        is_real, at = step < lengths, (starts[:-1].long() + step).clamp(max=tokens - 1)
+        result = gdn_decode(qkv[at], gate[at], b[at], a[at], *weights, window, current)
+        out[torch.where(is_real, at, tokens)] = result
+        write_slots(state, places[:, step], current, is_real & is_live(slots[:, step], null_slot))
+        latest = inputs[:, :, step : step + history]
+        latest.copy_(rows_where(is_real, window, latest))
+    write_slots(conv_state, places[:, 0], inputs, lengths > 0)
+    return out[:tokens]
 
 
 def gdn_prefill(

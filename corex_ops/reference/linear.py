@@ -9,16 +9,25 @@ from torch import Tensor
 from corex_ops.reference.norm import add_rms_norm, widen
 
 
-def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
-    out = torch.cat([F.linear(x, weight) for weight in weights], dim=-1)
+def linear(
+    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
+) -> Tensor:
+    products = [F.linear(x, weight) for weight in weights]
+    out = torch.cat([swiglu(both) for both in products] if gated else products, dim=-1)
     return out if bias is None else (out + bias).to(x.dtype)
 
 
 def norm_linear(
-    x: Tensor, residual: Tensor | None, norm_weight: Tensor, eps: float, weights: Sequence[Tensor]
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    weights: Sequence[Tensor],
+    *,
+    gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     normed, total = add_rms_norm(x, residual, norm_weight, eps)
-    return linear(normed, weights), total
+    return linear(normed, weights, gated=gated), total
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
@@ -27,3 +36,8 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
     return (widen(x) * F.silu(widen(gate))).to(x.dtype)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    width = gate_up.shape[-1] // 2
+    return silu_gate(gate_up[..., width:], gate_up[..., :width])

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from corex_ops.reference.linear import silu_gate
+from corex_ops.reference.linear import swiglu
 from corex_ops.reference.norm import add_rms_norm, widen
 from corex_ops.support import may_read_values
 
@@ -50,9 +50,12 @@ def routed_linear(inputs: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
     return out.unflatten(0, ids.shape)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    width = gate_up.shape[-1] // 2
-    return silu_gate(gate_up[..., width:], gate_up[..., :width])
+def own_ids(ids: Tensor, first_expert: int | None, count: int) -> Tensor:
+    """`ids` as a rank with `count` experts from `first_expert` on sees them: the others are -1."""
+    if first_expert is None:
+        return ids
+    ids = ids - first_expert
+    return torch.where((ids >= 0) & (ids < count), ids, -1)
 
 
 def experts_up(x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True) -> Tensor:
@@ -90,8 +93,11 @@ def fused_moe(
     shared: Sequence[Tensor],
     top_k: int,
     renormalize: bool,
+    *,
+    first_expert: int | None = None,
 ) -> Tensor:
     weights, ids = topk_softmax(F.linear(widen(x), widen(router)), top_k, renormalize)
+    ids = own_ids(ids, first_expert, w2.shape[0])
     out = experts_down(experts_up(x, w13, ids), w2, ids, weights)
     if not shared:
         return out
@@ -112,6 +118,9 @@ def norm_fused_moe(
     shared: Sequence[Tensor],
     top_k: int,
     renormalize: bool,
+    *,
+    first_expert: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     normed, total = add_rms_norm(x, residual, norm_weight, eps)
-    return fused_moe(normed, router, w13, w2, shared, top_k, renormalize), total
+    block = router, w13, w2, shared, top_k, renormalize
+    return fused_moe(normed, *block, first_expert=first_expert), total

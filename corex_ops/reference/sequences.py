@@ -35,6 +35,13 @@ def copy_slots(pool: Tensor, sources: Tensor, targets: Tensor, wanted: Tensor) -
         pool[target] = pool[source]
 
 
+def write_slots(pool: Tensor, slots: Tensor, values: Tensor, wanted: Tensor) -> None:
+    """The unwanted rows repeat a wanted write, so that no two values race for one slot."""
+    everyone = torch.arange(slots.shape[0], device=pool.device)
+    source = torch.where(wanted, everyone, wanted.int().argmax())
+    pool[slots[source]] = rows_where(wanted, values.to(pool.dtype), pool[slots])[source]
+
+
 def prefixes(
     slots: Tensor, starts: Tensor, has_state: Tensor | None, lengths: Tensor, wanted: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -77,12 +84,9 @@ def _one_token_each(
     live: Tensor,
     has_state: Tensor,
 ) -> Tensor:
-    old = pool[slots]
-    outputs, last = advance(rows_where(has_state, old, 0), None, *(x[:, None] for x in inputs))
-    # Padding repeats a live sequence's write, so that no two different values race for one slot.
-    everyone = torch.arange(slots.shape[0], device=pool.device)
-    source = torch.where(live, everyone, live.int().argmax())
-    pool[slots[source]] = rows_where(live, last.to(pool.dtype), old)[source]
+    old = rows_where(has_state, pool[slots], 0)
+    outputs, last = advance(old, None, *(x[:, None] for x in inputs))
+    write_slots(pool, slots, last, live)
     return rows_where(live, outputs[:, 0], 0)
 
 

@@ -20,6 +20,7 @@ struct PagedAttentionArgs {
   View starts;                    // (B + 1), ascending. Absent: sequence b has query b
   float scale;
   bool causal;
+  bool invariant;  // a query's bits do not depend on the other queries, of any sequence
 
   COREX_INLINE int64_t sequences() const { return lengths.size[0]; }
   COREX_INLINE int64_t start(int64_t b) const { return starts ? starts.row().integer(b) : b; }

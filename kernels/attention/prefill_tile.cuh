@@ -51,7 +51,8 @@ __device__ __forceinline__ bool find_tile(const Params& p, PrefillTile& tile) {
   const int index = tiles_before(p, p.sequences, p.tokens) - 1 - job / p.prefill_splits;
   int begun = 0;
   for (int b = 1 + lane_index(); b < p.sequences; b += kWarpSize) {
-    begun += tiles_before(p, b, larger(smaller(p.starts(b), p.tokens), 0)) <= index;
+    const int start = p.starts.data ? p.starts(b) : b;
+    begun += tiles_before(p, b, larger(smaller(start, p.tokens), 0)) <= index;
   }
   const Sequence sequence = read_sequence(p, __reduce_add_sync(kWholeWarp, begun));
   if (sequence.queries <= (p.decode_shares > 0 ? 1 : 0)) return false;

@@ -87,12 +87,13 @@ int prefill_splits(const Params& p, const Chip& chip) {
 void attend(const PagedAttentionArgs& a, const Cuda& device) {
   const Format format{a.query.dtype, static_cast<int>(a.query.size[2])};
   Params p = describe(a);
-  const bool may_prefill = a.starts && p.tokens > 1;
-  if (!may_prefill || p.sequences > 1) {
+  // Unsplit, the prefill takes each row through its keys in the same steps whatever its tile holds.
+  const bool may_prefill = a.invariant || (a.starts && p.tokens > 1);
+  if (!a.invariant && (!may_prefill || p.sequences > 1)) {
     p.decode_shares = decode_shares(p, device.chip);
     p.decode_slots = p.decode_shares + p.sequences;
   }
-  p.prefill_splits = may_prefill ? prefill_splits(p, device.chip) : 1;
+  p.prefill_splits = may_prefill && !a.invariant ? prefill_splits(p, device.chip) : 1;
 
   // One allocation, to spare the host.
   const int64_t slots = p.decode_slots + (p.prefill_splits > 1 ? p.prefill_splits * p.tokens : 0);

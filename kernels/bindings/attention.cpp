@@ -82,7 +82,8 @@ PagedCache check_new_tokens(Call& call, const char* name, const OptionalTensor& 
 std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Tensor value_cache,
                                               Tensor block_table, Tensor lengths, double scale,
                                               OptionalTensor starts, bool causal,
-                                              OptionalTensor new_key, OptionalTensor new_value) {
+                                              OptionalTensor new_key, OptionalTensor new_value,
+                                              bool invariant) {
   Call call("paged_attention", query);
   PagedAttentionArgs args{};
   args.query = call.floats("query", query, "T Hq D");
@@ -101,6 +102,7 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Te
   args.new_value = check_new_tokens(call, "new_value", new_value);
   args.scale = scale;
   args.causal = causal;
+  args.invariant = invariant;
   if (call.on_cpu()) check_sequence_values(call, args);
   const Call::Output out = call.output(args.query.dtype, {call["T"], call["Hq"], call["D"]});
   const Call::Output lse = call.output(DType::f32, {call["T"], call["Hq"]});
@@ -121,6 +123,6 @@ COREX_OP(rotary_embedding,
 COREX_OP(paged_attention,
          "(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, "
          "float scale, Tensor? starts=None, bool causal=True, Tensor? new_key=None, "
-         "Tensor? new_value=None) -> (Tensor, Tensor)")
+         "Tensor? new_value=None, bool invariant=False) -> (Tensor, Tensor)")
 
 }  // namespace corex

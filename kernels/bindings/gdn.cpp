@@ -58,11 +58,46 @@ Sequences check_sequences(Call& call, const OptionalTensor& slots, const Optiona
   return s;
 }
 
+// The same for sequences of a token and its drafts, with a slot for each.
+Sequences check_drafts(Call& call, const Tensor& slots, const Tensor& starts,
+                       const Tensor& accepted, int64_t null_slot) {
+  const View table = call.integers("slots", slots, "B S");
+  const int64_t most = call["S"];
+  call.require(most >= 1, "slots has no columns; expected one more than the most drafts");
+  call.define("B+1", call["B"] + 1);
+  Sequences s{call["B"], call["T"], call["slots"], table, call.integers("starts", starts, "B+1")};
+  s.slots.rank = 1;
+  s.null_slot = null_slot;
+  s.stepwise = true;
+  s.draft_slots = table;
+  s.accepted = call.integers("accepted", accepted, "B");
+  if (!call.on_cpu()) return s;
+  call.check_range("slots", table, INT64_MIN, s.pool_size);
+  call.check_range("accepted", s.accepted, INT64_MIN, most + 1);
+  check_sequence_values(call, s);
+  std::unordered_set<int64_t> seen;
+  for (int64_t b = 0; b < s.count; ++b) {
+    const Sequence sequence = s[b];
+    const int64_t length = sequence.end - sequence.first;
+    if (s.is_padding(sequence.slot) || length == 0) continue;
+    call.require(length <= most, "starts gives a sequence ", length,
+                 " tokens; expected at most S=", most);
+    call.require(sequence.is_live, "accepted holds ", sequence.kept_drafts + 1,
+                 ", whose slot is padding; expected a token of the last step");
+    for (int64_t t = 0; t < most; ++t) {
+      const int64_t slot = table.row(b).integer(t);
+      call.require(s.is_padding(slot) || seen.insert(slot).second, "slots holds ", slot,
+                   " twice; expected a slot of its own for each token");
+    }
+  }
+  return s;
+}
+
 // Checks both against the channels "C", and returns the state.
-View check_conv_state(Call& call, const char* name, const Tensor& state) {
+View check_conv_state(Call& call, const char* name, const Tensor& state, int64_t drafts = 0) {
   call.require(call["W"] >= 1, "the convolution's weight has no taps; expected at least one");
-  call.define("W-1", call["W"] - 1);
-  return call.writable(name, call.floats(name, state, "slots C W-1"));
+  call.define(drafts ? "W+S-2" : "W-1", call["W"] - 1 + drafts);
+  return call.writable(name, call.floats(name, state, drafts ? "slots C W+S-2" : "slots C W-1"));
 }
 
 GdnArgs check_delta_rule(Call& call, const Tensor& qkv, const Tensor& b, const Tensor& a,
@@ -86,9 +121,9 @@ GdnArgs check_delta_rule(Call& call, const Tensor& qkv, const Tensor& b, const T
 
 void check_conv_and_norm(Call& call, GdnArgs& args, const Tensor& conv_weight,
                          const Tensor& conv_state, const Tensor& gate, const Tensor& norm_weight,
-                         double eps) {
+                         double eps, int64_t drafts = 0) {
   args.conv_weight = call.floats("conv_weight", conv_weight, "C W");
-  args.conv_state = check_conv_state(call, "conv_state", conv_state);
+  args.conv_state = check_conv_state(call, "conv_state", conv_state, drafts);
   args.gate = call.floats("gate", gate, "T Hv Dv");
   args.norm_weight = call.floats("norm_weight", norm_weight, "Dv");
   args.eps = eps;
@@ -135,12 +170,24 @@ Tensor gdn_decode_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_we
   return run_gdn(call, args, args.gate.dtype);
 }
 
+Tensor gdn_verify_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log,
+                     Tensor dt_bias, Tensor norm_weight, double eps, Tensor conv_state,
+                     Tensor state, Tensor slots, Tensor starts, Tensor accepted, int64_t null_slot,
+                     bool static_weights) {
+  Call call("gdn_verify", qkv);
+  GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
+  args.sequences = check_drafts(call, slots, starts, accepted, null_slot);
+  check_conv_and_norm(call, args, conv_weight, conv_state, gate, norm_weight, eps, call["S"] - 1);
+  args.static_weights = static_weights;
+  return run_gdn(call, args, args.gate.dtype);
+}
+
 // The caller supplies the output, since a piecewise graph needs it at a fixed address.
 void gdn_prefill_op(Tensor out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight,
                     Tensor a_log, Tensor dt_bias, Tensor norm_weight, double eps, Tensor conv_state,
                     Tensor state, OptionalTensor slots, OptionalTensor starts,
                     OptionalTensor has_state, int64_t null_slot, OptionalTensor checkpoint_offsets,
-                    OptionalTensor checkpoint_slots) {
+                    OptionalTensor checkpoint_slots, bool invariant) {
   Call call("gdn_prefill", qkv);
   GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
   check_conv_and_norm(call, args, conv_weight, conv_state, gate, norm_weight, eps);
@@ -149,6 +196,7 @@ void gdn_prefill_op(Tensor out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Ten
                "starts is None; expected it, since there are checkpoints");
   args.sequences = check_sequences(call, slots, starts, has_state, null_slot,
                                    {checkpoint_offsets, checkpoint_slots});
+  args.sequences.stepwise = invariant;
   call.run([&](const auto& device) { gdn(args, device); });
 }
 
@@ -235,11 +283,18 @@ COREX_OP(gdn_decode,
          "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
          "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
          "Tensor? slots=None, int null_slot=-1, bool static_weights=False) -> Tensor")
+COREX_OP(gdn_verify,
+         "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
+         "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
+         "Tensor slots, Tensor starts, Tensor accepted, int null_slot=-1, "
+         "bool static_weights=False) -> Tensor")
 COREX_OP(gdn_prefill,
          "(Tensor(o!) out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, "
          "Tensor a_log, Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, "
          "Tensor(s!) state, "  //
-         COREX_SEQUENCES ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None) -> ()")
+         COREX_SEQUENCES
+         ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None, "
+         "bool invariant=False) -> ()")
 COREX_OP(gdn_gates,
          "(Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, bool round_beta=False) -> Tensor")
 COREX_OP(gdn_qk_map, "(Tensor query, Tensor key, int heads, bool normalize=False) -> Tensor")

@@ -8,7 +8,7 @@ namespace {
 
 // Checks the weights, runs them on args.x, and returns their outputs side by side.
 Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
-               const OptionalTensor& bias) {
+               const OptionalTensor& bias, bool gated) {
   constexpr const char* kNames[] = {"weights[0]", "weights[1]", "weights[2]", "weights[3]"};
   constexpr const char* kShapes[] = {"N0 H", "N1 H", "N2 H", "N3 H"};
   args.count = weights.size();
@@ -17,35 +17,42 @@ Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
   int64_t outputs = 0;
   for (int i = 0; i < args.count; ++i) {
     args.projections[i].weight = call.floats(kNames[i], weights[i], kShapes[i], args.x.dtype);
-    outputs += args.projections[i].weight.size[0];
+    args.projections[i].gated = gated;
+    const int64_t rows = args.projections[i].weight.size[0];
+    call.require(!gated || rows % 2 == 0, kNames[i], " has ", rows,
+                 " rows; expected an even number, since it is gated");
+    outputs += rows >> gated;
   }
   call.define("N", outputs);
   const View biases = call.floats("bias", bias, "N");
   const Call::Output out = call.output(args.x.dtype, {call["T"], outputs});
   for (int64_t i = 0, first = 0; i < args.count; ++i) {
     Projection& projection = args.projections[i];
-    projection.out = out.view.narrow(1, first, projection.weight.size[0]);
-    projection.bias = biases.narrow(0, first, projection.weight.size[0]);
-    first += projection.weight.size[0];
+    const int64_t count = projection.weight.size[0] >> gated;
+    projection.out = out.view.narrow(1, first, count);
+    projection.bias = biases.narrow(0, first, count);
+    first += count;
   }
   call.run([&](const auto& device) { linear(args, device); });
   return out.tensor;
 }
 
-Tensor linear_op(Tensor x, std::vector<Tensor> weights, OptionalTensor bias, bool static_weights) {
+Tensor linear_op(Tensor x, std::vector<Tensor> weights, OptionalTensor bias, bool static_weights,
+                 bool gated, bool invariant) {
   Call call("linear", x);
-  return project(call, {call.floats("x", x, "T H"), {}, 0, static_weights}, weights, bias);
+  return project(call, {call.floats("x", x, "T H"), {}, 0, static_weights, {}, {}, invariant},
+                 weights, bias, gated);
 }
 
 std::tuple<Tensor, Tensor> norm_linear_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
                                           double eps, std::vector<Tensor> weights,
-                                          bool static_weights) {
+                                          bool static_weights, bool gated, bool invariant) {
   Call call("norm_linear", x);
   const View input = call.floats("x", x, "T H");
   const CheckedNorm checked = check_input_norm(call, input, residual, norm_weight, eps);
   const View normed = call.scratch(input.dtype, {call["T"], call["H"]});
-  const LinearArgs args{input, {}, 0, static_weights, checked.norm, normed};
-  return {project(call, args, weights, std::nullopt), checked.sum};
+  const LinearArgs args{input, {}, 0, static_weights, checked.norm, normed, invariant};
+  return {project(call, args, weights, std::nullopt, gated), checked.sum};
 }
 
 Tensor gate_with(const char* op, Activation activation, const Tensor& x, const Tensor& gate) {
@@ -67,10 +74,11 @@ Tensor silu_gate_op(Tensor x, Tensor gate) {
 }  // namespace
 
 COREX_OP(linear,
-         "(Tensor x, Tensor[] weights, Tensor? bias=None, bool static_weights=False) -> Tensor")
+         "(Tensor x, Tensor[] weights, Tensor? bias=None, bool static_weights=False, "
+         "bool gated=False, bool invariant=False) -> Tensor")
 COREX_OP(norm_linear,
          "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor[] weights, "
-         "bool static_weights=False) -> (Tensor, Tensor)")
+         "bool static_weights=False, bool gated=False, bool invariant=False) -> (Tensor, Tensor)")
 COREX_OP(sigmoid_gate, "(Tensor x, Tensor gate) -> Tensor")
 COREX_OP(silu_gate, "(Tensor x, Tensor gate) -> Tensor")
 

@@ -73,12 +73,19 @@ Tensor reduce_experts_op(Tensor outputs, Tensor weights, std::string order) {
 
 // `args` holds the checked x and the options.
 Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const Tensor& w13,
-                     const Tensor& w2, const std::vector<Tensor>& shared) {
+                     const Tensor& w2, const std::vector<Tensor>& shared,
+                     std::optional<int64_t> first_expert) {
   const DType type = args.x.dtype;
   args.router = call.floats("router", router, "E H", type);
-  args.w2 = call.floats("w2", w2, "E H I", type);
+  args.w2 = call.floats("w2", w2, first_expert ? "own H I" : "E H I", type);
   call.define("2I", 2 * call["I"]);
-  args.w13 = call.floats("w13", w13, "E 2I H", type);
+  args.w13 = call.floats("w13", w13, first_expert ? "own 2I H" : "E 2I H", type);
+  if (first_expert) {
+    call.require(call["own"] > 0 && *first_expert >= 0 && *first_expert <= call["E"] - call["own"],
+                 "first_expert is ", *first_expert, " and w2 holds ", call["own"],
+                 " experts; expected at least one, and all among the router's ", call["E"]);
+    args.first_expert = *first_expert;
+  }
   call.require(shared.empty() || shared.size() == 3, "shared holds ", shared.size(),
                " tensors; expected none, or the shared expert's gate, w13 and w2");
   if (!shared.empty()) {
@@ -94,30 +101,36 @@ Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const 
   return out.tensor;
 }
 
-FusedMoeArgs moe_options(const View& x, int64_t top_k, bool renormalize, bool static_weights) {
-  return {x, {}, {}, {}, {}, {}, {}, {}, top_k, renormalize, static_weights};
+FusedMoeArgs moe_options(const View& x, int64_t top_k, bool renormalize, bool static_weights,
+                         bool invariant) {
+  FusedMoeArgs args{x, {}, {}, {}, {}, {}, {}, {}, top_k, renormalize, static_weights};
+  args.invariant = invariant;
+  return args;
 }
 
 Tensor fused_moe_op(Tensor x, Tensor router, Tensor w13, Tensor w2, std::vector<Tensor> shared,
-                    int64_t top_k, bool renormalize, bool static_weights) {
+                    int64_t top_k, bool renormalize, bool static_weights,
+                    std::optional<int64_t> first_expert, bool invariant) {
   Call call("fused_moe", x);
   const View input = call.floats("x", x, "T H");
-  return run_fused_moe(call, moe_options(input, top_k, renormalize, static_weights), router, w13,
-                       w2, shared);
+  return run_fused_moe(call, moe_options(input, top_k, renormalize, static_weights, invariant),
+                       router, w13, w2, shared, first_expert);
 }
 
 std::tuple<Tensor, Tensor> norm_fused_moe_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
                                              double eps, Tensor router, Tensor w13, Tensor w2,
                                              std::vector<Tensor> shared, int64_t top_k,
                                              bool renormalize, bool static_weights,
-                                             OptionalTensor upcoming, OptionalTensor padding) {
+                                             OptionalTensor upcoming, OptionalTensor padding,
+                                             std::optional<int64_t> first_expert, bool invariant) {
   Call call("norm_fused_moe", x);
-  FusedMoeArgs args = moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights);
+  FusedMoeArgs args =
+      moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights, invariant);
   const CheckedNorm checked = check_input_norm(call, args.x, residual, norm_weight, eps);
   args.norm = checked.norm;
   args.upcoming = call.floats("upcoming", upcoming, "N M");
   args.padding = call.booleans("padding", padding, "T");
-  return {run_fused_moe(call, args, router, w13, w2, shared), checked.sum};
+  return {run_fused_moe(call, args, router, w13, w2, shared, first_expert), checked.sum};
 }
 
 }  // namespace
@@ -131,10 +144,12 @@ COREX_OP(experts_down,
 COREX_OP(reduce_experts, "(Tensor outputs, Tensor weights, str order='serial_float') -> Tensor")
 COREX_OP(fused_moe,
          "(Tensor x, Tensor router, Tensor w13, Tensor w2, Tensor[] shared, int top_k, "
-         "bool renormalize, bool static_weights=False) -> Tensor")
+         "bool renormalize, bool static_weights=False, int? first_expert=None, "
+         "bool invariant=False) -> Tensor")
 COREX_OP(norm_fused_moe,
          "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor router, Tensor w13, "
          "Tensor w2, Tensor[] shared, int top_k, bool renormalize, bool static_weights=False, "
-         "Tensor? upcoming=None, Tensor? padding=None) -> (Tensor, Tensor)")
+         "Tensor? upcoming=None, Tensor? padding=None, int? first_expert=None, "
+         "bool invariant=False) -> (Tensor, Tensor)")
 
 }  // namespace corex

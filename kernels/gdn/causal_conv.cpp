@@ -11,7 +11,7 @@ constexpr int64_t kElements = kChannelsPerTask * kPack;  // a lane to each chann
 }  // namespace
 
 void causal_conv(const CausalConvArgs& a, const Target& device) {
-  const int64_t channels = a.x.size[1], history = a.state.size[2];
+  const int64_t channels = a.x.size[1], history = a.history();
   const int64_t parts = ceil_div(channels, kChannelsPerTask);
 
   const Tasks outputs{convolve_four_taps(a, device) ? 0 : a.x.size[0] * parts, kElements};
@@ -30,7 +30,11 @@ void causal_conv(const CausalConvArgs& a, const Target& device) {
           a.out.row(token).set(first + i, value);
         }
       });
+  advance_conv_states(a, device);
+}
 
+void advance_conv_states(const CausalConvArgs& a, const Target& device) {
+  const int64_t channels = a.x.size[1], parts = ceil_div(channels, kChannelsPerTask);
   const Tasks updates{a.sequences.count * parts, kElements};
   for_each_task(
       device, updates, COREX_TASK(int64_t task, const Team& team) {

@@ -1,5 +1,6 @@
 // The causal convolution of each channel over time, rounded, then silu. The state holds each
-// sequence's last W - 1 inputs, oldest first, and is updated in place.
+// sequence's last W - 1 inputs, oldest first, and is updated in place. With drafts it holds the
+// W - 1 that end with the step's first token, and then each further token.
 #pragma once
 
 #include "gdn/sequences.h"
@@ -9,12 +10,18 @@ namespace corex {
 struct CausalConvArgs {
   View x, out;  // (T, C)
   View weight;  // (C, W)
-  View state;   // (slots, C, W - 1)
+  View state;   // (slots, C, W - 1 + drafts)
   Sequences sequences;
+
+  COREX_INLINE int64_t history() const { return weight.size[1] - 1; }
 };
 
 void causal_conv(const CausalConvArgs& args, const Cpu& device);
 void causal_conv(const CausalConvArgs& args, const Cuda& device);
+
+// The states alone.
+void advance_conv_states(const CausalConvArgs& args, const Cpu& device);
+void advance_conv_states(const CausalConvArgs& args, const Cuda& device);
 
 // The outputs alone, for prompts in half precision. Returns false, having launched nothing, for
 // arguments that it cannot take.
@@ -26,17 +33,19 @@ COREX_INLINE float input_at(const CausalConvArgs& a, const Sequence& sequence, i
                             int64_t channel) {
   if (token >= sequence.first) return a.x.row(token)[channel];
   if (!sequence.has_state) return 0.0f;
-  return a.state.row(sequence.slot, channel)[a.state.size[2] - (sequence.first - token)];
+  const int64_t age = sequence.first - token;
+  return a.state.row(sequence.slot, channel)[sequence.kept_drafts + a.history() - age];
 }
 
 // Writes one channel of a live sequence's checkpoint, and then of its state.
 COREX_INLINE void remember_inputs(const CausalConvArgs& a, const Sequence& sequence,
                                   int64_t channel) {
-  const int64_t history = a.state.size[2];
+  const bool keeps_drafts = a.sequences.draft_slots && a.history() > 0;
+  const int64_t count = a.history() + (keeps_drafts ? sequence.end - sequence.first - 1 : 0);
   const auto write = [&](int64_t slot, int64_t end) {
     // Oldest first, each entry comes from a later one, so this shifts in place.
-    for (int64_t age = 0; age < history; ++age) {
-      a.state.row(slot, channel).set(age, input_at(a, sequence, end - history + age, channel));
+    for (int64_t age = 0; age < count; ++age) {
+      a.state.row(slot, channel).set(age, input_at(a, sequence, end - count + age, channel));
     }
   };
   if (sequence.checkpoint_offset)

@@ -38,9 +38,9 @@ __global__ void __launch_bounds__(kThreads) conv_kernel(const __grid_constant__ 
 
 bool convolve_four_taps(const CausalConvArgs& a, const Cuda& device) {
   const int64_t parts = ceil_div(a.x.size[1], kThreads * kConvChannels);
-  if (device.chip.code_arch < 80 || !a.sequences.starts || !is_half(a.x.dtype) ||
-      !a.x.has_aligned_rows() || !has_dense_taps(a.weight, a.x.dtype) || a.x.size[0] == 0 ||
-      a.x.size[0] > INT32_MAX || parts == 0 || parts > UINT16_MAX) {
+  if (device.chip.code_arch < 80 || !a.sequences.starts || a.sequences.stepwise ||
+      !is_half(a.x.dtype) || !a.x.has_aligned_rows() || !has_dense_taps(a.weight, a.x.dtype) ||
+      a.x.size[0] == 0 || a.x.size[0] > INT32_MAX || parts == 0 || parts > UINT16_MAX) {
     return false;
   }
   const auto kernel = a.x.dtype == DType::bf16 ? conv_kernel<DType::bf16> : conv_kernel<DType::f16>;

@@ -46,10 +46,11 @@ void gdn_recurrence(const RecurrenceArgs& a, const Target& device) {
       device, tasks, COREX_TASK(int64_t task, const Team& team) {
         const int64_t row = task % rows, head = task / rows % heads;
         const int64_t key_head = head / (heads / a.key.size[1]);
-        const Sequence sequence = a.sequences[task / rows / heads];
+        const int64_t b = task / rows / heads;
+        const Sequence sequence = a.sequences[b];
         if (!sequence.is_live) return;
         // A lane's packs are the ones that `dot` gives it, so the team needs no barrier.
-        const Row stored = a.state.row(sequence.slot, head, row);
+        const Row stored = a.state.row(a.sequences.slot_before(b, sequence), head, row);
         const Row state{reinterpret_cast<char*>(team.scratch), size, 1, DType::f32};
         COREX_FOR_PACK(i, team, size) state.store(i, sequence.has_state ? stored.load(i) : Pack{});
         for (int64_t token = sequence.first; token < sequence.end; ++token) {
@@ -63,12 +64,16 @@ void gdn_recurrence(const RecurrenceArgs& a, const Target& device) {
           }
           const float output = team.dot(state, a.query.row(token, key_head));
           if (team.lane == 0) a.out.row(token, head).set(row, output);
-          if (token + 1 - sequence.first == sequence.checkpoint_offset) {
-            const Row checkpoint = a.state.row(sequence.checkpoint_slot, head, row);
-            COREX_FOR_PACK(i, team, size) checkpoint.store(i, state.load(i));
+          if (const int64_t slot = a.sequences.slot_after(b, sequence, token);
+              !a.sequences.is_padding(slot)) {
+            COREX_FOR_PACK(i, team, size) a.state.row(slot, head, row).store(i, state.load(i));
+          }
+          if (!a.sequences.stepwise || a.state.dtype == DType::f32) continue;
+          COREX_FOR_PACK(i, team, size) {
+            Pack& value = *reinterpret_cast<Pack*>(team.scratch + i);
+            COREX_FOR_ELEMENT(j) value.at[j] = round_to(value.at[j], a.state.dtype);
           }
         }
-        COREX_FOR_PACK(i, team, size) stored.store(i, state.load(i));
       });
 }
 

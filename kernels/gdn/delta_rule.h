@@ -26,7 +26,7 @@ struct RecurrenceArgs {
   View query, key;   // (T, Hk, Dk)
   View value, out;   // (T, Hv, Dv)
   View beta, decay;  // (T, Hv)
-  View state;        // (slots, Hv, Dv, Dk), updated in place; fp32 between a call's tokens
+  View state;        // (slots, Hv, Dv, Dk), updated in place; fp32 between tokens, unless stepwise
   Sequences sequences;
 };
 

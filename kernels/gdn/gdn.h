@@ -36,8 +36,8 @@ struct GdnArgs {
   }
 };
 
-// One token a sequence and heads of 128, in one launch. Returns false, having launched nothing,
-// for arguments that it cannot take.
+// Heads of 128, for one token a sequence or stepwise. Returns false, having launched nothing, for
+// arguments that it cannot take.
 bool gdn_decode_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_decode_head128(const GdnArgs&, const Cpu&) { return false; }
 

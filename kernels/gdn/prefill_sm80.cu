@@ -118,7 +118,7 @@ bool gdn_prefill_head128(const GdnArgs& g, const Cuda& device) {
   const DType type = g.qkv.dtype;
   PrefillArgs a{g.query(),     g.key(),      g.value(), g.b,   g.a,         g.a_log, g.dt_bias,
                 g.conv_weight, g.conv_state, g.state,   g.out, g.sequences, 2};
-  if (!g.gate || !is_tuned(a, device) || !g.has_dense_heads() ||
+  if (!g.gate || g.sequences.stepwise || !is_tuned(a, device) || !g.has_dense_heads() ||
       !has_dense_taps(g.conv_weight, type) || g.gate.dtype != type || !g.gate.has_aligned_rows()) {
     return false;
   }

@@ -18,6 +18,7 @@ struct Sequence {
   float filler;
   // The state after this many tokens also goes to this slot. Zero tokens: there is no checkpoint.
   int64_t checkpoint_offset = 0, checkpoint_slot = -1;
+  int64_t kept_drafts = 0;  // of the last step; they say where the states to start from lie
 };
 
 struct Sequences {
@@ -27,6 +28,11 @@ struct Sequences {
   View has_state{};        // (B), boolean. Absent: all have
   int64_t null_slot = -1;  // marks padding, as any negative slot does
   View checkpoint_offsets{}, checkpoint_slots{};  // (B), optional
+  // Token by token, with the state rounded to its format in between, so that cuts change no bit.
+  bool stepwise = false;
+  // (B, S) and (B), optional, with `stepwise`: the state after token t goes to draft_slots[b, t],
+  // and the last step had accepted[b] tokens that stand. `slots` is the first column.
+  View draft_slots{}, accepted{};
 
   COREX_INLINE bool is_padding(int64_t slot) const { return slot < 0 || slot == null_slot; }
 
@@ -50,7 +56,28 @@ struct Sequences {
                             sequence.checkpoint_slot < pool_size;
       }
     }
+    if (draft_slots) {
+      const int64_t most = draft_slots.size[1];
+      sequence.kept_drafts = larger<int64_t>(accepted.row().integer(b), 1) - 1;
+      sequence.is_live &= sequence.end - sequence.first <= most && sequence.kept_drafts < most &&
+                          !is_padding(slot_before(b, sequence));
+      COREX_NO_UNROLL
+      for (int64_t t = 0; t < most; ++t)
+        sequence.is_live &= draft_slots.row(b).integer(t) < pool_size;
+    }
     return sequence;
+  }
+
+  // Where the recurrent state of sequence b comes from.
+  COREX_INLINE int64_t slot_before(int64_t b, const Sequence& sequence) const {
+    return draft_slots ? draft_slots.row(b).integer(sequence.kept_drafts) : sequence.slot;
+  }
+
+  // Where it goes after `token`. A padding slot: nowhere.
+  COREX_INLINE int64_t slot_after(int64_t b, const Sequence& sequence, int64_t token) const {
+    if (draft_slots) return draft_slots.row(b).integer(token - sequence.first);
+    if (token + 1 == sequence.end) return sequence.slot;
+    return token + 1 - sequence.first == sequence.checkpoint_offset ? sequence.checkpoint_slot : -1;
   }
 
   // Tokens before the first sequence or after the last are padding.

@@ -24,20 +24,23 @@ void project(const View& x, const Projection& p, const Target& device) {
 // in tiles so large that it fills the chip only if there are many.
 bool multiply_in_tiles(const LinearArgs& a, const Target& device) {
   // Measured on an H100. The outputs are counted over all the passes.
-  constexpr int kFewestTiledTokens = 5, kFewestTiledOutputs = 8192;
-  const int64_t passes = ceil_div(a.x.size[0], 16);
-  if (a.norm.weight || a.count > 2 || a.x.size[0] < kFewestTiledTokens) return false;
+  constexpr int kFewestTiledTokens = 5, kFewestTiledOutputs = 8192, kFewestInvariantOutputs = 2048;
+  const bool gated = a.projections[0].gated;
+  if (a.norm.weight || a.count > 2) return false;
+  if (!a.invariant && (gated || a.x.size[0] < kFewestTiledTokens)) return false;
   Product products[2];
   int64_t outputs = 0;
   for (int i = 0; i < a.count; ++i) {
     const Projection& p = a.projections[i];
-    if (p.gated || p.bias) return false;
+    if (p.gated != gated || p.bias) return false;
     products[i] = {a.x, as_one_group(p.weight), p.out};
     outputs += p.out.size[1];
   }
-  GroupedGemmArgs args{{products[0], products[1]}};
+  const bool is_wide = a.invariant ? outputs >= kFewestInvariantOutputs
+                                   : ceil_div(a.x.size[0], 16) * outputs >= kFewestTiledOutputs;
+  GroupedGemmArgs args{{products[0], products[1]}, {}, gated};
   args.reads_early = a.static_weights;
-  if (passes * outputs < kFewestTiledOutputs || !grouped_gemm_takes(args, device)) return false;
+  if (!is_wide || !grouped_gemm_takes(args, device)) return false;
   grouped_gemm(args, device);
   return true;
 }

@@ -20,7 +20,8 @@ struct LinearArgs {
   int count;
   bool static_weights;  // no kernel in flight writes the weights, so they may be read early
   InputNorm norm{};
-  View normed{};  // (T, H): receives the normalised input; required with a norm
+  View normed{};           // (T, H): receives the normalised input; required with a norm
+  bool invariant = false;  // the weights alone choose the kernel, so a token's bits are its own
 };
 
 void linear(const LinearArgs& args, const Cpu& device);

@@ -233,7 +233,7 @@ bool can_take(const LinearArgs& a) {
   for (const View* view : {&a.norm.weight, &a.norm.residual, &a.norm.sum_out, &a.normed}) {
     if (*view && !can_stream(*view, type)) return false;
   }
-  return a.x.size[0] <= kMaxNormTokens;
+  return a.x.size[0] <= kMaxNormTokens && !a.invariant;
 }
 
 int token_capacity(int tokens) { return tokens == 1 ? 1 : tokens <= kQuad ? kQuad : kMaxTokens; }

@@ -1,14 +1,13 @@
 #include "moe/experts.h"
 
 #include "common/tasks.h"
-#include "moe/topk_softmax.h"
 
 namespace corex {
 
 void experts_up(const ExpertsUpArgs& a, const Target& device) {
   if (experts_up_streamed(a, device)) return;
   if (a.logits) {
-    topk_softmax({a.logits, a.weights, a.ids, a.renormalize, a.padding}, device);
+    topk_softmax({a.logits, a.weights, a.ids, a.renormalize, a.padding, a.own()}, device);
     ExpertsUpArgs routed = a;
     routed.logits = {};
     return experts_up(routed, device);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "moe/reduce.h"
+#include "moe/topk_softmax.h"
 
 namespace corex {
 
@@ -14,11 +15,15 @@ struct ExpertsUpArgs {
   View out;    // contiguous (T, K, 2I); gated: (T, K, I). Zero for a skipped route
   bool gated;  // out = silu(gate) · up
   bool static_weights;
-  // With logits (T, E), the routing is done here: contiguous `ids` and `weights` are outputs.
+  // With logits (T, at least E), the routing is done here: contiguous `ids` and `weights` are
+  // outputs.
   View logits{}, weights{};
   bool renormalize = false;
-  View upcoming[2]{};  // matrices that later kernels read, to fetch while memory would be idle
-  View padding{};      // as in TopkSoftmaxArgs
+  View upcoming[2]{};    // matrices that later kernels read, to fetch while memory would be idle
+  View padding{};        // as in TopkSoftmaxArgs
+  int first_expert = 0;  // the logits' column for w13[0]
+
+  OwnExperts own() const { return {first_expert, static_cast<int>(w13.size[0])}; }
 };
 
 struct SharedExpertDown {

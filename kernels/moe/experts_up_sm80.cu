@@ -4,7 +4,6 @@
 #include "common/tile_rounds_sm80.cuh"
 #include "moe/experts.h"
 #include "moe/route_groups_sm80.cuh"
-#include "moe/topk_softmax.h"
 
 namespace corex {
 namespace {
@@ -15,6 +14,8 @@ constexpr int kMaxRoutedExperts = 2 * kWarpSize * kPack;  // two packs of scores
 
 struct Params {
   int tokens, experts, pitch;
+  int scored;  // the experts of all ranks
+  OwnExperts own;
   int routes_at, buffers_at;  // in shared memory, which starts with the tokens
   Divisor slots, tiles_per_expert;
   Rounds rounds;
@@ -39,11 +40,11 @@ __device__ void fetch_likeliest_expert(const Params& p) {
   int32_t best = INT32_MIN;  // a logit's bits in an order that sorts, with the id in the lowest
   COREX_UNROLL
   for (int i = 0; i < kMaxRoutedExperts; i += kWarpSize) {
-    const int id = smaller(i + lane(), p.experts - 1);
+    const int id = smaller(i + lane(), p.scored - 1);
     best = larger(best, (ordered_bits(to_bits(p.logits[id])) & -kMaxRoutedExperts) | id);
   }
-  const int id = this_warp().max(best) & (kMaxRoutedExperts - 1);
-  if (blockIdx.x >= p.tiles_per_expert.value || lane() % 8 >= 2) return;
+  const int id = p.own.id_of(this_warp().max(best) & (kMaxRoutedExperts - 1));
+  if (id < 0 || blockIdx.x >= p.tiles_per_expert.value || lane() % 8 >= 2) return;
   COREX_NO_UNROLL
   for (int chunk = 0; chunk < p.rounds.chunks.value; ++chunk) {
     const Job job = p.matrix.job(blockIdx.x, chunk, id * p.expert_stride);
@@ -54,15 +55,15 @@ __device__ void fetch_likeliest_expert(const Params& p) {
 template <int kPacks>
 __device__ void route_in_registers(const Params& p, int token, RouteGroups& groups) {
   Pack scores[kPacks];
-  const bool is_padding = p.padding && p.padding[token * p.padding_stride];
-  const float* logits = p.logits + token * p.experts;
+  const OwnExperts own = p.own.unless(p.padding && p.padding[token * p.padding_stride]);
+  const float* logits = p.logits + token * p.scored;
   COREX_UNROLL
   for (int i = 0; i < kPacks; ++i) {
     const int first = (lane() + i * kWarpSize) * kPack;
-    if (first < p.experts) scores[i] = *reinterpret_cast<const Pack*>(logits + first);
+    if (first < p.scored) scores[i] = *reinterpret_cast<const Pack*>(logits + first);
   }
   const int first = token * p.slots.value;
-  route_token(this_warp(), scores, kPacks, 1, p.experts, p.slots.value, p.renormalize, is_padding,
+  route_token(this_warp(), scores, kPacks, 1, p.scored, p.slots.value, p.renormalize, own,
               groups.ids + first, groups.weights + first);
 }
 
@@ -93,7 +94,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     if (p.tokens == 1 && warp() == 1) fetch_likeliest_expert(p);
     COREX_NO_UNROLL
     for (int token = warp(); token < p.tokens; token += warps()) {
-      if (p.experts <= kWarpSize * kPack) {
+      if (p.scored <= kWarpSize * kPack) {
         route_in_registers<1>(p, token, groups);
       } else {
         route_in_registers<2>(p, token, groups);
@@ -162,8 +163,9 @@ int blocks_for(const Params& p, int warps, const Chip& chip) {
 
 bool can_take(const ExpertsUpArgs& a) {
   const int64_t slots = a.ids.size[1], outputs = a.out.size[2], experts = a.w13.size[0];
-  const bool takes_logits = a.logits.dtype == DType::f32 && experts <= kMaxRoutedExperts &&
-                            experts % kPack == 0 && a.logits.stride[0] == experts;
+  const int64_t scored = a.logits.size[1];
+  const bool takes_logits = a.logits.dtype == DType::f32 && scored <= kMaxRoutedExperts &&
+                            scored % kPack == 0 && a.logits.stride[0] == scored;
   // The bound on the outputs keeps a Divisor exact for every tile of a launch.
   return can_stream(a.x, a.out.dtype) && can_stream(a.w13, a.out.dtype) &&
          a.x.size[0] * slots * outputs > 0 && slots <= kMaxRoutes && experts <= kMaxExperts &&
@@ -179,6 +181,8 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
   Params p{};
   p.slots = a.ids.size[1];
   p.experts = a.w13.size[0];
+  p.scored = a.logits.size[1];
+  p.own = a.own();
   p.renormalize = a.renormalize;
   p.matrix = {a.w13.data, a.w13.stride_bytes(1), static_cast<int>(a.x.size[1] * 2),
               static_cast<int>(a.out.size[2]), a.gated};

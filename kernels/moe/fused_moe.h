@@ -15,8 +15,10 @@ struct FusedMoeArgs {
   int64_t top_k;
   bool renormalize, static_weights;
   InputNorm norm{};
-  View upcoming{};  // the next projection's weight, optional
-  View padding{};   // as in TopkSoftmaxArgs
+  View upcoming{};         // the next projection's weight, optional
+  View padding{};          // as in TopkSoftmaxArgs
+  int first_expert = 0;    // the router's row for w13[0]
+  bool invariant = false;  // the weights alone choose the kernels
 };
 
 // Measured on an H100: beyond this many tokens, sorting them by expert pays.
@@ -35,6 +37,7 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
 
   const View logits = host.scratch(DType::f32, {tokens, a.router.size[0]});
   LinearArgs front{a.x, {{a.router, logits}}, 1, a.static_weights, a.norm};
+  front.invariant = a.invariant;
   if (a.norm.weight) front.normed = host.scratch(type, {tokens, hidden});
   SharedExpertDown shared;
   if (a.shared_w2) {
@@ -55,6 +58,7 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   up.upcoming[0] = a.shared_w2;
   up.upcoming[1] = a.upcoming;
   up.padding = a.padding;
+  up.first_expert = a.first_expert;
   experts_up(up, device);
   experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, shared}, device);
 }

@@ -12,12 +12,12 @@ namespace corex {
 bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   Host& host = device.host;
   const DType type = a.x.dtype;
-  const int64_t tokens = a.x.size[0], hidden = a.x.size[1], experts = a.router.size[0];
+  const int64_t tokens = a.x.size[0], hidden = a.x.size[1], experts = a.w13.size[0];
   const int64_t routes = tokens * a.top_k;
-  if (tokens <= kMostDirectTokens || size_of(type) != 2) return false;
+  if (tokens <= (a.invariant ? 0 : kMostDirectTokens) || size_of(type) != 2) return false;
 
   const View input = a.norm.weight ? host.scratch(type, {tokens, hidden}) : a.x;
-  const View logits = host.scratch(DType::f32, {tokens, experts});
+  const View logits = host.scratch(DType::f32, {tokens, a.router.size[0]});
   const View activated = host.scratch(type, {routes, a.w2.size[2]});
   const View outputs = host.scratch(type, {routes, hidden});
   const View integers = host.scratch(DType::i32, {3 * routes + experts});
@@ -41,10 +41,16 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
           gate ? 2 : 1,
           a.static_weights,
           a.norm,
-          input},
+          input,
+          a.invariant},
          device);
   const View weights = host.scratch(DType::f32, {tokens, a.top_k});
-  topk_softmax({logits, weights, sort.ids.split(0, tokens, a.top_k), a.renormalize, a.padding},
+  topk_softmax({logits,
+                weights,
+                sort.ids.split(0, tokens, a.top_k),
+                a.renormalize,
+                a.padding,
+                {a.first_expert, static_cast<int>(experts)}},
                device);
   sort_routes(sort, device);
   grouped_gemm(gemm, device);

@@ -9,11 +9,23 @@
 
 namespace corex {
 
+// The experts that one rank holds. Ids count from the first, and the other experts get -1.
+struct OwnExperts {
+  int first = 0, count = INT32_MAX;
+
+  COREX_INLINE int id_of(int expert) const {
+    return static_cast<unsigned>(expert - first) < static_cast<unsigned>(count) ? expert - first
+                                                                                : -1;
+  }
+  COREX_INLINE OwnExperts unless(bool is_padding) const { return {first, is_padding ? 0 : count}; }
+};
+
 struct TopkSoftmaxArgs {
   View logits;        // (T, E)
   View weights, ids;  // (T, K), contiguous fp32 and int32
   bool renormalize;
   View padding{};  // (T), boolean, optional: these tokens get the id -1
+  OwnExperts own{};
 };
 
 void topk_softmax(const TopkSoftmaxArgs& args, const Cpu& device);
@@ -29,7 +41,7 @@ COREX_INLINE int32_t ordered_bits(int32_t bits) { return bits ^ (bits >> 31 & IN
 #endif
 template <typename Team>
 COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int stride, int experts,
-                              int top_k, bool renormalize, bool is_padding, int32_t* ids,
+                              int top_k, bool renormalize, OwnExperts own_experts, int32_t* ids,
                               float* weights) {
   constexpr float kTaken = -1.0f;
   const auto each = [&](auto visit) {
@@ -72,7 +84,7 @@ COREX_INLINE void route_token(const Team& team, Pack* scores, int count, int str
     each([&](int id, float& score) { score = id == lowest ? kTaken : score; });
     chosen += best;
     if ((slot & (team.width - 1)) == team.lane) {
-      ids[slot] = is_padding ? -1 : lowest;
+      ids[slot] = own_experts.id_of(lowest);
       weights[slot] = best;
       if (slot == team.lane) own = best;
     }

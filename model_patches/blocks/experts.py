@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import corex_ops
-from corex_ops.reference.moe import split_for_gathering, swiglu
+from corex_ops.reference.linear import swiglu
+from corex_ops.reference.moe import split_for_gathering
 from model_patches import paths
 from model_patches.blocks import torch_loops
 from model_patches.blocks.projection import ops_for

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from corex_ops import reference
 from corex_ops.reference.gdn import unit_length
-from corex_ops.reference.moe import routed_linear, swiglu
+from corex_ops.reference.linear import swiglu
+from corex_ops.reference.moe import routed_linear
 from corex_ops.reference.norm import normalized
 
 # A function's definition, and then its arguments. What either changes in place is compared too.

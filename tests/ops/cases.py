@@ -1,5 +1,7 @@
 """Valid arguments for every op, at any token count."""
 
+from itertools import accumulate
+
 import torch
 
 from tests.ops.paged import cache_ops
@@ -35,6 +37,20 @@ def gdn_arguments(
         "eps": 1e-6,
         "conv_state": make(slots, taps - 1, channels).transpose(1, 2),
         "state": make(slots, heads, value_size, key_size, dtype=state or torch.float32),
+    }
+
+
+def draft_arguments(make, lengths, most, **sizes):
+    """Sequences of up to `most` tokens, each with slots of its own after the null one."""
+    count = len(lengths)
+    gdn = gdn_arguments(make, sum(lengths), 1 + count * most, **sizes)
+    slots, channels, history = gdn["conv_state"].shape
+    return gdn | {
+        "conv_state": make(slots, history + most - 1, channels).transpose(1, 2),
+        "slots": make.ints(list(range(count * most, 0, -1))).view(count, most),
+        "starts": make.ints([0, *accumulate(lengths)]),
+        "accepted": make.ints([1 + (b + 1) % most for b in range(count)]),
+        "null_slot": 0,
     }
 
 
@@ -105,6 +121,7 @@ def every_op(make, tokens):
         "gdn_conv": conv_arguments(gdn) | slots,
         "gdn_delta_rule": delta_rule_arguments(gdn) | slots,
         "gdn_decode": gdn | slots,
+        "gdn_verify": draft_arguments(make, [2] * (tokens // 2) + [1] * (tokens % 2), 2),
         "gdn_prefill": {"out": make(tokens, 4, 128)} | gdn | ragged,
         **cache_ops(make, tokens),
         "qk_norm_rope": {

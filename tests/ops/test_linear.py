@@ -35,6 +35,24 @@ def test_norm_linear(device, tokens, hidden, outputs, has_residual, dtype, layou
     assert_close(out, reference.norm_linear(*exact([total, None, weight, eps, weights]))[0])
 
 
+@given(st.integers(1, 6) | st.just(19), HIDDEN, OUTPUTS, DTYPES, LAYOUTS)
+@example(1, 5120, [1000], torch.bfloat16, "dense")
+def test_gated_projections(device, tokens, hidden, outputs, dtype, layout):
+    make = Maker(device, dtype, layout)
+    x, weights = make(tokens, hidden), [make.matrix(2 * n, hidden) for n in outputs]
+    norm = list(input_norm(make, tokens, hidden).values())
+    out = corex_ops.linear(x, weights, gated=True)
+    assert_close(out, reference.linear(*exact([x, weights]), gated=True))
+    out, total = corex_ops.norm_linear(x, *norm, weights, gated=True)
+    expected, _ = reference.norm_linear(*exact([total, None, *norm[1:], weights]), gated=True)
+    assert_close(out, expected, scale=2)
+
+
+def test_a_gated_weight_has_two_halves():
+    with pytest.raises(ValueError, match=r"weights\[0\] has 7 rows; expected an even number"):
+        corex_ops.linear(torch.ones(1, 4), [torch.ones(7, 4)], gated=True)
+
+
 @pytest.mark.parametrize("name", ["sigmoid_gate", "silu_gate"])
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 300), DTYPES, LAYOUTS)
 def test_gates(device, name, tokens, heads, size, dtype, layout):

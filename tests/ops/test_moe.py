@@ -174,6 +174,36 @@ def test_fused_moe(device, tokens, sizes, experts, top_k, renormalize, dtype, la
     assert_close(out, reference.fused_moe(*exact([normed, *rest])))
 
 
+@given(
+    st.integers(1, 5) | st.integers(6, 35),
+    st.tuples(SIZE, SIZE) | st.tuples(ALIGNED, ALIGNED),
+    st.integers(4, 20) | st.sampled_from([8, 24, 264]),
+    st.integers(2, 4),
+    DTYPES,
+)
+@example(1, (256, 64), 256, 8, torch.bfloat16)
+@example(300, (256, 64), 16, 2, torch.float16)
+def test_each_rank_adds_its_own_experts(device, tokens, sizes, experts, ranks, dtype):
+    make = Maker(device, dtype)
+    x, (router, w13, w2, _) = make(tokens, sizes[0]), moe_weights(make, *sizes, experts, 0).values()
+    total = 0
+    for own in torch.arange(experts).tensor_split(ranks):
+        arguments, first = [x, router, w13[own], w2[own], [], 4, True], int(own[0])
+        expected = reference.fused_moe(*exact(arguments), first_expert=first)
+        assert_close(corex_ops.fused_moe(*arguments, first_expert=first), expected)
+        total = total + expected
+    assert_close(
+        total, reference.fused_moe(*exact([x, router, w13, w2]), [], 4, True), torch.float32
+    )
+
+
+@pytest.mark.parametrize("first", [-1, 5])
+def test_a_ranks_experts_are_among_the_routers(first):
+    router, w13, w2, _ = moe_weights(Maker("cpu", torch.float32), 8, 8, 8, 0).values()
+    with pytest.raises(ValueError, match=f"first_expert is {first} and w2 holds 4 experts"):
+        corex_ops.fused_moe(router, router, w13[:4], w2[:4], [], 2, True, first_expert=first)
+
+
 @pytest.mark.parametrize("tokens", [3, 20])
 def test_padding_tokens_go_to_no_expert(device, dtype, tokens):
     make = Maker(device, dtype)
