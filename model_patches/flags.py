@@ -45,6 +45,11 @@ def _flag(name: str, meaning: str, default: bool = True) -> bool:
 
 _USE_COREX = _flag("_USE_COREX", "The whole plugin. Off: stock's model and kernels")
 _COREX_STRICT = _flag("_COREX_STRICT", "A fallback is an error", default=False)
+_BATCH_INVARIANT = _flag(
+    "_BATCH_INVARIANT",
+    "A token's bits do not depend on its batch. vLLM's own variable",
+    default=False,
+)
 
 _USE_IX_FUSED_MOE = _flag("_USE_IX_FUSED_MOE", "The whole MoE block as one op")
 _USE_COREX_MOE_TOPK_SOFTMAX = _flag("_USE_COREX_MOE_TOPK_SOFTMAX", "Routing")
@@ -77,7 +82,8 @@ _USE_COREX_FUSED_PAGED_PREFILL = _flag(
 )
 _USE_COREX_PAGED_KV_GATHER = _flag("_USE_COREX_PAGED_KV_GATHER", "Gathering the cache for SDPA")
 _USE_COREX_LINEAR = _flag(
-    "_USE_COREX_LINEAR", "Projections and LM head for few tokens, and the layers' norms"
+    "_USE_COREX_LINEAR",
+    "Projections and LM head for few tokens, and the layers' norms and activations",
 )
 _USE_COREX_BLOCK_MAJOR_KV_TRANSFER = _flag(
     "_USE_COREX_BLOCK_MAJOR_KV_TRANSFER", "Block copies for KV offload. No layer uses it yet"

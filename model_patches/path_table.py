@@ -11,6 +11,7 @@ from model_patches.paths import (
     FEWEST_TILED_TOKENS,
     GDN_PREFILL,
     GROUPED_GEMM,
+    LINEAR,
     PAGED_ATTENTION,
     PATHS,
     STEPS,
@@ -30,11 +31,12 @@ class ModelOnRank(NamedTuple):
     """The sites of one rank's layers. Their token counts are filled in later."""
 
     projections: Site  # a GDN layer's input projections stand for all
-    moe: Site
+    mlp: Site  # the MoE block's, or with no experts a dense model's gate and up projection
     gdn: Site
     lm_head: Site
     attention: Site
     engine_attends: str | None  # why vLLM's backend attends, if it does
+    verifies_drafts: bool = False
 
 
 class Choice(NamedTuple):
@@ -52,7 +54,7 @@ class Choice(NamedTuple):
 
 def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     """The steps that run for a batch of `tokens`. A fused op stands for the steps it covers."""
-    plain, moe, gdn, lm_head = (site._replace(tokens=tokens) for site in model[:4])
+    plain, mlp, gdn, lm_head = (site._replace(tokens=tokens) for site in model[:4])
 
     def choice(step: str, site: Site) -> Choice:
         return Choice(step, *explain(step, site))
@@ -61,23 +63,31 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     if projections.path != STREAMED_LINEAR:
         yield choice("norm", plain)
 
-    yield (block := choice("MoE block", moe))
-    if block.path == STEPS:
-        experts = choice("experts", moe)
-        if experts.path == ENGINE:
-            yield experts
-        else:
-            yield from (choice("routing", moe), experts, choice("reduction", moe))
-        if experts.path == GROUPED_GEMM:
-            yield choice("sorting", moe)
+    if not mlp.experts:
+        yield (gate_and_up := choice("gate and up", mlp))
+        if gate_and_up.path == LINEAR:
+            yield choice("activation", mlp)
+    else:
+        yield (block := choice("MoE block", mlp))
+        if block.path == STEPS:
+            experts = choice("experts", mlp)
+            if experts.path == ENGINE:
+                yield experts
+            else:
+                yield from (choice("routing", mlp), experts, choice("reduction", mlp))
+            if experts.path == GROUPED_GEMM:
+                yield choice("sorting", mlp)
 
     yield (block := choice("GDN block", gdn))
     if block.path == STEPS:
         yield choice("GDN decode", gdn)
+    if model.verifies_drafts:
+        yield choice("GDN drafts", gdn)
     yield (prefill := choice("GDN prefill", gdn))
-    if block.path == STEPS or prefill.path not in (GDN_PREFILL, ENGINE):
+    is_fused = block.path != STEPS and prefill.path.op == GDN_PREFILL.op
+    if not is_fused and (block.path == STEPS or prefill.path != ENGINE):
         yield choice("GDN convolution", gdn)
-    if block.path == STEPS or prefill.path != GDN_PREFILL:
+    if not is_fused:
         yield choice("GDN norm", gdn)
 
     yield choice("q/k norm", plain)
@@ -92,7 +102,7 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
 
 def render(model: ModelOnRank) -> str:
     """A row for each kind of layer and range of token counts over which its path is the same."""
-    lasts = [most_grouped_tokens(model.moe), few_tokens(model.moe)]
+    lasts = [most_grouped_tokens(model.mlp), few_tokens(model.mlp)]
     for site in model.projections, model.lm_head:
         lasts += few_tokens(site), most_tiled_tokens(site)
     firsts = sorted({1, FEWEST_TILED_TOKENS, *(last + 1 for last in lasts)})

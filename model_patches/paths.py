@@ -20,6 +20,10 @@ class FallbackError(RuntimeError):
     """A layer would have fallen back under VLLM_COREX_STRICT=1."""
 
 
+class InvarianceError(ValueError):
+    """Under VLLM_BATCH_INVARIANT=1 a step cannot take its one invariant path."""
+
+
 class Site(NamedTuple):
     """All that a choice depends on."""
 
@@ -84,6 +88,11 @@ GDN_PREFILL = _ours(
     "_USE_COREX_GDN_GATED_NORM",
 )
 GDN_PREFILL_IN_STEPS = _ours("gdn_delta_rule", "_USE_COREX_GDN_CHUNK_RECURRENT")
+_GDN_STEP = (
+    "_USE_COREX_GDN_CAUSAL_CONV",
+    "_USE_COREX_GDN_PACKED_DECODE",
+    "_USE_COREX_GDN_GATED_NORM",
+)
 TENSOR_CORES = Path("its tensor-core kernel")  # passed over within an op, for the portable one
 EXPERT_LOOP = Path("F.linear per expert")
 PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
@@ -94,20 +103,15 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "projections": (STREAMED_LINEAR, TILED_LINEAR, LINEAR),
     "LM head": (STREAMED_LINEAR, TILED_LINEAR, LINEAR),
     "norm": (_ours("add_rms_norm", "_USE_COREX_LINEAR"), TORCH),
+    "gate and up": (STREAMED_LINEAR, LINEAR),
+    "activation": (_ours("silu_gate", "_USE_COREX_LINEAR"), TORCH),
     "MoE block": (DIRECT_MOE, GROUPED_MOE, STEPS),
     "routing": (_ours("topk_softmax", "_USE_COREX_MOE_TOPK_SOFTMAX"), TORCH),
     "experts": (DIRECT_ROUTED, GROUPED_GEMM, ENGINE, WEIGHT_GATHER, EVERY_EXPERT, EXPERT_LOOP),
     "sorting": (_ours("sort_routes", "_USE_COREX_MOE_INDEX_COMBINE"), TORCH),
     "reduction": (_ours("reduce_experts", "_USE_COREX_MOE_EXACT_REDUCE"), TORCH),
-    "GDN block": (
-        _ours(
-            "gdn_decode",
-            "_USE_COREX_GDN_CAUSAL_CONV",
-            "_USE_COREX_GDN_PACKED_DECODE",
-            "_USE_COREX_GDN_GATED_NORM",
-        ),
-        STEPS,
-    ),
+    "GDN block": (_ours("gdn_decode", *_GDN_STEP), STEPS),
+    "GDN drafts": (_ours("gdn_verify", *_GDN_STEP), TORCH),
     "GDN convolution": (_ours("gdn_conv", "_USE_COREX_GDN_CAUSAL_CONV"), TORCH),
     "GDN decode": (_ours("gdn_delta_rule", "_USE_COREX_GDN_PACKED_DECODE"), GDN_IN_PARTS, TORCH),
     "GDN prefill": (GDN_PREFILL, ENGINE, GDN_PREFILL_IN_STEPS, TORCH),
@@ -115,6 +119,19 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
     "attention": (PAGED_ATTENTION, ENGINE, GATHER_SDPA, TORCH),
     "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
+}
+
+
+def _invariant(path: Path, *more_flags: str) -> Path:
+    return Path(f"{path.name}, invariant", path.op, path.flags + more_flags)
+
+
+# Under VLLM_BATCH_INVARIANT a step has one path for every batch: this, or else its first.
+_INVARIANT_PATHS = {
+    **dict.fromkeys(("projections", "LM head", "gate and up"), _invariant(STREAMED_LINEAR)),
+    "MoE block": _invariant(DIRECT_MOE, *GROUPED_MOE.flags),
+    **dict.fromkeys(("GDN block", "GDN prefill"), _invariant(GDN_PREFILL, *_GDN_STEP)),
+    "attention": _invariant(PAGED_ATTENTION),
 }
 
 # Measured on an H100: our tiles beat the weight stream from here, if they can fill the chip.
@@ -240,8 +257,20 @@ def _untuned(path: Path, site: Site) -> list[PassedOver]:
     return [PassedOver(TENSOR_CORES, f"the slower portable kernel runs, since {cause}", False)]
 
 
+def _only_invariant_path(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
+    first = PATHS[step][0]
+    path = _INVARIANT_PATHS.get(step, first)
+    if miss := _pass_over(path, site):
+        raise InvarianceError(
+            f"VLLM_BATCH_INVARIANT needs {path.name} for {step}, but {miss.reason}"
+        )
+    return path, _untuned(first, site)
+
+
 def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
     """The path that `step` takes, and why it takes none of the better ones."""
+    if flags._BATCH_INVARIANT:
+        return _only_invariant_path(step, site)
     passed: list[PassedOver] = []
     for path in PATHS[step][:-1]:
         if not _is_on_offer(path, site):
@@ -271,7 +300,7 @@ def report_fallback(what: str, reason: str) -> None:
 
 
 @support.run_while_tracing
-def _count(step: str, name: str) -> None:
+def count(step: str, name: str) -> None:
     taken[step, name] += 1
 
 
@@ -283,5 +312,5 @@ def choose(step: str, site: Site) -> Path:
             report_fallback(f"{step} falls back to {path.name}", miss.reason)
         elif miss.path == TENSOR_CORES:
             _report(step, miss.reason, False)
-    _count(step, path.name)
+    count(step, path.name)
     return path

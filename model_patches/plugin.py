@@ -3,7 +3,13 @@
 import logging
 
 _TESTED_VLLM = "0.35."
-ARCHITECTURES = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+ARCHITECTURES = (
+    "Qwen3_5MoeForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration",
+    "Qwen3_5ForCausalLM",
+    "Qwen3_5ForConditionalGeneration",
+)
+_DRAFTERS = ("Qwen3_5MoeMTP", "Qwen3_5MTP")
 
 logger = logging.getLogger("vllm.corex")
 
@@ -25,7 +31,7 @@ def register() -> None:
 
     # Known variables draw no warning from vLLM, and they enter its compile cache's key.
     for name, flag in flags.FLAGS.items():
-        envs.environment_variables[flag.variable] = lambda name=name: getattr(flags, name)
+        envs.environment_variables.setdefault(flag.variable, lambda name=name: getattr(flags, name))
 
     if not flags._USE_COREX:
         logger.info("corex-ops: VLLM_USE_COREX is off, so Qwen3.5 runs on vLLM's own layers")
@@ -36,7 +42,7 @@ def register() -> None:
 
         report_fallback("Qwen3.5 stays on vLLM's own layers", reason)
         return
-    for architecture in ARCHITECTURES:
+    for architecture in ARCHITECTURES + _DRAFTERS:
         vllm.ModelRegistry.register_model(
             architecture, f"model_patches.qwen3_5.model:{architecture}"
         )

@@ -2,6 +2,7 @@
 
 from model_patches.blocks.attention import AttentionWeights, attention_block
 from model_patches.blocks.gdn import GdnState, GdnWeights, gdn_block
+from model_patches.blocks.mlp import MlpWeights, mlp_block
 from model_patches.blocks.moe import MoeWeights, moe_block
 from model_patches.blocks.projection import InputNorm
 
@@ -10,8 +11,10 @@ __all__ = [
     "GdnState",
     "GdnWeights",
     "InputNorm",
+    "MlpWeights",
     "MoeWeights",
     "attention_block",
     "gdn_block",
+    "mlp_block",
     "moe_block",
 ]

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from model_patches.blocks.projection import InputNorm, ops_for, project, site_of
+from model_patches.blocks.projection import InputNorm, Weight, ops_for, project, site_of
 
 
 class AttentionWeights(NamedTuple):
-    qkv: Tensor  # ((2·Hq + 2·Hkv)·D, H): each query head and then its gate, all k, all v
+    qkv: Weight  # ((2·Hq + 2·Hkv)·D, H): each query head and then its gate, all k, all v
     query_norm: Tensor  # (D,)
     key_norm: Tensor  # (D,)
     eps: float
-    out: Tensor  # (H, Hq·D)
+    out: Weight  # (H, Hq·D)
     cos_sin: Tensor  # (positions, R): cosines, then sines
     sections: Sequence[int] = ()  # of interleaved M-RoPE
 

@@ -1,28 +1,28 @@
 """The Gated DeltaNet mixer."""
 
 from collections.abc import Callable
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 import corex_ops
 from corex_ops import reference
 from corex_ops.reference.gdn import split_heads
+from model_patches import flags
 from model_patches.blocks import torch_loops
-from model_patches.blocks.projection import InputNorm, ops_for, project, site_of
+from model_patches.blocks.projection import InputNorm, Weight, ops_for, project, site_of
 from model_patches.paths import GDN_IN_PARTS, GDN_PREFILL, STEPS, TORCH, Path, Site, choose
 
 
 class GdnWeights(NamedTuple):
-    in_qkvz: Tensor  # (C + Hv·Dv, H): all q, all k, all v, then the norm's gate
-    in_ba: Tensor  # (2·Hv, H)
+    in_qkvz: Weight  # (C + Hv·Dv, H): all q, all k, all v, then the norm's gate
+    in_ba: Weight  # (2·Hv, H)
     conv: Tensor  # (C, W)
     a_log: Tensor  # (Hv,)
     dt_bias: Tensor  # (Hv,)
     norm: Tensor  # (Dv,)
     eps: float
-    out: Tensor  # (H, Hv·Dv)
+    out: Weight  # (H, Hv·Dv)
 
 
 class GdnState(NamedTuple):
@@ -36,6 +36,9 @@ class GdnState(NamedTuple):
     null_slot: int = -1
     checkpoint_offsets: Tensor | None = None
     checkpoint_slots: Tensor | None = None
+    accepted: Tensor | None = (
+        None  # with it, the batch and the pools are as `gdn_verify` takes them
+    )
 
     @property
     def is_decode(self) -> bool:
@@ -47,6 +50,9 @@ class GdnInputs(NamedTuple):
     gate: Tensor  # (T, Hv, Dv)
     b: Tensor  # (T, Hv)
     a: Tensor
+
+    def of(self, tokens: slice | Tensor) -> "GdnInputs":
+        return GdnInputs(*(tensor[tokens] for tensor in self))
 
 
 # Stands in for the state: takes qkv, b and a, and gives (T, Hv, Dv), before the norm.
@@ -74,6 +80,11 @@ def _site(inputs: GdnInputs, state: GdnState) -> Site:
     return site_of(inputs.qkv, has_checkpoints=wanted, **sizes)
 
 
+def _arguments(inputs: GdnInputs, w: GdnWeights, *rest: Any) -> tuple[Any, ...]:
+    """The fused ops all begin alike."""
+    return *inputs, w.conv, w.a_log, w.dt_bias, w.norm, w.eps, *rest
+
+
 def _in_steps(path: Path, inputs: GdnInputs, w: GdnWeights, state: GdnState) -> Tensor:
     """The convolution, the delta rule by `path`, and the norm."""
     qkv, gate, b, a = inputs
@@ -98,20 +109,36 @@ def decode(
     site = _site(inputs, state)
     if choose("GDN block", site) == STEPS:
         return _in_steps(choose("GDN decode", site), inputs, w, state)
-    qkv, gate, b, a = inputs
-    parameters = w.conv, w.a_log, w.dt_bias, w.norm, w.eps
-    pools = state.conv, state.recurrent, state.slots, state.null_slot
-    return corex_ops.gdn_decode(qkv, gate, b, a, *parameters, *pools, static_weights)
+    if not flags._BATCH_INVARIANT:
+        return corex_ops.gdn_decode(
+            *_arguments(inputs, w, *state[:3], state.null_slot, static_weights)
+        )
+    out = inputs.gate.new_empty(inputs.gate.shape)
+    corex_ops.gdn_prefill(out, *_arguments(inputs, w, *state[:8], True))
+    return out
+
+
+def verify(
+    inputs: GdnInputs, w: GdnWeights, state: GdnState, static_weights: bool = False
+) -> Tensor:
+    """The same for a token and its drafts."""
+    if state.slots is None or state.starts is None or state.accepted is None:
+        raise ValueError("the state lacks slots, starts or accepted; drafts need all three")
+    batch = state.conv, state.recurrent, state.slots, state.starts, state.accepted, state.null_slot
+    if choose("GDN drafts", _site(inputs, state)) == TORCH:
+        return reference.gdn_verify(*_arguments(inputs, w, *batch))
+    return corex_ops.gdn_verify(*_arguments(inputs, w, *batch, static_weights))
 
 
 def prefill_into(out: Tensor, inputs: GdnInputs, w: GdnWeights, state: GdnState) -> None:
     """The same for sequences of any length."""
     path = choose("GDN prefill", _site(inputs, state))
-    if path != GDN_PREFILL and state.checkpoint_slots is None:
+    if path.op == GDN_PREFILL.op:
+        corex_ops.gdn_prefill(out, *_arguments(inputs, w, *state[:8], flags._BATCH_INVARIANT))
+    elif state.checkpoint_slots is None:
         out.copy_(_in_steps(path, inputs, w, state))
     else:
-        ops: ModuleType = corex_ops if path == GDN_PREFILL else reference
-        ops.gdn_prefill(out, *inputs, w.conv, w.a_log, w.dt_bias, w.norm, w.eps, *state)
+        reference.gdn_prefill(out, *_arguments(inputs, w, *state[:8]))
 
 
 def gdn_block(
@@ -126,6 +153,8 @@ def gdn_block(
     inputs, residual = project_inputs(x, weights, norm, static_weights=static_weights)
     if not isinstance(state, GdnState):
         mixed = gated_norm(state(inputs.qkv, inputs.b, inputs.a), inputs.gate, weights)
+    elif state.accepted is not None:
+        mixed = verify(inputs, weights, state, static_weights)
     elif state.is_decode:
         mixed = decode(inputs, weights, state, static_weights)
     else:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 import corex_ops
-from corex_ops.reference.moe import swiglu
+from corex_ops.reference.moe import own_ids
+from model_patches import flags
 from model_patches.blocks.experts import expert_outputs
-from model_patches.blocks.projection import InputNorm, normalize, ops_for, project
+from model_patches.blocks.mlp import MlpWeights, mlp_block
+from model_patches.blocks.projection import InputNorm, normalize, ops_for, project, site_of
 from model_patches.paths import ENGINE, STEPS, Site, choose
 
 
@@ -20,13 +21,21 @@ class MoeWeights(NamedTuple):
     top_k: int
     shared: tuple[Tensor, ...] = ()  # the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S)
     renormalize: bool = True
+    first_expert: int | None = None  # if w13 and w2 hold one rank's experts, the first one's id
 
     def site(self, x: Tensor, engine_has_kernel: bool) -> Site:
-        experts, hidden, width = self.w2.shape
+        experts, (_, hidden, width) = self.router.shape[0], self.w2.shape
         widths = (width, self.shared[2].shape[1]) if self.shared else (width,)
         return Site(
             x.device, x.dtype, x.shape[0], hidden, experts, 0, engine_has_kernel, self.top_k, widths
         )
+
+
+def shared_expert(x: Tensor, weights: tuple[Tensor, ...]) -> Tensor:
+    """Its gated output for a normalised x (T, H)."""
+    (gate,), _ = project(x, weights[:1])
+    out = mlp_block(x, MlpWeights(*weights[1:]))[0][:, None]
+    return ops_for("activation", site_of(x)).sigmoid_gate(out, gate[:, None].expand_as(out))[:, 0]
 
 
 def moe_block(
@@ -38,31 +47,33 @@ def moe_block(
     static_weights: bool = False,
     upcoming: Tensor | None = None,
     padding: Tensor | None = None,
+    sum_ranks: Callable[[Tensor], Tensor] = lambda part: part,
 ) -> tuple[Tensor, Tensor]:
     """The block's output for x (T, H), and the residual stream.
 
     `engine` is the serving engine's own block, if it has one for many tokens. `upcoming` is the
     next layer's first weight, which a GPU may fetch early. `padding` (T,) marks tokens whose output
-    nobody reads, so that their experts may be skipped.
+    nobody reads, so that their experts may be skipped. `sum_ranks` joins the ranks' parts of the
+    output, which `engine` does by itself.
     """
     w, site = weights, weights.site(x, engine is not None)
     if choose("MoE block", site) != STEPS:
         arguments = w.router, w.w13, w.w2, w.shared, w.top_k, w.renormalize, static_weights
+        options = w.first_expert, flags._BATCH_INVARIANT
         if norm is None:
-            return corex_ops.fused_moe(x, *arguments), x
-        return corex_ops.norm_fused_moe(
-            x, norm.residual, norm.weight, norm.eps, *arguments, upcoming, padding
+            return sum_ranks(corex_ops.fused_moe(x, *arguments, *options)), x
+        out, residual = corex_ops.norm_fused_moe(
+            x, norm.residual, norm.weight, norm.eps, *arguments, upcoming, padding, *options
         )
+        return sum_ranks(out), residual
 
     x, residual = normalize(x, norm)
     path = choose("experts", site)
     if engine is not None and path == ENGINE:
         return engine(x), residual
-    (logits, *shared), _ = project(x, [w.router, *w.shared[:2]])
+    (logits,), _ = project(x, [w.router])
     scores, ids = ops_for("routing", site).topk_softmax(logits, w.top_k, w.renormalize)
+    ids = own_ids(ids, w.first_expert, w.w2.shape[0])
     outputs = expert_outputs(path, site, x, w.w13, w.w2, ids)
     out = ops_for("reduction", site).reduce_experts(outputs, scores)
-    if shared:
-        (down,), _ = project(swiglu(shared[1]), w.shared[2:])
-        out = out + torch.sigmoid(shared[0]) * down
-    return out, residual
+    return sum_ranks(out + shared_expert(x, w.shared) if w.shared else out), residual

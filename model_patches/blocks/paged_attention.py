@@ -11,6 +11,7 @@ import corex_ops
 from corex_ops import reference
 from corex_ops.reference.paged_attention import MAX_SCORES, sequence_spans
 from corex_ops.support import may_read_values
+from model_patches import flags
 from model_patches.blocks.projection import site_of
 from model_patches.paths import (
     GATHER_SDPA,
@@ -49,6 +50,8 @@ def attend_paged(
     """
     arguments = query, key_cache, value_cache, block_table, lengths, scale, starts
     path = choose("attention", site_of(query))
+    if flags._BATCH_INVARIANT:
+        return corex_ops.paged_attention(*arguments, invariant=True)[0]
     if path == PAGED_ATTENTION and is_decode:
         # That spares a launch. A last token needs no mask, and without one a length may be zero.
         return corex_ops.paged_attention(*arguments[:-1], causal=False)[0]

@@ -1,6 +1,6 @@
 """Projections, and the norm that opens each half of a layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 import corex_ops
 from corex_ops import reference
-from model_patches.paths import LINEAR, TORCH, Site, choose
+from model_patches import flags
+from model_patches.paths import ENGINE, LINEAR, TORCH, Site, choose, count
 
 
 class InputNorm(NamedTuple):
@@ -18,6 +19,16 @@ class InputNorm(NamedTuple):
     residual: Tensor | None
     weight: Tensor
     eps: float
+
+
+class EngineLinear(NamedTuple):
+    """Stands in for a weight that only the serving engine can apply, as one with an adapter."""
+
+    shape: Sequence[int]
+    apply: Callable[[Tensor], Tensor]
+
+
+Weight = Tensor | EngineLinear
 
 
 def ops_for(step: str, site: Site) -> ModuleType:
@@ -36,21 +47,36 @@ def normalize(x: Tensor, norm: InputNorm | None) -> tuple[Tensor, Tensor]:
 
 def project(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     norm: InputNorm | None = None,
     *,
     static_weights: bool = False,
     step: str = "projections",
 ) -> tuple[Sequence[Tensor], Tensor]:
     """x (T, H) times each of `weights`, and the residual stream."""
-    outputs = tuple(weight.shape[0] for weight in weights)
+    tensors = [weight for weight in weights if not isinstance(weight, EngineLinear)]
+    if len(tensors) < len(weights):
+        x, residual = normalize(x, norm)
+        return [_project_one(x, weight, static_weights, step) for weight in weights], residual
+    outputs = tuple(weight.shape[0] for weight in tensors)
     if choose(step, site_of(x, outputs=outputs)) == LINEAR:
         x, residual = normalize(x, norm)
-        return [F.linear(x, weight) for weight in weights], residual
+        return [F.linear(x, weight) for weight in tensors], residual
+    out, residual = on_our_kernel(x, tensors, norm, static_weights)
+    return [out] if len(tensors) == 1 else out.split(outputs, dim=1), residual
+
+
+def _project_one(x: Tensor, weight: Weight, static_weights: bool, step: str) -> Tensor:
+    if isinstance(weight, EngineLinear):
+        count(step, ENGINE.name)
+        return weight.apply(x)
+    return project(x, [weight], static_weights=static_weights, step=step)[0][0]
+
+
+def on_our_kernel(
+    x: Tensor, weights: Sequence[Tensor], norm: InputNorm | None, static: bool, gated: bool = False
+) -> tuple[Tensor, Tensor]:
+    options = static, gated, flags._BATCH_INVARIANT
     if norm is None:
-        out, residual = corex_ops.linear(x, weights, None, static_weights), x
-    else:
-        out, residual = corex_ops.norm_linear(x, *norm, weights, static_weights)
-    if len(weights) == 1:
-        return [out], residual
-    return out.split(outputs, dim=1), residual
+        return corex_ops.linear(x, weights, None, *options), x
+    return corex_ops.norm_linear(x, *norm, weights, *options)

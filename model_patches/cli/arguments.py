@@ -83,8 +83,8 @@ def read_config(model: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(model)
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot read the config of {model}: {error}") from error
-    if config.get_text_config().model_type != "qwen3_5_moe_text":
-        raise CommandError(f"{model} is of type {config.model_type}; the plugin serves qwen3_5_moe")
+    if config.get_text_config().model_type not in ("qwen3_5_moe_text", "qwen3_5_text"):
+        raise CommandError(f"{model} is of type {config.model_type}; the plugin serves Qwen3.5")
     return config
 
 
@@ -99,8 +99,6 @@ def model_folder(model: str, layers: int | None, *, weights: bool = True) -> Ite
         yield model
         return
     config = checkpoints.text_config(model, **({"num_hidden_layers": layers} if layers else {}))
-    if "num_experts" not in config:
-        raise CommandError(f"{model} is a dense model; the plugin serves the MoE ones")
     if config["num_hidden_layers"] < config["full_attention_interval"]:
         raise CommandError(f"--layers is {layers}; vLLM needs an attention layer, so at least 4")
     with tempfile.TemporaryDirectory(prefix="corex-ops-") as folder:

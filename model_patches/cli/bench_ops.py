@@ -40,6 +40,8 @@ def _config(model: str, ranks: int) -> dict[str, Any]:
         config = configs.read(model, Findings())
         if reason := configs.why_not_served(config):
             raise CommandError(reason)
+        if config.is_dense:
+            raise CommandError(f"{model} is a dense model, and the cases take an MoE one's shapes")
         text = configs.text_entries(config, Findings())
         require_split(text, ranks)
     except configs.ConfigError as error:

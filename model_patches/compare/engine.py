@@ -1,7 +1,6 @@
 """What every side can do, and the timing method that they share."""
 
 import random
-import statistics
 import time
 from abc import ABC, abstractmethod
 
@@ -28,19 +27,25 @@ class Engine(ABC):
         ids = range(self._vocabulary * 4 // 5)
         return [self._random.choices(ids, k=length) for _ in range(count)]
 
-    def _seconds(self, batch: int, prompt: int, new: int) -> float:
-        times = []
+    def steps_to_generate(self, prompts: list[Tokens], new: int) -> int:
+        self.generate(prompts, new)
+        return new
+
+    def _median_run(self, batch: int, prompt: int, new: int) -> tuple[float, int]:
+        """Its seconds and its steps."""
+        runs = []
         for _ in range(1 + _REPEATS):
             prompts = self.random_prompts(batch, prompt)
             start = time.perf_counter()
-            self.generate(prompts, new)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:])
+            steps = self.steps_to_generate(prompts, new)
+            runs.append((time.perf_counter() - start, steps))
+        return sorted(runs[1:])[_REPEATS // 2]
 
     def decode_ms(self, batch: int, steps: int) -> float:
         """A step's time, as the difference between a long run and a short one."""
-        long = self._seconds(batch, _DECODE_PROMPT, _SHORT_RUN + steps)
-        return (long - self._seconds(batch, _DECODE_PROMPT, _SHORT_RUN)) / steps * 1e3
+        long, many = self._median_run(batch, _DECODE_PROMPT, _SHORT_RUN + steps)
+        short, few = self._median_run(batch, _DECODE_PROMPT, _SHORT_RUN)
+        return (long - short) / max(1, many - few) * 1e3
 
     def prefill_ms(self, tokens: int) -> float:
-        return self._seconds(1, tokens, 1) * 1e3
+        return self._median_run(1, tokens, 1)[0] * 1e3

@@ -21,7 +21,8 @@ QUIET_VLLM = {
 _VLLM_ENGINE = "model_patches.compare.vllm_engine:VllmEngine"
 SIDES = {
     "plugin": (_VLLM_ENGINE, {"VLLM_USE_COREX": "1"}),
-    "stock": (_VLLM_ENGINE, {"VLLM_USE_COREX": "0"}),
+    # Stock has no invariant mode for this model, so ours is held against its ordinary one.
+    "stock": (_VLLM_ENGINE, {"VLLM_USE_COREX": "0", "VLLM_BATCH_INVARIANT": "0"}),
     "transformers": ("model_patches.compare.transformers_engine:TransformersEngine", {}),
 }
 _DONE = "corex-ops finished call "

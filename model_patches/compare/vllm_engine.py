@@ -33,6 +33,15 @@ class VllmEngine(Engine):
         outputs = self._run(prompts, [{"max_tokens": new}] * len(prompts))
         return [list(output.outputs[0].token_ids) for output in outputs]
 
+    def steps_to_generate(self, prompts: list[Tokens], new: int) -> int:
+        if self.config.speculative_config is None:
+            return super().steps_to_generate(prompts, new)
+        # A step gives as many tokens as it accepts, which only its caller sees.
+        engine = self.llm.llm_engine
+        with mock.patch.object(engine, "step", wraps=engine.step) as step:
+            self.generate(prompts, new)
+        return step.call_count
+
     def score(self, sequences: list[Tokens], new: int) -> list[list[float]]:
         """Needs `enable_trace_replay`, which cannot score the prompt in the same request."""
         prompts = [sequence[:-new] for sequence in sequences]

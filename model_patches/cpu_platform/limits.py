@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from model_patches import flags
+from model_patches.plugin import ARCHITECTURES
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -21,8 +24,13 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
         yield "speculative decoding (vLLM's CPU runner samples one token a step)"
     if model is not None and model.quantization is not None:
         yield f"{model.quantization} quantization (this wheel has no CPU kernels for it)"
-    if config.lora_config is not None:
-        yield "LoRA (vLLM's adapters for experts need Triton; merge the adapter instead)"
+    if config.lora_config is not None and model is not None and model.is_moe:
+        targets = config.lora_config.target_modules
+        if targets is None or "experts" in targets:
+            yield "LoRA on experts (it needs Triton; leave them out with --lora-target-modules)"
+    is_ours = model is not None and flags._USE_COREX and model.architecture in ARCHITECTURES
+    if flags._BATCH_INVARIANT and model is not None and not is_ours:
+        yield "VLLM_BATCH_INVARIANT outside our Qwen3.5 layers (torch's products vary their order)"
     if cache.cache_dtype not in ("auto", "float16", "bfloat16"):
         yield f"a KV cache of type {cache.cache_dtype} (use auto)"
     if cache.use_replayssm:

@@ -18,6 +18,7 @@ logger = init_logger("vllm.corex.cpu_platform")
 
 _WORKER = "model_patches.cpu_platform.worker.CorexCpuWorker"
 _ATTENTION = "model_patches.cpu_platform.attention.CpuAttentionBackend"
+_COMMUNICATOR = "model_patches.cpu_platform.communicator.CorexCpuCommunicator"
 
 
 class CorexCpuPlatform(CpuPlatform):
@@ -39,6 +40,10 @@ class CorexCpuPlatform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return _COMMUNICATOR
 
     @classmethod
     def get_attn_backend_cls(

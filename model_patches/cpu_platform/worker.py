@@ -4,6 +4,7 @@ import os
 
 import torch
 from vllm.logger import init_logger
+from vllm.model_executor.determinism import batch_invariant
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -26,6 +27,8 @@ class CorexCpuWorker(CPUWorker):
         use_plain_linear()
         use_torch_experts()
         use_torch_gdn()
+        # This would put Triton kernels behind torch's softmax, which takes rows one by one anyway.
+        batch_invariant.init_batch_invariance = lambda: None
         # Unbound ranks would each take every core. The parent disables this call, so it is first.
         if self._local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // self._local_ranks))

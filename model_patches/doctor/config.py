@@ -11,9 +11,15 @@ from model_patches import checkpoints
 from model_patches.doctor.findings import Findings
 from model_patches.plugin import ARCHITECTURES
 
-# transformers gives an entry that is left out the value that it has in this model.
+# What transformers gives an entry that is left out.
 _DEFAULTS = checkpoints.SIZES["35B-A3B"]
-SIZE_ENTRIES = (
+_DENSE_DEFAULTS = _DEFAULTS | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_key_value_heads": 4,
+}
+_MIXER_ENTRIES = (
     "vocab_size",
     "hidden_size",
     "num_hidden_layers",
@@ -25,11 +31,14 @@ SIZE_ENTRIES = (
     "linear_value_head_dim",
     "linear_num_key_heads",
     "linear_num_value_heads",
+)
+_MOE_ENTRIES = (
     "num_experts",
     "num_experts_per_tok",
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
 )
+SIZE_ENTRIES = _MIXER_ENTRIES + _MOE_ENTRIES
 _LAYER_TYPES = ("linear_attention", "full_attention")
 _RESTORE = "Correct it, or fetch the checkpoint's config.json again"
 _WAYS = (
@@ -51,6 +60,17 @@ class Config(NamedTuple):
         """An entry that people keep at either level, under any of these names."""
         found = (part.get(name) for part in (self.whole, self.text) for name in names)
         return next(filter(None, found), None)
+
+    @property
+    def architectures(self) -> list[str]:
+        listed = self.entry("architectures") or []
+        return [str(name) for name in (listed if isinstance(listed, list) else [listed])]
+
+    @property
+    def is_dense(self) -> bool:
+        if names := self.architectures:
+            return any(name.startswith("Qwen3_5For") for name in names)
+        return self.entry("model_type") in ("qwen3_5", "qwen3_5_text")
 
     @property
     def scale_block(self) -> int:
@@ -124,20 +144,16 @@ def read(model: str, findings: Findings) -> Config:
 
 
 def why_not_served(config: Config) -> str | None:
-    """Why the plugin leaves this kind of model alone, or None if it is Qwen3.5 MoE."""
-    listed = config.entry("architectures") or []
-    names = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
+    """Why the plugin leaves this kind of model alone, or None if it is Qwen3.5."""
+    names = config.architectures
     kind = str(config.entry("model_type") or "")
     if not names and not kind:
         if {"num_experts", "linear_num_key_heads"} <= config.text.keys():
             return None
         raise ConfigError(f"{config.source} has no architectures and no model_type", _WAYS)
-    if set(names) & set(ARCHITECTURES) or (not names and kind.startswith("qwen3_5_moe")):
+    if set(names) & set(ARCHITECTURES) or (not names and kind.startswith("qwen3_5")):
         return None
-    name = ", ".join(names) or kind
-    if kind in ("qwen3_5", "qwen3_5_text") or name.startswith("Qwen3_5For"):
-        return f"{name} is a dense model, with no experts; the plugin serves Qwen3.5 MoE"
-    return f"{name} is another architecture; the plugin serves {' and '.join(ARCHITECTURES)}"
+    return f"{', '.join(names) or kind} is another architecture; the plugin serves Qwen3.5"
 
 
 def _require_count(config: Config, name: str, value: Any, least: int = 1) -> None:
@@ -150,13 +166,18 @@ def _require_count(config: Config, name: str, value: Any, least: int = 1) -> Non
 
 def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
     """The language model's entries, checked, and completed as transformers would."""
-    if missing := [name for name in SIZE_ENTRIES if name not in config.text]:
+    sizes: tuple[str, ...] = SIZE_ENTRIES
+    defaults, given = _DEFAULTS, config.text
+    if config.is_dense:
+        defaults, sizes = _DENSE_DEFAULTS, (*_MIXER_ENTRIES, "intermediate_size")
+        given = {name: value for name, value in given.items() if name not in _MOE_ENTRIES}
+    if missing := [name for name in sizes if name not in given]:
         findings.warning(
-            f"{config.source} leaves out {', '.join(missing)}; 35B-A3B's values are assumed",
+            f"{config.source} leaves out {', '.join(missing)}; transformers' defaults are assumed",
             "Add them, if the model has others",
         )
-    text = {name: _DEFAULTS[name] for name in missing} | config.text
-    for name in SIZE_ENTRIES:
+    text = {name: defaults[name] for name in missing} | given
+    for name in sizes:
         _require_count(config, name, text[name], int(name != "shared_expert_intermediate_size"))
     for whole, part in (
         ("num_attention_heads", "num_key_value_heads"),
@@ -165,7 +186,7 @@ def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
         if text[whole] % text[part]:
             problem = f"{whole} is {text[whole]}; expected a multiple of {part}, {text[part]}"
             raise ConfigError(problem, _RESTORE)
-    if (top_k := text["num_experts_per_tok"]) > text["num_experts"]:
+    if not config.is_dense and (top_k := text["num_experts_per_tok"]) > text["num_experts"]:
         problem = f"num_experts_per_tok is {top_k}, but num_experts is {text['num_experts']}"
         raise ConfigError(problem, _RESTORE)
 

@@ -1,6 +1,5 @@
 """A model's weight shapes and paths, by the rules that the engine runs."""
 
-import os
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +13,7 @@ from model_patches.doctor.config import Config, ConfigError
 from model_patches.doctor.findings import Findings
 from model_patches.doctor.shapes import require_split, weight_shapes
 from model_patches.doctor.vllm_copies import loads_plugin
-from model_patches.paths import PATHS
+from model_patches.paths import PATHS, InvarianceError
 from model_patches.qwen3_5 import rules
 
 TOKEN_COUNTS = (1, 16, 2048)
@@ -55,9 +54,7 @@ def check_model(
     dtype = _automatic_dtype(config, device) if dtype == "auto" else dtype
     on_gpu, types = device.type == "cuda", text["layer_types"]
     reasons = list(_set_up_reasons(vllm, device))
-    is_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "").strip() not in ("", "0")
-    settings = config.quantization, ranks, on_gpu, is_invariant
-    if own := list(rules.model_reasons(SimpleNamespace(**text), *settings)):
+    if own := list(rules.model_reasons(SimpleNamespace(**text), config.quantization)):
         findings.warning(
             f"every layer stays vLLM's own: {'; '.join(own)}",
             "Nothing to mend: the model runs as it does without the plugin",
@@ -67,10 +64,8 @@ def check_model(
             f"vLLM has no CPU kernels for {config.quantization} weights, and no GPU is visible",
             "Serve this checkpoint on a GPU, or an unquantized one here",
         )
-    if (
-        ranks > 1
-        and (width := text["shared_expert_intermediate_size"] // ranks) % config.scale_block
-    ):
+    width = text.get("shared_expert_intermediate_size", 0) // ranks
+    if ranks > 1 and width % config.scale_block:
         findings.warning(
             f"--tp {ranks} leaves a rank {width} columns of the shared expert, and vLLM refuses to "
             f"split a quantized block of {config.scale_block}",
@@ -90,9 +85,11 @@ def check_model(
     if not report["stays_on_vllm"]:
         on_rank = rules.model_in_engine(text, ranks, device, getattr(torch, dtype))
         order = list(PATHS)
-        report["paths"] = sorted(
-            _paths(on_rank, findings), key=lambda row: order.index(row["layer"])
-        )
+        try:
+            rows = _paths(on_rank, findings)
+            report["paths"] = sorted(rows, key=lambda row: order.index(row["layer"]))
+        except InvarianceError as error:
+            findings.fault(str(error), "Remove the cause, or unset VLLM_BATCH_INVARIANT")
     return report
 
 

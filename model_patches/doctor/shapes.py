@@ -1,29 +1,25 @@
-"""How vLLM splits a Qwen3.5 MoE model over tensor-parallel ranks."""
+"""How vLLM splits a Qwen3.5 model over tensor-parallel ranks."""
 
 from typing import Any
 
 from model_patches.doctor.config import ConfigError
 from model_patches.qwen3_5.rules import padded_vocabulary
 
-_SPLIT = (
-    "num_attention_heads",
-    "linear_num_key_heads",
-    "linear_num_value_heads",
-    "moe_intermediate_size",
-    "shared_expert_intermediate_size",
-)
+_HEADS = "num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"
+_EXPERT_WIDTHS = "moe_intermediate_size", "shared_expert_intermediate_size"
 
 
 def _why_not_split(config: dict[str, Any], ranks: int) -> list[str]:
     """Each size that `ranks` cannot share."""
-    causes = [f"{name} is {config[name]}" for name in _SPLIT if config[name] % ranks]
+    widths = _EXPERT_WIDTHS if "num_experts" in config else ("intermediate_size",)
+    causes = [f"{name} is {config[name]}" for name in _HEADS + widths if config[name] % ranks]
     # With more ranks than KV heads, several ranks hold the same one.
     kv_heads = config["num_key_value_heads"]
     if kv_heads % ranks and ranks % kv_heads:
         causes.append(f"num_key_value_heads is {kv_heads}")
     if padded_vocabulary(config) % ranks:
         causes.append(f"the padded vocabulary is {padded_vocabulary(config)}")
-    if ranks > config["num_experts"]:
+    if ranks > config.get("num_experts", ranks):
         causes.append(f"num_experts is only {config['num_experts']}")
     return causes
 
@@ -37,10 +33,32 @@ def require_split(config: dict[str, Any], ranks: int) -> None:
         )
 
 
+def _mlp_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ...]]:
+    hidden = config["hidden_size"]
+    if "num_experts" not in config:
+        width = config["intermediate_size"] // ranks
+        return {
+            "mlp.gate_up_proj.weight": (2 * width, hidden),
+            "mlp.down_proj.weight": (hidden, width),
+        }
+    experts, (width, shared) = (
+        config["num_experts"],
+        (config[name] // ranks for name in _EXPERT_WIDTHS),
+    )
+    return {
+        "mlp.gate.weight": (experts, hidden),
+        "mlp.experts.routed_experts.w13_weight": (experts, 2 * width, hidden),
+        "mlp.experts.routed_experts.w2_weight": (experts, hidden, width),
+        "mlp.shared_expert_gate.weight": (1, hidden),
+        "mlp.shared_expert.gate_up_proj.weight": (2 * shared, hidden),
+        "mlp.shared_expert.down_proj.weight": (hidden, shared),
+    }
+
+
 def weight_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ...]]:
     """The shapes on every rank, under the names that the parameters have in vLLM."""
-    hidden, experts, head = config["hidden_size"], config["num_experts"], config["head_dim"]
-    heads, key_heads, value_heads, width, shared = (config[name] // ranks for name in _SPLIT)
+    hidden, head = config["hidden_size"], config["head_dim"]
+    heads, key_heads, value_heads = (config[name] // ranks for name in _HEADS)
     kv_heads = max(1, config["num_key_value_heads"] // ranks)
     values = value_heads * config["linear_value_head_dim"]
     channels = 2 * key_heads * config["linear_key_head_dim"] + values
@@ -61,12 +79,7 @@ def weight_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ..
         "self_attn.k_norm.weight": (head,),
         "self_attn.o_proj.weight": (hidden, heads * head),
         "post_attention_layernorm.weight": (hidden,),
-        "mlp.gate.weight": (experts, hidden),
-        "mlp.experts.routed_experts.w13_weight": (experts, 2 * width, hidden),
-        "mlp.experts.routed_experts.w2_weight": (experts, hidden, width),
-        "mlp.shared_expert_gate.weight": (1, hidden),
-        "mlp.shared_expert.gate_up_proj.weight": (2 * shared, hidden),
-        "mlp.shared_expert.down_proj.weight": (hidden, shared),
+        **_mlp_shapes(config, ranks),
         "norm.weight": (hidden,),
         "lm_head.weight": (vocabulary, hidden),
     }

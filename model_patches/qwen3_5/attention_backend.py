@@ -35,6 +35,7 @@ class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
 
     # A graph of decodes ignores the offsets, so it must not be replayed for other batches.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # The parent's is abstract.
@@ -57,6 +58,9 @@ class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
             block_table=batch.block_table_tensor,
             slot_mapping=batch.slot_mapping,
         )
+
+    def update_draft_decode_metadata(self, metadata: CorexAttentionMetadata) -> None:
+        """Nothing is derived from the buffers that a drafter advances."""
 
 
 class CorexAttentionImpl(AttentionImpl):
@@ -146,6 +150,10 @@ class CorexAttentionBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(16)]  # As FlashAttention's, so that vLLM sizes the cache alike.
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @staticmethod
     def get_name() -> str:

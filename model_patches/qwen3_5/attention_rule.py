@@ -21,7 +21,7 @@ def why_engine_attends(
         return None
     if not flags._USE_COREX_FUSED_PAGED_PREFILL:
         return f"{_FLAG.variable} is off"
-    if _FLAG.from_environment():
+    if _FLAG.from_environment() or flags._BATCH_INVARIANT:
         return None
     if reason := why_attention_is_untuned(device, dtype, head_size):
         return reason

@@ -15,6 +15,7 @@ from corex_ops.gdn_support import CHECKPOINT_ALIGNMENT
 from model_patches import blocks, paths
 from model_patches.blocks import gdn
 from model_patches.blocks.projection import project
+from model_patches.qwen3_5.adapters import weight_of
 from model_patches.qwen3_5.gdn_backend import use_our_backend
 from model_patches.qwen3_5.rules import gdn_site
 
@@ -29,27 +30,25 @@ class GdnMixer:
         site = gdn_site(config.device_config.device, model.dtype, *sizes, layer.conv_kernel_size)
         path, _ = paths.explain("GDN prefill", site)
         self._engine_prefills = path == paths.ENGINE
-        self._has_workspace = path == paths.GDN_PREFILL
+        self._has_workspace = path.op == paths.GDN_PREFILL.op
         self._most_sequences = config.scheduler_config.max_num_seqs
         if self._engine_prefills:
             return
         use_our_backend(layer)
         # Without this promise of checkpoints from inside a prompt, the scheduler cuts the prompt.
-        promises = path == paths.GDN_PREFILL and config.cache_config.enable_prefix_caching
+        promises = self._has_workspace and config.cache_config.enable_prefix_caching
         layer._checkpoint_alignment = CHECKPOINT_ALIGNMENT if promises else None
         layer.requires_grid_checkpoint_alignment = False
 
     def __call__(self, x: Tensor, norm: blocks.InputNorm) -> tuple[Tensor, Tensor]:
         weights, metadata = self._weights(), self._metadata()
         # A piecewise graph is replayed for batches of any kind, so it must not look at this one.
-        is_plain_decode = (
-            get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE
-            and metadata is not None
-            and metadata.num_prefills == 0
-            and metadata.num_actual_tokens == len(x) <= len(metadata.non_spec_state_indices_tensor)
-        )
-        if is_plain_decode:
-            return blocks.gdn_block(x, weights, self._state(metadata), norm, static_weights=True)
+        is_piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        if not is_piecewise and metadata is not None and metadata.num_prefills == 0:
+            verifies, slots = metadata.num_spec_decodes > 0, metadata.non_spec_state_indices_tensor
+            if verifies or metadata.num_actual_tokens == len(x) <= len(slots):
+                state = self._drafts(metadata) if verifies else self._state(metadata)
+                return blocks.gdn_block(x, weights, state, norm, static_weights=True)
         inputs, residual = gdn.project_inputs(x, weights, norm, static_weights=True)
         mixed = x.new_empty(inputs.gate.shape)
         self._mix_any_batch(mixed, *inputs, weights)
@@ -59,14 +58,14 @@ class GdnMixer:
     def _weights(self) -> blocks.GdnWeights:
         layer = self._layer
         return blocks.GdnWeights(
-            layer.in_proj_qkvz.weight,
-            layer.in_proj_ba.weight,
+            weight_of(layer.in_proj_qkvz),
+            weight_of(layer.in_proj_ba),
             layer.conv1d.weight.squeeze(1),
             layer.A_log,
             layer.dt_bias,
             layer.norm.weight,
             layer.norm.eps,
-            layer.out_proj.weight,
+            weight_of(layer.out_proj),
         )
 
     def _metadata(self) -> Any:
@@ -74,9 +73,22 @@ class GdnMixer:
         by_layer = get_forward_context().attn_metadata
         return by_layer.get(self._layer.prefix) if isinstance(by_layer, dict) else None
 
-    def _state(self, metadata: Any) -> blocks.GdnState:
+    def _pools(self, drafts: int) -> tuple[Tensor, Tensor]:
         conv, recurrent = self._layer.kv_cache
         conv = conv if is_conv_state_dim_first() else conv.transpose(1, 2)
+        inputs = self._layer.conv_kernel_size - 1 + drafts
+        return conv if conv.shape[2] == inputs else conv[:, :, :inputs], recurrent
+
+    def _drafts(self, metadata: Any) -> blocks.GdnState:
+        """Of the sequences that verify drafts. With speculation that is every decoding one."""
+        slots, starts = metadata.spec_state_indices_tensor, metadata.spec_query_start_loc
+        batch = slots, starts, None, NULL_BLOCK_ID
+        accepted = metadata.num_accepted_tokens
+        return blocks.GdnState(*self._pools(slots.shape[1] - 1), *batch, accepted=accepted)
+
+    def _state(self, metadata: Any) -> blocks.GdnState:
+        """Of the other sequences."""
+        conv, recurrent = self._pools(0)
         slots = metadata.non_spec_state_indices_tensor
         if metadata.num_prefills == 0:
             slots = slots[: metadata.num_actual_tokens]
@@ -101,6 +113,22 @@ class GdnMixer:
         batch = conv, recurrent, starts[1:] - 1, starts
         corex_ops.gdn_prefill(out, qkv, gate, b, a, *parameters, *batch)
 
+    def _mix_drafts_and_prompts(
+        self, out: Tensor, inputs: gdn.GdnInputs, w: blocks.GdnWeights, metadata: Any
+    ) -> None:
+        """vLLM describes the two kinds as batches of their own, and lists each one's tokens."""
+        drafts, count = self._drafts(metadata), metadata.num_spec_decode_tokens
+        if metadata.spec_sequence_masks_cpu[: metadata.num_spec_decodes].all():
+            out[:count] = gdn.verify(inputs.of(slice(count)), w, drafts)
+            gdn.prefill_into(out[count:], inputs.of(slice(count, None)), w, self._state(metadata))
+            return
+        prompts = inputs.of(metadata.non_spec_token_indx)
+        prefilled = out.new_empty(prompts.gate.shape)
+        gdn.prefill_into(prefilled, prompts, w, self._state(metadata))
+        out.zero_()
+        out[metadata.non_spec_token_indx] = prefilled
+        out[metadata.spec_token_indx] = gdn.verify(inputs.of(metadata.spec_token_indx), w, drafts)
+
     @eager_break_during_capture
     def _mix_any_batch(
         self, out: Tensor, qkv: Tensor, gate: Tensor, b: Tensor, a: Tensor, w: blocks.GdnWeights
@@ -108,16 +136,19 @@ class GdnMixer:
         """Takes its tensors one by one, since a graph holds only those weakly."""
         metadata, inputs = self._metadata(), gdn.GdnInputs(qkv, gate, b, a)
         if self._engine_prefills and (metadata is None or metadata.num_prefills > 0):
-            paths.taken["GDN prefill", paths.ENGINE.name] += 1
+            paths.count("GDN prefill", paths.ENGINE.name)
             # Stock's convolution and recurrence. It also warms up, and writes cache checkpoints.
             self._layer._forward_core(qkv, b, a, out)
             out.copy_(gdn.gated_norm(out, gate, w))
         elif metadata is None:
             self._mix_padding(out, inputs, w)
+        elif metadata.num_spec_decodes and metadata.num_prefills:
+            self._mix_drafts_and_prompts(out, inputs, w, metadata)
+        elif metadata.num_spec_decodes:
+            out.copy_(gdn.verify(inputs, w, self._drafts(metadata)))
         elif metadata.num_prefills > 0:
             gdn.prefill_into(out, inputs, w, self._state(metadata))
         else:
             count = min(metadata.num_actual_tokens, len(metadata.non_spec_state_indices_tensor))
-            decodes = gdn.GdnInputs(*(tensor[:count] for tensor in inputs))
-            out[:count] = gdn.decode(decodes, w, self._state(metadata))
+            out[:count] = gdn.decode(inputs.of(slice(count)), w, self._state(metadata))
             out[count:] = 0

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from torch import Tensor
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import (
     GDNAttentionBackend,
@@ -30,13 +31,15 @@ class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
-        *args: Any,
-        **kwargs: Any,
+        num_accepted_tokens: Tensor | None = None,
+        num_decode_draft_tokens_cpu: Tensor | None = None,
+        fast_build: bool = False,
     ) -> GDNAttentionMetadata:
-        batch = common_attn_metadata
+        batch, drafts = common_attn_metadata, num_decode_draft_tokens_cpu
         # Stock tells decodes from prompts of one token, and fills the graphs' buffers.
-        if batch.max_query_len <= 1 or batch.query_start_loc_cpu.diff().max() <= 1:
-            return super().build(common_prefix_len, batch, *args, **kwargs)
+        verifies = self.use_spec_decode and drafts is not None and drafts.max() >= 0
+        if verifies or batch.max_query_len <= 1 or batch.query_start_loc_cpu.diff().max() <= 1:
+            return super().build(common_prefix_len, batch, num_accepted_tokens, drafts, fast_build)
         table = getattr(self, "mamba_aligned_state_indices", None)
         if table is None:
             table = mamba_get_block_table_tensor(
@@ -66,6 +69,10 @@ class CorexGdnBackend(GDNAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[GDNAttentionMetadataBuilder]:
         return CorexGdnMetadataBuilder
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
 
 def _our_backend() -> type[CorexGdnBackend]:

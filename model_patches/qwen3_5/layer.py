@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.models.qwen3_5 import Qwen3_5Model
 
 from model_patches import blocks
 from model_patches.blocks.projection import normalize
+from model_patches.qwen3_5.adapters import weight_of
 from model_patches.qwen3_5.gdn import GdnMixer
+from model_patches.qwen3_5.moe import MoeHalf
 
 # vLLM has a model file for each platform, and exports the model but not its layer.
 STOCK_MODULE: Any = sys.modules[Qwen3_5Model.__module__]
@@ -33,9 +34,9 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         super().__init__(vllm_config, layer_type, prefix)
         config = vllm_config.model_config.hf_text_config
         self._eps = config.rms_norm_eps
-        self._top_k = config.num_experts_per_tok
-        self._renormalize = getattr(config, "norm_topk_prob", True)
-        self._is_sharded = vllm_config.parallel_config.tensor_parallel_size > 1
+        # Every tensor-parallel rank keeps all tokens, so the model must not cut them up.
+        self.use_attn_reduce_scatter_for_moe = False
+        self._moe = MoeHalf(self.mlp, vllm_config) if hasattr(self.mlp, "experts") else None
         self.upcoming_weight: Callable[[], Tensor | None] = lambda: None
         if layer_type == "linear_attention":
             self._gdn = GdnMixer(self.linear_attn, vllm_config)
@@ -49,36 +50,16 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         else:
             x, residual = self._attention(hidden_states, norm, positions)
         norm = blocks.InputNorm(residual, self.post_attention_layernorm.weight, self._eps)
-        engine = self.mlp if x.is_cuda else None
-        x, residual = blocks.moe_block(
-            self._whole(x),
-            self.moe_weights(),
-            norm,
-            engine=engine,
-            static_weights=True,
-            upcoming=self.upcoming_weight(),
-            padding=get_moe_padding_mask(len(x)),
-        )
-        return self._whole(x), residual
+        x = tensor_model_parallel_all_reduce(x)
+        if self._moe:
+            return self._moe(x, norm, self.upcoming_weight())
+        weights = blocks.MlpWeights(weight_of(self.mlp.gate_up_proj), weight_of(self.mlp.down_proj))
+        x, residual = blocks.mlp_block(x, weights, norm, static_weights=True)
+        return tensor_model_parallel_all_reduce(x), residual
 
     def first_weight(self) -> Tensor:
         is_gdn = self.layer_type == "linear_attention"
         return (self.linear_attn.in_proj_qkvz if is_gdn else self.self_attn.qkv_proj).weight
-
-    def _whole(self, x: Tensor) -> Tensor:
-        return tensor_model_parallel_all_reduce(x) if self._is_sharded else x
-
-    def moe_weights(self) -> blocks.MoeWeights:
-        mlp = self.mlp
-        experts, shared = mlp.experts.routed_experts, mlp.shared_expert
-        return blocks.MoeWeights(
-            mlp.gate.weight,
-            experts.w13_weight,
-            experts.w2_weight,
-            self._top_k,
-            (mlp.shared_expert_gate.weight, shared.gate_up_proj.weight, shared.down_proj.weight),
-            self._renormalize,
-        )
 
     def _attention(
         self, x: Tensor, norm: blocks.InputNorm, positions: Tensor
@@ -88,11 +69,11 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         if positions.dim() == 2 and not sections:
             positions = positions[0]
         weights = blocks.AttentionWeights(
-            layer.qkv_proj.weight,
+            weight_of(layer.qkv_proj),
             layer.q_norm.weight,
             layer.k_norm.weight,
             self._eps,
-            layer.o_proj.weight,
+            weight_of(layer.o_proj),
             layer.rotary_emb.cos_sin_cache,
             sections,
         )

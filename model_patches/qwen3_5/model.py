@@ -1,7 +1,8 @@
-"""The two architectures that the plugin overrides. Loading, vision and caches are stock's."""
+"""The architectures that the plugin overrides. Loading, vision and caches are stock's."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +14,9 @@ from vllm.model_executor.models import qwen3_next
 from vllm.models import qwen3_5 as stock
 
 from corex_ops.support import why_no_kernels
-from model_patches import path_table
+from model_patches import flags, path_table
 from model_patches.blocks.projection import project
-from model_patches.paths import logger, report_fallback
+from model_patches.paths import InvarianceError, logger, report_fallback
 from model_patches.qwen3_5.attention import CorexAttention, why_attention_stays_stock
 from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
@@ -43,54 +44,107 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def _build(model: torch.nn.Module, config: VllmConfig, construct: Callable[[], None]) -> None:
-    """Runs stock's constructor, with our parts in it if they serve this engine."""
+_OUR_PARTS = {
+    "Qwen3_5DecoderLayer": CorexDecoderLayer,
+    "Qwen3_5RMSNorm": CorexRmsNorm,
+    "LogitsProcessor": CorexLogitsProcessor,
+    # Without this, stock's layers do not leave their all-reduce to the next norm.
+    "flashinfer_trtllm_fused_allreduce_norm": None,
+}
+
+
+def _stays_stock(config: VllmConfig, is_drafter: bool) -> bool:
     device: torch.device = config.device_config.device
-    if reasons := reasons_to_stay_stock(config):
-        logger.info("corex-ops: every layer stays vLLM's own: %s", "; ".join(reasons))
-        return construct()
-    if device.type == "cuda" and (reason := why_no_kernels(device)):
-        report_fallback("every layer stays vLLM's own", reason)
-        return construct()
-
-    if device.type == "cuda":
-        start_compiling_sampler(config)
-
-    # Stock's constructors name these classes directly, and offer no hook.
-    # Its other backends for a GPU reorder w13 at load, keeping the shape, and Triton's does not.
-    backend = "triton" if device.type == "cuda" else config.kernel_config.moe_backend
-    engine_attends = why_attention_stays_stock(config)
-    attention = qwen3_next.Attention if engine_attends else CorexAttention
-    with (
-        _replaced(qwen3_next, "Attention", attention),
-        _replaced(STOCK_MODULE, "Qwen3_5DecoderLayer", CorexDecoderLayer),
-        _replaced(STOCK_MODULE, "Qwen3_5RMSNorm", CorexRmsNorm),
-        _replaced(STOCK_MODULE, "LogitsProcessor", CorexLogitsProcessor),
-        _replaced(config.kernel_config, "moe_backend", backend),
+    reasons = "; ".join(reasons_to_stay_stock(config))
+    missing = why_no_kernels(device) if device.type == "cuda" else None
+    if flags._BATCH_INVARIANT and (
+        cause := reasons or missing or why_attention_stays_stock(config)
     ):
-        construct()
-    layers = [module for module in model.modules() if isinstance(module, CorexDecoderLayer)]
-    for layer, following in pairwise(layers):
-        layer.upcoming_weight = following.first_weight
+        raise InvarianceError(f"VLLM_BATCH_INVARIANT needs corex-ops' layers, but {cause}")
+    if reasons and not is_drafter:
+        logger.info("corex-ops: every layer stays vLLM's own: %s", reasons)
+    elif missing and not reasons:
+        report_fallback("every layer stays vLLM's own", missing)
+    return bool(reasons or missing)
 
-    sites = model_in_engine(
-        config.model_config.hf_text_config.to_dict(),
-        config.parallel_config.tensor_parallel_size,
-        device,
-        config.model_config.dtype,
+
+def _log_paths(config: VllmConfig) -> None:
+    device, model, parallel = (
+        config.device_config.device,
+        config.model_config,
+        config.parallel_config,
     )
+    ranks = parallel.tensor_parallel_size
+    slices = 1 if parallel.enable_expert_parallel else ranks * parallel.data_parallel_size
+    sites = model_in_engine(model.hf_text_config.to_dict(), ranks, device, model.dtype, slices)
+    sites = sites._replace(verifies_drafts=config.speculative_config is not None)
+    if parallel.data_parallel_size > 1:
+        sites = sites._replace(mlp=sites.mlp._replace(engine_has_kernel=False))
     if device.type == "cuda":
-        sites = sites._replace(engine_attends=engine_attends)
+        sites = sites._replace(engine_attends=why_attention_stays_stock(config))
     logger.info("%s", path_table.render(sites))
+    if config.lora_config:
+        logger.info("corex-ops: in a batch with an adapter, LoRA's targets run on vLLM's kernels")
 
 
-class Qwen3_5MoeForCausalLM(stock.Qwen3_5MoeForCausalLM):
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        construct = super().__init__
-        _build(self, vllm_config, lambda: construct(vllm_config=vllm_config, prefix=prefix))
+@contextmanager
+def _our_parts(config: VllmConfig) -> Iterator[None]:
+    """Stock's constructors name these classes directly, and offer no hook."""
+    with ExitStack() as stack:
+        for module in STOCK_MODULE, sys.modules[stock.Qwen3_5MTP.__module__]:
+            for name in _OUR_PARTS.keys() & vars(module):
+                stack.enter_context(_replaced(module, name, _OUR_PARTS[name]))
+        if not why_attention_stays_stock(config):
+            stack.enter_context(_replaced(qwen3_next, "Attention", CorexAttention))
+        if config.device_config.device.type == "cuda":
+            # Its other backends reorder w13 at load, keeping the shape, and Triton's does not.
+            stack.enter_context(_replaced(config.kernel_config, "moe_backend", "triton"))
+        yield
 
 
-class Qwen3_5MoeForConditionalGeneration(stock.Qwen3_5MoeForConditionalGeneration):
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "model") -> None:
-        construct = super().__init__
-        _build(self, vllm_config, lambda: construct(vllm_config=vllm_config, prefix=prefix))
+class _WithOurLayers:
+    """Runs stock's constructor, with our parts in it if they serve this engine."""
+
+    modules: Callable[[], Iterator[torch.nn.Module]]
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str | None = None) -> None:
+        arguments = {"vllm_config": vllm_config} | ({} if prefix is None else {"prefix": prefix})
+        is_drafter = isinstance(self, stock.Qwen3_5MTP)
+        if _stays_stock(vllm_config, is_drafter):
+            super().__init__(**arguments)
+            return
+        if is_drafter:
+            logger.info("corex-ops: the MTP drafter takes the same paths")
+        else:
+            _log_paths(vllm_config)
+            if vllm_config.device_config.device.type == "cuda":
+                start_compiling_sampler(vllm_config)
+        with _our_parts(vllm_config):
+            super().__init__(**arguments)
+        layers = [module for module in self.modules() if isinstance(module, CorexDecoderLayer)]
+        for layer, following in pairwise(layers):
+            layer.upcoming_weight = following.first_weight
+
+
+class Qwen3_5MoeForCausalLM(_WithOurLayers, stock.Qwen3_5MoeForCausalLM):
+    pass
+
+
+class Qwen3_5MoeForConditionalGeneration(_WithOurLayers, stock.Qwen3_5MoeForConditionalGeneration):
+    pass
+
+
+class Qwen3_5MoeMTP(_WithOurLayers, stock.Qwen3_5MoeMTP):
+    pass
+
+
+class Qwen3_5ForCausalLM(_WithOurLayers, stock.Qwen3_5ForCausalLM):
+    pass
+
+
+class Qwen3_5ForConditionalGeneration(_WithOurLayers, stock.Qwen3_5ForConditionalGeneration):
+    pass
+
+
+class Qwen3_5MTP(_WithOurLayers, stock.Qwen3_5MTP):
+    pass

@@ -32,21 +32,20 @@ def _architecture_reasons(text_config: Any) -> Iterator[str]:
         yield f"the model has rope_type={rope['rope_type']!r}"
     if rope.get("mrope_section") and not rope.get("mrope_interleaved"):
         yield "the model's M-RoPE is not interleaved"
-    if text_config.shared_expert_intermediate_size <= 0:
+    if getattr(text_config, "shared_expert_intermediate_size", 1) <= 0:
         yield "the model has no shared expert"
 
 
-def model_reasons(
-    text_config: Any, quantization: str | None, ranks: int, on_gpu: bool, batch_invariant: bool
-) -> Iterator[str]:
-    """Why this model, over this many ranks, stays on vLLM's own layers."""
+def model_reasons(text_config: Any, quantization: str | None) -> Iterator[str]:
+    """Why this model stays on vLLM's own layers."""
     if quantization:
         yield f"the weights are quantized ({quantization})"
-    if on_gpu and ranks > 1:
-        yield "tensor parallelism spans several GPUs"
-    if batch_invariant:
-        yield "VLLM_BATCH_INVARIANT is on"
     yield from _architecture_reasons(text_config)
+
+
+def first_expert_of_rank(experts: int, rank: int, ranks: int) -> int:
+    """vLLM gives each rank a run of experts, and the first ranks one more if need be."""
+    return rank * (experts // ranks) + min(rank, experts % ranks)
 
 
 def padded_vocabulary(config: dict[str, Any]) -> int:
@@ -62,23 +61,35 @@ def gdn_site(
     return site._replace(key_size=key_size, value_size=value_size, taps=taps)
 
 
-def model_in_engine(
-    config: dict[str, Any], ranks: int, device: torch.device, dtype: torch.dtype
-) -> ModelOnRank:
-    """One rank's layers, with the kernels that vLLM has for them on `device`."""
-    site = Site(device, dtype, 1, config["hidden_size"])
-    widths = config["moe_intermediate_size"], config["shared_expert_intermediate_size"]
-    moe = site._replace(
-        widths=tuple(width // ranks for width in widths),
+def _mlp_site(site: Site, config: dict[str, Any], ranks: int, expert_slices: int) -> Site:
+    if "num_experts" not in config:
+        return site._replace(outputs=(2 * config["intermediate_size"] // ranks,))
+    shared = config["shared_expert_intermediate_size"] // ranks
+    return site._replace(
+        widths=(config["moe_intermediate_size"] // expert_slices, shared),
         experts=config["num_experts"],
-        engine_has_kernel=device.type == "cuda",
+        engine_has_kernel=site.device.type == "cuda",
         top_k=config["num_experts_per_tok"],
     )
+
+
+def model_in_engine(
+    config: dict[str, Any],
+    ranks: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    expert_slices: int | None = None,
+) -> ModelOnRank:
+    """One rank's layers, with the kernels that vLLM has for them on `device`.
+
+    Each routed expert is cut into `expert_slices`, by default one for each of the `ranks`.
+    """
+    site = Site(device, dtype, 1, config["hidden_size"])
     key_size, value_size = config["linear_key_head_dim"], config["linear_value_head_dim"]
     key_heads, heads = (config[f"linear_num_{kind}_heads"] // ranks for kind in ("key", "value"))
     return ModelOnRank(
         site._replace(outputs=(2 * key_heads * key_size + 2 * heads * value_size, 2 * heads)),
-        moe,
+        _mlp_site(site, config, ranks, expert_slices or ranks),
         gdn_site(device, dtype, site.row, key_size, value_size, config["linear_conv_kernel_dim"]),
         site._replace(outputs=(padded_vocabulary(config) // ranks,)),
         site._replace(row=config["head_dim"]),

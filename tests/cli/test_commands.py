@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from model_patches.checkpoints import text_config, write_config, write_random_checkpoint
+from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.cli.main import main
 from model_patches.cli.verify import errors_by_phase
 from tests.engine.harness import MODEST, ON_GPU
@@ -76,14 +76,13 @@ def test_demo(capsys):
     [
         (["verify", "./nowhere"], "./nowhere is no folder with a config.json"),
         (["bench", "model", "36B"], "nor one of 35B-A3B"),
-        (["bench", "model", "27B"], "27B is a dense model"),
         (["bench", "model", "tiny", "--layers=2"], "needs an attention layer"),
         (["bench", "model", "tiny", "--batches=", "--prompts="], "nothing to time"),
-        (["verify", "DENSE"], "is of type qwen3_5_text"),
-        (["verify", "DENSE", "--layers=4"], "cannot cut a checkpoint"),
+        (["verify", "OTHER"], "is of type llama"),
+        (["verify", "OTHER", "--layers=4"], "cannot cut a checkpoint"),
     ],
 )
 def test_bad_input_names_its_cause(tmp_path, capsys, command, message):
-    dense = str(write_config(tmp_path, text_config("27B")))
-    assert main([dense if word == "DENSE" else word for word in command]) == 2
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert main([str(tmp_path) if word == "OTHER" else word for word in command]) == 2
     assert message in capsys.readouterr().err

@@ -101,11 +101,24 @@ def test_entries_that_are_left_out_have_transformers_defaults(write):
     assert all(name in findings[0].problem for name in configs.SIZE_ENTRIES)
 
 
+def test_a_dense_model(write):
+    defaults = pytest.importorskip("transformers").Qwen3_5TextConfig().to_dict()
+    report, _ = check(write({"model_type": "qwen3_5", "text_config": {}}))
+    assert report["weight_shapes"] == weight_shapes(defaults, 1)
+    assert report["weight_shapes"]["mlp.down_proj.weight"] == (4096, 12288)
+    assert {row["layer"] for row in report["paths"]} >= {"gate and up", "activation", "GDN block"}
+
+
+def test_batch_invariance_with_a_flag_off_is_a_fault(write, monkeypatch, capsys):
+    monkeypatch.setattr(flags, "_BATCH_INVARIANT", True)
+    monkeypatch.setattr(flags, "_USE_IX_FUSED_MOE", False)
+    assert main(["doctor", "--model", str(write(FLAT))]) == 1
+    assert "for MoE block, but VLLM_USE_IX_FUSED_MOE is off" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (checkpoints.text_config("27B"), "dense model"),
-        ({"model_type": "qwen3_5", "text_config": {}}, "dense model"),
         ({"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM is another architecture"),
         (FLAT | {"architectures": ["Qwen3NextForCausalLM"]}, "another architecture"),
         (FLAT | FP8, "quantized (fp8)"),
