@@ -14,6 +14,7 @@ from model_patches.compare.transformers_engine import TransformersEngine
 
 ON_GPU = torch.cuda.is_available()
 ROOT = Path(__file__).parents[2]
+PROBE = "tests.engine.probe:Probe"
 IMAGE_PROMPT = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
 EVERY_FLAG_OFF = {flag.variable: "0" for name, flag in flags.FLAGS.items() if name != "_USE_COREX"}
 FUSED_OPS = {"corex.fused_moe", "corex.gdn_decode", "corex.linear", "corex.qk_norm_rope"}
@@ -27,7 +28,7 @@ if ON_GPU:
 ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee", "VLLM_COREX_STRICT": "1"}
 
 
-def run_engine(folder, calls, *, side="plugin", environment=None, **options):
+def run_engine(folder, calls, *, side="plugin", environment=None, engine=PROBE, **options):
     """The calls' results, the names of our ops that ran on each rank, and the log."""
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     (*results, ranks), log = run_side(
@@ -36,7 +37,7 @@ def run_engine(folder, calls, *, side="plugin", environment=None, **options):
         MODEST | {"enable_trace_replay": True} | options,
         [*calls, ("paths_taken", {})],
         environment=ENVIRONMENT | {"PYTHONPATH": path} | (environment or {}),
-        engine="tests.engine.probe:Probe",
+        engine=engine,
     )
     ops = [{name for _, name, _ in rank if name.startswith("corex.")} for rank in ranks]
     return results, ops, log
