@@ -80,5 +80,5 @@ _USE_COREX_LINEAR = _flag(
     "_USE_COREX_LINEAR", "Projections and LM head for few tokens, and the layers' norms"
 )
 _USE_COREX_BLOCK_MAJOR_KV_TRANSFER = _flag(
-    "_USE_COREX_BLOCK_MAJOR_KV_TRANSFER", "Block copies for KV offload. No layer uses it yet"
+    "_USE_COREX_BLOCK_MAJOR_KV_TRANSFER", "The copies of KV offloading, where that is turned on"
 )
