@@ -22,6 +22,7 @@ def register() -> None:
     from vllm import envs
 
     from model_patches import flags, vllm_names
+    from model_patches.kv_offload import selection
 
     # Known variables draw no warning from vLLM, and they enter its compile cache's key.
     for name, flag in flags.FLAGS.items():
@@ -36,6 +37,7 @@ def register() -> None:
 
         report_fallback("Qwen3.5 stays on vLLM's own layers", reason)
         return
+    selection.install()
     for architecture in ARCHITECTURES:
         vllm.ModelRegistry.register_model(
             architecture, f"model_patches.qwen3_5.model:{architecture}"

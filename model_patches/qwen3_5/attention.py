@@ -9,6 +9,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.attention.selector import get_attn_backend
 
+from model_patches.kv_offload.selection import is_offloading_connector
 from model_patches.qwen3_5.attention_backend import CorexAttentionBackend
 from model_patches.qwen3_5.attention_rule import why_engine_attends
 
@@ -48,7 +49,9 @@ def why_attention_stays_stock(config: VllmConfig) -> str | None:
         f"the KV cache is {cache.cache_dtype}": cache.cache_dtype not in own_formats,
         "attention has a sliding window": cache.sliding_window or model.rswa_window,
         "attention is not causal": chosen.use_non_causal or model.is_mm_prefix_lm,
-        "a KV connector is enabled": config.kv_transfer_config,
+        # Our direct path skips a connector's hooks for each layer. The offloading one's are empty.
+        "a KV connector is enabled": config.kv_transfer_config
+        and not is_offloading_connector(config.kv_transfer_config),
     }
     if reasons := [reason for reason, holds in conditions.items() if holds]:
         return "; ".join(reasons)
