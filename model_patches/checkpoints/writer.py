@@ -57,7 +57,13 @@ def write_random_checkpoint(
 
     def tensors(shapes: dict[str, torch.Size]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, shape in shapes.items():
-            tensor = weights.draw(name, shape, generator).to(dtype).cpu()
+            # At an embedding's scale, a tied head would give logits in the hundreds.
+            is_head = config.get("tie_word_embeddings") and name.endswith("embed_tokens.weight")
+            tensor = (
+                weights.draw("lm_head.weight" if is_head else name, shape, generator)
+                .to(dtype)
+                .cpu()
+            )
             yield from [(name, tensor)] if fused_experts else weights.split_experts(name, tensor)
 
     with _all_or_nothing(folder) as path:

@@ -10,7 +10,7 @@ from model_patches import blocks, flags, paths
 from tests.blocks.layers import Decoder, random_model
 from tests.tensors import Maker, assert_same_bits
 
-FEATURES = [name for name in flags.FLAGS if name not in ("_USE_COREX", "_COREX_STRICT")]
+FEATURES = [name for name in flags.FLAGS if name.startswith("_USE_") and name != "_USE_COREX"]
 # What must be off before a flag's path is the best one. The blocks leave the caches to the caller.
 BEHIND = {
     "_USE_COREX_BATCHED_GEMM": ["_USE_COREX_MOE_DIRECT_ROUTED"],

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from corex_ops import _library, reference
@@ -88,6 +89,39 @@ class Case:
 def assert_all_close(actual, expected):
     for one, other in zip(actual, expected, strict=True):
         assert_close(one, other, scale=4)
+
+
+@each(MOE)
+@pytest.mark.parametrize("tokens", [0, 1, 4])
+def test_two_ranks_experts_add_up(device, path, tokens):
+    lead_to(path)
+    make = Maker(device, torch.float32)
+    x, weights = make(tokens, 64), moe_weights(make, 64, 32, 37, 32)
+    router, w13, w2, shared = weights.values()
+    low = blocks.MoeWeights(router, w13[:19], w2[:19], 5, tuple(shared), first_expert=0)
+    high = blocks.MoeWeights(router, w13[19:], w2[19:], 5, first_expert=19)
+    total = blocks.moe_block(x, low)[0] + blocks.moe_block(x, high)[0]
+    assert path in paths.taken
+    assert_close(total, reference.fused_moe(*exact([x, *weights.values()]), 5, True))
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+@pytest.mark.parametrize("tokens", [0, 1, 4, 40])
+def test_the_dense_mlp(device, dtype, tokens, is_on):
+    flags._USE_COREX_LINEAR, flags._COREX_STRICT = is_on, True
+    make = Maker(device, dtype)
+    x, norm = make(tokens, 96), blocks.InputNorm(make(tokens, 96), make(96, scale=0.2), 1e-6)
+    weights = blocks.MlpWeights(make.matrix(320, 96), make.matrix(96, 160))
+    normed, total = reference.add_rms_norm(*exact([x, *norm]))
+    gate, up = (normed @ exact(weights.gate_up).T).chunk(2, dim=1)
+    expected = (F.silu(gate) * up) @ exact(weights.down).T, total
+    for block in (
+        blocks.mlp_block,
+        torch.compile(blocks.mlp_block, fullgraph=True, backend="aot_eager"),
+    ):
+        assert_all_close(block(x, weights, norm), expected)
+    ours = ("gate and up", "corex.linear") if tokens <= 4 else ("activation", "corex.silu_gate")
+    assert (ours in paths.taken) == is_on
 
 
 @each(MOE)

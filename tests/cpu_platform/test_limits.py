@@ -1,5 +1,6 @@
 import pytest
 
+from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
 from model_patches.cpu_platform import platform_if_needed
 
@@ -16,7 +17,7 @@ def engine_config(folder, model=None, **options):
     ("options", "cause"),
     [
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
-        ({"enable_lora": True}, "LoRA"),
+        ({"enable_lora": True}, "LoRA on experts"),
         ({"kv_cache_dtype": "fp8"}, "a KV cache of type fp8"),
         ({"kv_offloading_size": 1}, "KV offloading"),
         (
@@ -32,6 +33,13 @@ def engine_config(folder, model=None, **options):
 def test_refused_before_loading(tmp_path, options, cause):
     with pytest.raises(ValueError, match=f"No GPU was found.*cannot run {cause}"):
         engine_config(tmp_path, **options)
+
+
+def test_batch_invariance_needs_our_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr(flags, "_BATCH_INVARIANT", True)
+    monkeypatch.setattr(flags, "_USE_COREX", False)
+    with pytest.raises(ValueError, match="cannot run VLLM_BATCH_INVARIANT outside our"):
+        engine_config(tmp_path)
 
 
 def test_runs_eagerly_and_keeps_the_state_dtype(tmp_path):

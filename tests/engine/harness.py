@@ -14,7 +14,8 @@ from model_patches.compare.transformers_engine import TransformersEngine
 
 ON_GPU = torch.cuda.is_available()
 ROOT = Path(__file__).parents[2]
-PROBE = "tests.engine.probe:Probe"
+PROBE, BATCH_PROBE = "tests.engine.probe:Probe", "tests.engine.batch_probe:BatchProbe"
+FORGET = ("set_flags", {"values": {}})  # the cached prompts and the paths taken
 IMAGE_PROMPT = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
 EVERY_FLAG_OFF = {flag.variable: "0" for name, flag in flags.FLAGS.items() if name != "_USE_COREX"}
 FUSED_OPS = {"corex.fused_moe", "corex.gdn_decode", "corex.linear", "corex.qk_norm_rope"}
@@ -65,6 +66,9 @@ class Truth:
 
     def of_scores(self, batch, scores):
         return torch.cat([self.errors(*pair) for pair in zip(batch, scores, strict=True)])
+
+    def of_answers(self, answers):
+        return torch.cat([self.of_answer(answer) for answer in answers])
 
     def of_answer(self, answer, image=None):
         inputs = {}

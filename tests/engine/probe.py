@@ -84,6 +84,9 @@ class Probe(VllmEngine):
             "cached": output.num_cached_tokens,
         }
 
+    def drop_adapter(self):
+        del self.llm.generate
+
     def set_flags(self, values):
         """Also forgets the paths taken and the prompts cached so far."""
         self.llm.apply_model(partial(start_again, values))

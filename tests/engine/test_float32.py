@@ -86,14 +86,6 @@ def test_an_image_with_yarn_eagerly_in_the_other_conv_layout(tmp_path):
 
 
 @on_cpu
-def test_two_ranks(tmp_path):
-    folder = write_random_checkpoint(tmp_path, text_config("tiny"))
-    results, ranks, _ = run_engine(folder, CALLS, tensor_parallel_size=2, **FLOAT32)
-    assert [ops >= FUSED_OPS for ops in ranks] == [True, True]
-    assert_scores_match(folder, results)
-
-
-@on_cpu
 def test_a_bf16_gdn_state_rounds_as_stock_does(odd):
     options = FLOAT32 | {"mamba_ssm_cache_dtype": "bfloat16", "cpu_offload_gb": 1}
     ours, (ops,), _ = run_engine(odd, CALLS, **options)

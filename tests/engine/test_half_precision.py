@@ -38,7 +38,6 @@ BATCHES += [sequences(NEW + prompt, seed=50) for prompt in (1, 5, 16)]
 SCORES = [("score", {"sequences": batch, "new": NEW}) for batch in BATCHES]
 LONG, FORCED = sequences(2500, 200, seed=99)
 NEW_ENDING = [*LONG[:2400], 1, 2, 3]
-REPETITIVE = sequences(6, seed=5)[0] * 8
 
 truth_of = cache(Truth)
 
@@ -79,19 +78,15 @@ def runs(tmp_path_factory, image, broken_library):
     cached = [forced(LONG), forced(NEW_ENDING), ("describe", {})]
     seeing = [forced(IMAGE_PROMPT, image=image)]
     no_video = {"limit_mm_per_prompt": {"video": 0}}
-    lora = {"enable_lora": True, "max_lora_rank": 8, "adapter": str(adapter), "enforce_eager": True}
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
-    drafts = {"speculative_config": drafts, "enable_trace_replay": False}
-    greedy = [("answer", {"prompt": REPETITIVE, "new": 200})]
+    lora = {"enable_lora": True, "max_lora_rank": 8, "adapter": str(adapter)}
+    adapted = [*SCORES, ("drop_adapter", {}), *SCORES]
     broken = {"COREX_LIBRARY": str(broken_library), "VLLM_COREX_STRICT": "0"}
     no_prefill = {"VLLM_USE_COREX_GDN_CHUNK_RECURRENT": "0"}
     stock = {"side": "stock"}
     # name: the checkpoint, its float32 truth, the calls, and the engine's options
     cases = {
-        "lora": (text, merged, SCORES, lora),
-        "stock lora": (text, merged, SCORES, lora | stock),
-        "speculation": (text, text, greedy, drafts),
-        "stock speculation": (text, text, greedy, drafts | stock),
+        "lora": (text, merged, adapted, lora),
+        "stock lora": (text, merged, adapted, lora | stock),
         "fp8 cache": (text, text, SCORES, {"kv_cache_dtype": "fp8"}),
         "stock fp8 cache": (text, text, SCORES, {"kv_cache_dtype": "fp8"} | stock),
         "fp8": (fp8, dequantized, SCORES, {}),
@@ -175,7 +170,6 @@ def test_expert_weights_repacked_at_load(runs):
     ("name", "baseline", "reason"),
     [
         pytest.param("fp8", "stock fp8", "quantized (fp8)", id="mixed_quantized_checkpoints"),
-        pytest.param("lora", "stock lora", "LoRA is enabled", id="lora_skipped_by_reading_weight"),
         pytest.param("offload", "stock", "offloaded to the CPU", id="cpu_offload"),
         pytest.param("broken library", "stock", "undefined symbol", id="another_torch_build"),
     ],
@@ -187,14 +181,11 @@ def test_what_stays_on_stock_layers(runs, name, baseline, reason):
     assert_as_close(run.error(), runs(baseline).error())
 
 
-def test_the_adapter_changes_the_result(runs):
-    adapted = runs("lora")
-    assert adapted._replace(truth=runs("stock").truth).error() > 5 * adapted.error()
-
-
-def test_rejected_drafts(runs):
-    run = runs("speculation")
-    assert "speculative decoding is enabled" in run.log and not run.ops
-    ours, stock = run.results[0], runs("stock speculation").results[0]
-    assert ours["tokens"] == stock["tokens"]
-    assert_as_close(*(run.truth.of_answer(answer).mean() for answer in (ours, stock)))
+def test_lora_skipped_by_reading_weight(runs):
+    """Inside CUDA graphs, with an adapter on `in_proj_qkv` and the experts."""
+    run, base = runs("lora"), runs("stock").truth
+    assert run.ops >= OUR_OPS
+    assert_as_close(run.error(), runs("stock lora").error())
+    assert run._replace(truth=base).error() > 5 * run.error()
+    plain = run._replace(results=run.results[-len(SCORES) :], truth=base)
+    assert_as_close(plain.error(), runs("stock").error())

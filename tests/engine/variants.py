@@ -1,4 +1,4 @@
-"""A checkpoint quantized or adapted, each beside the plain weights that it stands for."""
+"""A checkpoint quantized or adapted, beside the plain weights that it stands for, or with MTP."""
 
 import json
 import re
@@ -45,11 +45,28 @@ def write_fp8(source, root):
     return fp8, _copy(source, root / "dequantized", plain)
 
 
-def write_adapter(source, root):
-    """A LoRA adapter on `in_proj_qkv` and on the experts; and the merged model."""
+def write_drafter(source, folder):
+    """Adds an MTP layer, and makes a token depend enough on the last one for drafts to hit."""
+    weights, generator = _weights(source), torch.Generator().manual_seed(0)
+    weights["model.embed_tokens.weight"] *= 8
+    norm = weights["model.norm.weight"]
+    for name, weight in list(weights.items()):
+        if name.startswith("model.layers.3."):
+            scale = 0.1 if re.search(r"(o|down)_proj", name) else 1
+            weights[name.replace("model.layers.3.", "mtp.layers.0.")] = weight * scale
+    noise = torch.randn(len(norm), len(norm), generator=generator) / len(norm)
+    weights["mtp.fc.weight"] = torch.cat([torch.eye(len(norm)), noise], dim=1).to(norm.dtype)
+    weights["mtp.norm.weight"] = norm.clone()
+    for part in "embedding", "hidden":
+        weights[f"mtp.pre_fc_norm_{part}.weight"] = torch.zeros_like(norm)
+    return _copy(source, folder, weights, mtp_num_hidden_layers=1)
+
+
+def write_adapter(source, root, targets=("in_proj_qkv", "gate_proj", "up_proj", "down_proj")):
+    """A LoRA adapter on the `targets` outside the shared expert; and the merged model."""
     merged, adapter, generator = _weights(source), {}, torch.Generator().manual_seed(0)
     for name, weight in merged.items():
-        if re.search(r"(in_proj_qkv|experts\.\d+\.\w+)\.weight$", name):
+        if name.split(".")[-2] in targets and "shared_expert" not in name:
             rows, columns = weight.shape
             a = (torch.randn(RANK, columns, generator=generator) / columns**0.5).bfloat16()
             b = (torch.randn(rows, RANK, generator=generator) / RANK).bfloat16()
@@ -59,7 +76,6 @@ def write_adapter(source, root):
     folder = root / "adapter"
     folder.mkdir()
     save_file(adapter, folder / "adapter_model.safetensors")
-    targets = ["in_proj_qkv", "gate_proj", "up_proj", "down_proj"]
     config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder, _copy(source, root / "merged", merged)

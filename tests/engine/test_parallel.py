@@ -1,0 +1,61 @@
+"""Several ranks over gloo, in float32, against transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from model_patches.checkpoints import text_config, write_random_checkpoint
+from tests.engine.client import complete, serve_our_layers
+from tests.engine.harness import FUSED_OPS, ON_GPU, Truth, run_engine, sequences
+
+pytestmark = [pytest.mark.engine, pytest.mark.skipif(ON_GPU, reason="needs the CPU platform")]
+
+BATCH = sequences(9, 138, 258, 21)
+FLOAT32 = {"dtype": "float32", "max_num_batched_tokens": 200}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Fewer KV heads than ranks, experts that do not divide evenly, and attention on each stage."""
+    config = text_config("tiny", num_key_value_heads=1, num_experts=7, full_attention_interval=2)
+    return write_random_checkpoint(tmp_path_factory.mktemp("ranks"), config)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"tensor_parallel_size": 2}, id="tensor"),
+        pytest.param({"tensor_parallel_size": 2, "enable_expert_parallel": True}, id="expert"),
+        pytest.param({"pipeline_parallel_size": 2}, id="pipeline"),
+    ],
+)
+def test_two_ranks(folder, options):
+    calls = [("score", {"sequences": batch, "new": 8}) for batch in (BATCH, BATCH[:1])]
+    (together, alone), ranks, _ = run_engine(folder, calls, **FLOAT32 | options)
+    assert [ops >= FUSED_OPS | {"corex.gdn_prefill"} for ops in ranks] == [True, True]
+    assert Truth(folder).of_scores(BATCH + BATCH[:1], together + alone).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="sliced_experts"),
+        pytest.param({"enable_expert_parallel": True}, id="split_experts"),
+        pytest.param({"enable_expert_parallel": True, "tensor_parallel_size": 2}, id="four_ranks"),
+    ],
+)
+def test_data_parallel_ranks_and_an_idle_one(folder, options):
+    with serve_our_layers(
+        folder, data_parallel_size=2, api_server_count=1, **FLOAT32 | options
+    ) as server:
+
+        def answer(prompt):
+            (choice,) = complete(server, prompt, max_tokens=12, logprobs=0)
+            return {"tokens": prompt + choice.tokens, "logprobs": choice.logprobs}
+
+        answers = [answer(BATCH[1])]  # The other rank has no tokens, and serves its experts.
+        with ThreadPoolExecutor(len(BATCH)) as pool:
+            answers += pool.map(answer, BATCH)
+        log = server.log()
+    assert log.count(" paths on ") == 2 * options.get("tensor_parallel_size", 1)
+    assert Truth(folder).of_answers(answers).max() < 1e-4
