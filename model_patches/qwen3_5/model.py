@@ -124,6 +124,11 @@ class _WithOurLayers:
         layers = [module for module in self.modules() if isinstance(module, CorexDecoderLayer)]
         for layer, following in pairwise(layers):
             layer.upcoming_weight = following.first_weight
+        if vllm_config.speculative_config and not is_drafter:
+            # The runner takes its state's class from any model that has this attribute.
+            from model_patches.qwen3_5.model_state import CorexModelState
+
+            self.get_model_state_cls = lambda: CorexModelState
 
 
 class Qwen3_5MoeForCausalLM(_WithOurLayers, stock.Qwen3_5MoeForCausalLM):

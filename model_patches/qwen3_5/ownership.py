@@ -12,7 +12,7 @@ from model_patches.qwen3_5.rules import model_reasons
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_DRAFTING_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix")
+_DRAFTING_METHODS = ("mtp", "ngram")
 
 
 def reasons_to_stay_stock(config: "VllmConfig") -> list[str]:

@@ -13,13 +13,17 @@ _DEFAULTS = {"temperature": 0, "ignore_eos": True}
 _WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
+def _argument(name, value):
+    flag = f"--{name.replace('_', '-')}"
+    if value is True:
+        return flag
+    return f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
 @contextmanager
 def serve_our_layers(folder, environment=None, **options):
     """In strict mode a path of the table either runs or fails the request."""
-    arguments = [
-        f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
-        for name, value in (MODEST | options).items()
-    ]
+    arguments = [_argument(name, value) for name, value in (MODEST | options).items()]
     with serve(folder, arguments, ENVIRONMENT | (environment or {})) as server:
         table = plugin_report(server.log())
         assert all(op in table for op in FUSED_OPS | {"corex.gdn_prefill"}), table

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from model_patches import flags
+from model_patches.checkpoints import text_config
 from model_patches.compare.process import run_side
 from model_patches.compare.transformers_engine import TransformersEngine
 
@@ -27,6 +28,12 @@ if ON_GPU:
     MODEST |= {"additional_config": {"gdn_prefill_backend": "triton"}}
 # vLLM's Triton kernels would multiply float32 as TF32.
 ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee", "VLLM_COREX_STRICT": "1"}
+
+
+def float32_config(**sizes):
+    """A tiny model. On a GPU vLLM's float32 router needs CuTe DSL if 8 divides the hidden size."""
+    odd = {"hidden_size": 250, "experts_implementation": "eager"} if ON_GPU else {}
+    return text_config("tiny", **odd | sizes)
 
 
 def run_engine(folder, calls, *, side="plugin", environment=None, engine=PROBE, **options):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.checkpoints import write_random_checkpoint
 from model_patches.checkpoints.tokenizer import SPECIAL_IDS
-from tests.engine.harness import FUSED_OPS, Truth, run_engine, sequences
+from tests.engine.harness import FUSED_OPS, Truth, float32_config, run_engine, sequences
 from tests.engine.media import IMAGE, VIDEO, errors_of
 
 pytestmark = pytest.mark.engine
@@ -55,7 +55,7 @@ ROUNDS = {"first": FIRST, "crowd": CROWD, "mixed": MIXED, "gallery": GALLERY}
 @pytest.fixture(scope="module")
 def truth(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vision")
-    return Truth(write_random_checkpoint(folder, text_config("tiny"), vision=True))
+    return Truth(write_random_checkpoint(folder, float32_config(), vision=True))
 
 
 @pytest.fixture(scope="module")

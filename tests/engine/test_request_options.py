@@ -8,14 +8,14 @@ import pytest
 import regex
 import torch
 
-from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.checkpoints import write_random_checkpoint
 from model_patches.checkpoints.tokenizer import END_OF_TURN, SPECIAL_IDS, build_tokenizer
 from tests.engine.client import COMPLETIONS, complete, request_body, serve_our_layers
-from tests.engine.harness import Truth, sequences
+from tests.engine.harness import Truth, float32_config, sequences
 
 pytestmark = pytest.mark.engine
 
-CONFIG = text_config("tiny")
+CONFIG = float32_config()
 VOCABULARY, END = CONFIG["vocab_size"], SPECIAL_IDS[END_OF_TURN]
 TOKENIZER = build_tokenizer(VOCABULARY)
 PROMPT = TOKENIZER.encode("Pack my box with five dozen liquor jugs.").ids

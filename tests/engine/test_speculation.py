@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from tests.engine.harness import BATCH_PROBE, Truth, run_engine, sequences
+from tests.engine.harness import BATCH_PROBE, Truth, float32_config, run_engine, sequences
 from tests.engine.variants import write_drafter
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
-# Four run at a time, so prompts of every length start beside drafts. Answers cross cache blocks.
+# Four run at a time, so prompts of every length start beside drafts: vLLM pads the one of a single
+# token with drafts of its own. The answers cross cache blocks.
 PROMPTS = [*sequences(150, 20, 700, 5, 1, 2, 3, 330), sequences(6, seed=5)[0] * 8]
 PROMPTS.append([*PROMPTS[2][:650], 1, 2, 3])
 CALLS = [("answers", {"prompts": batch, "new": 120}) for batch in (PROMPTS, PROMPTS[:1])]
@@ -43,18 +44,20 @@ class Run(NamedTuple):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("drafts")
-    source = write_random_checkpoint(root / "plain", text_config("tiny"), dtype=torch.bfloat16)
-    folder = write_drafter(source, root / "mtp")
+    folders = {}
+    for dtype, config in ("float32", float32_config()), ("auto", text_config("tiny")):
+        source = write_random_checkpoint(root / dtype, config, dtype=torch.bfloat16)
+        folders[dtype] = write_drafter(source, root / f"{dtype}-mtp")
     common = {"enable_trace_replay": False, "disable_log_stats": False, "engine": BATCH_PROBE}
     common |= {"max_num_seqs": 4, "max_num_batched_tokens": 256}
 
     def start(options):
         calls = CALLS + [("drafts", {})] * ("speculative_config" in options)
-        return run_engine(folder, calls, **common | options)
+        return run_engine(folders[options.get("dtype", "auto")], calls, **common | options)
 
     with ThreadPoolExecutor(len(ENGINES)) as pool:
         futures = {name: pool.submit(start, options) for name, options in ENGINES.items()}
-        truth = Truth(folder)
+        truths = {dtype: Truth(folder) for dtype, folder in folders.items()}
 
         def finished(name):
             (batch, alone, *drafts), (ops,), log = futures[name].result()
@@ -63,6 +66,7 @@ def runs(tmp_path_factory):
                 assert 20 < accepted < drafted - 20, "drafts must be both accepted and rejected"
                 assert "corex.gdn_verify" in ops
             assert ("the MTP drafter takes the same paths" in log) == ("mtp" in name)
+            truth = truths[ENGINES[name].get("dtype", "auto")]
             return Run(batch + alone, truth.of_answers(batch + alone))
 
         yield finished

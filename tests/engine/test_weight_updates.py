@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
-from model_patches.checkpoints import text_config, write_random_checkpoint
-from tests.engine.harness import FUSED_OPS, ON_GPU, Truth, run_engine, sequences
+from model_patches.checkpoints import write_random_checkpoint
+from tests.engine.harness import FUSED_OPS, ON_GPU, Truth, float32_config, run_engine, sequences
 from tests.engine.media import IMAGE, errors_of
 
 pytestmark = pytest.mark.engine
@@ -53,7 +53,7 @@ class Stage(NamedTuple):
 @pytest.fixture(scope="module")
 def stages(tmp_path_factory):
     def checkpoint(seed, **form):
-        folder, config = tmp_path_factory.mktemp("weights"), text_config("tiny")
+        folder, config = tmp_path_factory.mktemp("weights"), float32_config()
         return str(write_random_checkpoint(folder, config, vision=True, seed=seed, **form))
 
     # A trainer holds each layer's experts stacked.
