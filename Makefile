@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/*/*)
 
-.PHONY: demo test lint install sanitize-cpu sanitize-gpu
+.PHONY: demo test soak lint install sanitize-cpu sanitize-gpu
 
 demo: install
 	$(BIN)/corex-ops demo $(MODEL)
 
 test: lint
 	$(BIN)/pytest -q $(PYTEST_ARGS)
+
+soak: install
+	$(BIN)/pytest -q -s -m soak tests/engine/test_soak.py
 
 lint: install
 	$(BIN)/ruff check
