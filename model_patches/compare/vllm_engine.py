@@ -68,9 +68,10 @@ class VllmEngine(Engine):
         if worker is None:
             return None
         counts, moe_block = [], blocks.moe_block
+        tokens = batch * (1 + self.config.num_speculative_tokens)
 
         def counting(x: torch.Tensor, w: blocks.MoeWeights, norm: Any, **options: Any) -> Any:
-            if len(x) == batch:
+            if len(x) == tokens:
                 logits, _ = reference.norm_linear(
                     x, norm.residual, norm.weight, norm.eps, [w.router]
                 )
@@ -83,5 +84,5 @@ class VllmEngine(Engine):
             mock.patch.object(graphs, "_graphs_captured", False),
             mock.patch.object(blocks, "moe_block", counting),
         ):
-            self.generate(self.random_prompts(batch, batch + 1), steps)
+            self.generate(self.random_prompts(batch, tokens + 1), steps)
         return sum(counts) / len(counts) if counts else None

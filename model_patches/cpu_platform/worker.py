@@ -1,8 +1,10 @@
 """vLLM's CPU worker, with torch layers and defaults that suit a shared machine."""
 
 import os
+from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.determinism import batch_invariant
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
@@ -23,6 +25,12 @@ def default_cache_bytes(longest_sequence: int, available: int, ranks: int) -> in
 
 
 class CorexCpuWorker(CPUWorker):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        # vLLM assigns each data-parallel rank NUMA nodes of its own, needless for unbound ones.
+        if os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind":
+            vllm_config.parallel_config.assigned_physical_gpu_ids = None
+        super().__init__(vllm_config, *args, **kwargs)
+
     def init_device(self) -> None:
         use_plain_linear()
         use_torch_experts()

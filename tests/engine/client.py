@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from model_patches.compare.process import plugin_report
 from model_patches.compare.server import serve
-from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST
+from tests.engine.harness import ENVIRONMENT, FUSED_OPS, INVARIANT_OPS, MODEST
 
 COMPLETIONS = "/v1/completions"
 _DEFAULTS = {"temperature": 0, "ignore_eos": True}
@@ -26,7 +26,8 @@ def serve_our_layers(folder, environment=None, **options):
     arguments = [_argument(name, value) for name, value in (MODEST | options).items()]
     with serve(folder, arguments, ENVIRONMENT | (environment or {})) as server:
         table = plugin_report(server.log())
-        assert all(op in table for op in FUSED_OPS | {"corex.gdn_prefill"}), table
+        expected = INVARIANT_OPS if "invariant" in table else FUSED_OPS | {"corex.gdn_prefill"}
+        assert all(op in table for op in expected), table
         yield server._replace(timeout=300)
 
 

@@ -20,6 +20,9 @@ FORGET = ("set_flags", {"values": {}})  # the cached prompts and the paths taken
 IMAGE_PROMPT = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
 EVERY_FLAG_OFF = {flag.variable: "0" for name, flag in flags.FLAGS.items() if name != "_USE_COREX"}
 FUSED_OPS = {"corex.fused_moe", "corex.gdn_decode", "corex.linear", "corex.qk_norm_rope"}
+INVARIANT_OPS = {
+    f"corex.{op}, invariant" for op in ("linear", "fused_moe", "gdn_prefill", "paged_attention")
+}
 
 # Small enough for a dozen engines to share a GPU.
 MODEST = {"max_model_len": 4096, "max_num_seqs": 24}

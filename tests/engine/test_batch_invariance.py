@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from tests.engine.harness import BATCH_PROBE, FORGET, ON_GPU, Truth, run_engine, sequences
+from tests.engine.harness import (
+    BATCH_PROBE,
+    FORGET,
+    INVARIANT_OPS,
+    ON_GPU,
+    Truth,
+    run_engine,
+    sequences,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -16,7 +24,6 @@ BATCHES = {
     9: [*sequences(1, 5, 33, 2, 310, 16, 9, 3, seed=2), PROMPT],
     64: [*sequences(*[3, 1, 7] * 21, seed=3), PROMPT],
 }
-OPS = {f"corex.{op}, invariant" for op in ("linear", "fused_moe", "gdn_prefill", "paged_attention")}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +46,7 @@ def run(tmp_path_factory):
         max_num_seqs=64,
         max_num_batched_tokens=600,
     )
-    assert ops >= OPS
+    assert ops >= INVARIANT_OPS
     answers = {size: batch[-1] for size, batch in zip(BATCHES, batches[1::2], strict=True)}
     return answers, cached, rescored, Truth(folder)
 

@@ -14,7 +14,7 @@ import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from tests.engine.client import COMPLETIONS, complete, request_body, serve_our_layers
-from tests.engine.harness import ON_GPU, Truth, sequences
+from tests.engine.harness import ON_GPU, Truth, float32_config, sequences
 
 pytestmark = [
     pytest.mark.engine,
@@ -113,7 +113,8 @@ class Soak(NamedTuple):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_random_checkpoint(tmp_path_factory.mktemp("tiny"), text_config("tiny"))
+    config = float32_config() if OPTIONS["dtype"] == "float32" else text_config("tiny")
+    return write_random_checkpoint(tmp_path_factory.mktemp("tiny"), config)
 
 
 @pytest.fixture(scope="module")
