@@ -36,10 +36,14 @@ struct GdnArgs {
   }
 };
 
-// Heads of 128, for one token a sequence or stepwise. Returns false, having launched nothing, for
-// arguments that it cannot take.
+// One token a sequence and heads of 128, in one launch. Returns false, having launched nothing,
+// for arguments that it cannot take.
 bool gdn_decode_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_decode_head128(const GdnArgs&, const Cpu&) { return false; }
+
+// Likewise for the whole layer on stepwise sequences of any length.
+bool gdn_steps_head128(const GdnArgs& args, const Cuda& device);
+inline bool gdn_steps_head128(const GdnArgs&, const Cpu&) { return false; }
 
 // Likewise for sequences of any length in half precision, in chunks on tensor cores. Their factors
 // have 16 bits, so this takes only the whole layer, whose output has no more.
@@ -53,7 +57,9 @@ template <typename Device>
 void gdn(const GdnArgs& a, const Device& device) {
   const int64_t tokens = a.qkv.size[0], heads = a.state.size[1];
   const int64_t value_size = a.state.size[2], key_size = a.state.size[3];
-  if (tokens == 0 || gdn_decode_head128(a, device) || gdn_prefill_head128(a, device)) return;
+  if (tokens == 0 || gdn_decode_head128(a, device) || gdn_steps_head128(a, device) ||
+      gdn_prefill_head128(a, device))
+    return;
   Host& host = device.host;
   if (a.conv_weight) {
     GdnArgs rest = a;

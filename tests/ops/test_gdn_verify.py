@@ -33,7 +33,7 @@ def assert_alike(actual, expected, dtype):
 
 
 @given(
-    st.lists(st.integers(0, 4), min_size=1, max_size=5),
+    st.lists(st.integers(0, 6), min_size=1, max_size=5),
     st.integers(1, 3),
     SIZES,
     DTYPES,
@@ -45,7 +45,12 @@ def assert_alike(actual, expected, dtype):
 def test_drafts_are_decode_steps(device, ops, lengths, repeats, sizes, dtype, state, layout):
     shape = dict(zip(("key_size", "value_size", "taps"), sizes, strict=True))
     gdn = draft_arguments(
-        Maker(device, dtype, layout), lengths, 4, heads=2 * repeats, state=state, **shape
+        Maker(device, dtype, layout),
+        lengths,
+        max(*lengths, 4),
+        heads=2 * repeats,
+        state=state,
+        **shape,
     )
     before, history = with_own_pools(gdn), shape["taps"] - 1
     coarsest = max(dtype, state, key=ROUNDING.get)

@@ -1,0 +1,275 @@
+// gdn.h for stepwise sequences, with heads of 128: drafts, and prompts under batch invariance. Only
+// the recurrence must go token by token, so what comes before and after it takes four at a time.
+// The sums in those parts are spelled out, since a token's bits must not depend on its place there.
+#include "gdn/head128.cuh"
+
+namespace corex {
+namespace {
+
+using namespace head128;
+
+constexpr int kGroup = kThreads / kHead, kWarpsOfRole = kHead / kWarpSize;
+
+struct StepsParams : RaggedParams {
+  bool writes_history;
+};
+
+struct Group {
+  alignas(16) float vectors[kGroup][3][kHead], outputs[kGroup][kHead];
+  alignas(16) float squares[kGroup][2][kWarpsOfRole];
+  float beta[kGroup], decay[kGroup];
+  int64_t slots[kGroup];
+};
+
+// A thread's constants and last inputs, in shared memory to leave the registers to the state. The
+// gates' threads hold a_log and dt_bias as their taps.
+struct alignas(16) Channel {
+  float taps[kTaps], window[kTaps - 1];
+  float norm_weight;
+};
+
+__device__ void fill_idle_tokens(const StepsParams& p) {
+  let_next_kernel_start();
+  for (int64_t token = threadIdx.x; token < p.sequences.tokens; token += kThreads) {
+    const Sequence sequence = p.sequences.holding(token);
+    if (sequence.is_live) continue;
+    wait_for_earlier_kernels();
+    COREX_NO_UNROLL
+    for (int i = 0; i < kHead; ++i) p.out.row(token).set(blockIdx.x * kHead + i, sequence.filler);
+  }
+  wait_for_earlier_kernels();
+}
+
+// An element's bits. Decoding them would wait for the load, and so hold up the next one.
+__device__ uint32_t load_bits(const Row& row, int64_t i) {
+  const char* at = row.address(i);
+  return row.dtype == DType::f32 ? *reinterpret_cast<const uint32_t*>(at)
+                                 : *reinterpret_cast<const uint16_t*>(at);
+}
+
+__device__ int channel_of(const Params& p, int role) {
+  const int head = role == kValue ? blockIdx.x : blockIdx.x / p.heads_per_key;
+  return (role * p.key_heads + head) * kHead + threadIdx.x % kHead;
+}
+
+__device__ Row history_in(const Params& p, int64_t slot, int channel) {
+  Matrix histories = p.conv_state;
+  histories.data += slot * p.conv_slot_stride;
+  return histories.row(channel);
+}
+
+// For the threads of q, k and v. The last token stands in for those that the group lacks.
+__device__ void convolve(const StepsParams& p, const Sequence& sequence, int first, int count,
+                         Channel& own, Group& group) {
+  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead,
+            channel = channel_of(p, role);
+  uint32_t bits[kGroup];
+  COREX_UNROLL
+  for (int t = 0; t < kGroup; ++t)
+    bits[t] = load_bits(p.qkv.row(first + smaller(t, count - 1)), channel);
+  float inputs[kTaps - 1 + kGroup];
+  COREX_UNROLL
+  for (int t = 0; t < kGroup; ++t) inputs[kTaps - 1 + t] = decode(bits[t], p.qkv.dtype);
+  const Channel before = own;
+  COREX_UNROLL
+  for (int age = 0; age < kTaps - 1; ++age) {
+    inputs[age] = before.window[age];
+    own.window[age] = inputs[kGroup + age];
+  }
+  COREX_UNROLL
+  for (int t = 0; t < kGroup; ++t) {
+    float sum = 0;
+    COREX_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) sum = fmaf(before.taps[tap], inputs[t + tap], sum);
+    const float value = group.vectors[t][role][element] = activate_convolution(sum, p.qkv.dtype);
+    if (role == kValue) continue;
+    const float total = this_warp().sum(unfused_product(value, value));
+    if (this_warp().lane == 0) group.squares[t][role][element / kWarpSize] = total;
+  }
+
+  if (!p.writes_history || (role != kValue && blockIdx.x % p.heads_per_key != 0)) return;
+  const bool has_drafts = static_cast<bool>(p.sequences.draft_slots);
+  COREX_UNROLL
+  for (int t = 0; t < kGroup; ++t) {
+    const int64_t slot =
+        has_drafts ? sequence.slot : p.sequences.slot_after(blockIdx.y, sequence, first + t);
+    if (t >= count || slot < 0) continue;
+    // After the first token, a draft adds only itself.
+    const int offset = has_drafts ? first + t - sequence.first : 0;
+    COREX_UNROLL
+    for (int age = 0; age < kTaps - 1; ++age) {
+      if (offset == 0 || age == kTaps - 2)
+        history_in(p, slot, channel).set(offset + age, inputs[t + 1 + age]);
+    }
+  }
+}
+
+// For the other threads. Each of three warps has a job, and a lane for each token.
+__device__ void read_gates(const StepsParams& p, const Sequence& sequence, int first, int count,
+                           const Channel& own, Group& group) {
+  const int job = threadIdx.x % kHead / kWarpSize, t = this_warp().lane;
+  if (t >= count) return;
+  if (job == 0) group.beta[t] = sigmoid(p.b.row(first + t)[blockIdx.x]);
+  if (job == 1) group.decay[t] = decay_of(p.a.row(first + t)[blockIdx.x], own.taps[0], own.taps[1]);
+  if (job == 2) group.slots[t] = p.sequences.slot_after(blockIdx.y, sequence, first + t);
+}
+
+// A thread's part of a head's state.
+template <DType kState>
+struct StateRows {
+  float4 quads[kPasses][kQuads] = {};
+
+  static __device__ int row(int pass) { return threadIdx.x / kRowLanes + pass * kPassRows; }
+  static __device__ int column(int quad) {
+    return (quad * kRowLanes + threadIdx.x % kRowLanes) * 4;
+  }
+  static __device__ char* address(const Params& p, int64_t slot, int pass) {
+    return p.state + slot * p.slot_stride + blockIdx.x * p.head_stride + row(pass) * p.row_stride;
+  }
+
+  __device__ void load(const Params& p, int64_t slot) {
+    COREX_UNROLL
+    for (int i = 0; i < kPasses * kQuads; ++i)
+      quads[i / kQuads][i % kQuads] =
+          load_quad<kState>(address(p, slot, i / kQuads), column(i % kQuads));
+  }
+
+  __device__ void store(const Params& p, int64_t slot) const {
+    COREX_UNROLL
+    for (int i = 0; i < kPasses * kQuads; ++i)
+      store_quad<kState>(address(p, slot, i / kQuads), column(i % kQuads),
+                         quads[i / kQuads][i % kQuads]);
+  }
+
+  __device__ void advance(Group& group, int t) {
+    const GpuTeam team{static_cast<int>(threadIdx.x % kRowLanes), kRowLanes, nullptr, true};
+    const auto quad_of = [&](int role, int quad) {
+      return *reinterpret_cast<const float4*>(group.vectors[t][role] + column(quad));
+    };
+    const auto scale_of = [&](int role) {
+      const float4 parts = *reinterpret_cast<const float4*>(group.squares[t][role]);
+      return inverse_length(parts.x + parts.y + parts.z + parts.w);
+    };
+    float sums[kPasses] = {}, steps[kPasses];
+    COREX_UNROLL
+    for (int i = 0; i < kQuads * kPasses; ++i) {
+      const int quad = i / kPasses, pass = i % kPasses;
+      sums[pass] = add_products(sums[pass], quads[pass][quad], quad_of(kKey, quad));
+    }
+    const float decay = group.decay[t], key_scale = scale_of(kKey);
+    COREX_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const float recalled = decay * key_scale * team.sum(sums[pass]);
+      steps[pass] = group.beta[t] * (group.vectors[t][kValue][row(pass)] - recalled) * key_scale;
+      sums[pass] = 0;
+    }
+    COREX_UNROLL
+    for (int i = 0; i < kQuads * kPasses; ++i) {
+      const int quad = i / kPasses, pass = i % kPasses;
+      const float4 key = quad_of(kKey, quad);
+      float4& s = quads[pass][quad];
+      s = {decay * s.x + steps[pass] * key.x, decay * s.y + steps[pass] * key.y,
+           decay * s.z + steps[pass] * key.z, decay * s.w + steps[pass] * key.w};
+      sums[pass] = add_products(sums[pass], s, quad_of(kQuery, quad));
+      s = {round_to(s.x, kState), round_to(s.y, kState), round_to(s.z, kState),
+           round_to(s.w, kState)};
+    }
+    const float query_scale = scale_of(kQuery) * inverse_sqrt(kHead);
+    COREX_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const float output = team.sum(sums[pass]) * query_scale;
+      if (team.lane == 0) group.outputs[t][row(pass)] = output;
+    }
+  }
+};
+
+// The last row of blocks has no sequence.
+template <DType kState>
+__global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constant__ StepsParams p) {
+  __shared__ Group group;
+  __shared__ Channel channels[kThreads];
+  // For one sequence, the next kernel's weights would only delay this one's state.
+  if (gridDim.y > 2) let_next_kernel_start();
+  if (blockIdx.y == p.sequences.count) return fill_idle_tokens(p);
+  __shared__ alignas(Sequence) char sequence_bytes[sizeof(Sequence)];
+  Sequence& sequence = *reinterpret_cast<Sequence*>(sequence_bytes);
+  if (threadIdx.x == 0) sequence = p.sequences[blockIdx.y];
+  __syncthreads();
+  if (!sequence.is_live) return wait_for_earlier_kernels();
+
+  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
+  StateRows<kState> state;
+  if (sequence.has_state) state.load(p, p.sequences.slot_before(blockIdx.y, sequence));
+  Channel& own = channels[threadIdx.x];
+  if (role == kGate) {
+    own = {{p.a_log[blockIdx.x], p.dt_bias[blockIdx.x]}};
+  } else {
+    const int channel = channel_of(p, role);
+    const Row history = history_in(p, sequence.slot, channel);
+    Channel loaded{};
+    COREX_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {
+      loaded.taps[tap] = p.conv_weight.row(channel)[tap];
+      if (tap < kTaps - 1 && sequence.has_state)
+        loaded.window[tap] = history[sequence.kept_drafts + tap];
+    }
+    own = loaded;
+  }
+  own.norm_weight = p.norm_weight[element];
+#if __CUDA_ARCH__ >= 900
+  // All blocks of a key head have read its history, and stored it, before one overwrites it.
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  COREX_NO_UNROLL
+  for (int first = sequence.first; first < sequence.end; first += kGroup) {
+    const int count = smaller<int64_t>(sequence.end - first, kGroup);
+    // After the recurrence each quarter of the block takes a token.
+    Matrix gates = p.gate;
+    gates.data += (first + smaller(role, count - 1)) * p.gate_token_stride;
+    const uint32_t gate = load_bits(gates.row(blockIdx.x), element);
+    if (role == kGate) {
+      read_gates(p, sequence, first, count, own, group);
+    } else {
+      convolve(p, sequence, first, count, own, group);
+    }
+    __syncthreads();
+    COREX_NO_UNROLL
+    for (int t = 0; t < count; ++t) {
+      state.advance(group, t);
+      if (!p.sequences.is_padding(group.slots[t])) state.store(p, group.slots[t]);
+    }
+    __syncthreads();
+    if (role >= count) continue;
+    const float4 part = reinterpret_cast<const float4*>(group.outputs[role])[this_warp().lane];
+    const float inverse =
+        inverse_sqrt(this_warp().sum(add_products(0, part, part)) / kHead + p.eps);
+    const float scale = own.norm_weight * silu(decode(gate, p.gate.dtype)) * inverse;
+    p.out.row(first + role).set(blockIdx.x * kHead + element, group.outputs[role][element] * scale);
+  }
+}
+
+}  // namespace
+
+bool gdn_steps_head128(const GdnArgs& a, const Cuda& device) {
+  const Sequences& sequences = a.sequences;
+  if (!sequences.stepwise || !takes(a) || !a.conv_weight || !a.gate ||
+      sequences.tokens > INT32_MAX - kGroup) {
+    return false;
+  }
+  const StepsParams params{{params_of(a), sequences}, may_write_history(a, device.chip)};
+  const auto kernel = a.state.dtype == DType::f32    ? steps_kernel<DType::f32>
+                      : a.state.dtype == DType::bf16 ? steps_kernel<DType::bf16>
+                                                     : steps_kernel<DType::f16>;
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
+  const dim3 blocks(a.state.size[1], sequences.count + 1);
+  const int cluster = params.writes_history ? params.heads_per_key : 1;
+  launch(device, {blocks, kThreads, 0, a.static_weights, cluster}, kernel, params);
+  if (!params.writes_history)
+    advance_conv_states({a.qkv, {}, a.conv_weight, a.conv_state, sequences}, device);
+  return true;
+}
+
+}  // namespace corex
