@@ -19,6 +19,8 @@ struct Group {
   alignas(16) float squares[kGroup][2][kWarpsOfRole];
   float beta[kGroup], decay[kGroup];
   int64_t slots[kGroup];
+  int first_channels[3];  // of q, k and v, as is the next
+  bool writes_history[3];
 };
 
 // A thread's constants and last inputs, in shared memory to leave the registers to the state. The
@@ -40,16 +42,11 @@ __device__ void fill_idle_tokens(const StepsParams& p) {
   wait_for_earlier_kernels();
 }
 
-// An element's bits. Decoding them would wait for the load, and so hold up the next one.
-__device__ uint32_t load_bits(const Row& row, int64_t i) {
-  const char* at = row.address(i);
-  return row.dtype == DType::f32 ? *reinterpret_cast<const uint32_t*>(at)
-                                 : *reinterpret_cast<const uint16_t*>(at);
-}
-
-__device__ int channel_of(const Params& p, int role) {
-  const int head = role == kValue ? blockIdx.x : blockIdx.x / p.heads_per_key;
-  return (role * p.key_heads + head) * kHead + threadIdx.x % kHead;
+// With the format as a constant, a thread's loads travel together.
+template <DType kType>
+__device__ Row typed(Row row) {
+  row.dtype = kType;
+  return row;
 }
 
 __device__ Row history_in(const Params& p, int64_t slot, int channel) {
@@ -58,50 +55,58 @@ __device__ Row history_in(const Params& p, int64_t slot, int channel) {
   return histories.row(channel);
 }
 
+// `inputs` are the three before the group, and then its own. A checkpoint ends a group.
+__device__ void write_history(const StepsParams& p, const Sequence& sequence, int first, int count,
+                              int channel, const float (&inputs)[kTaps - 1 + kGroup]) {
+  static_assert(kChunk % kGroup == 0);
+  const bool has_drafts = static_cast<bool>(p.sequences.draft_slots);
+  const int64_t slot =
+      has_drafts ? sequence.slot : p.sequences.slot_after(blockIdx.y, sequence, first + count - 1);
+  if (slot < 0) return;
+  const int oldest = has_drafts ? 1 : count, place = has_drafts ? first - sequence.first : 0;
+  const Row history = history_in(p, slot, channel).slice(place - oldest, 0);
+  const auto write = [&](const Row& row) {
+    COREX_UNROLL
+    for (int i = 1; i < kTaps - 1 + kGroup; ++i) {
+      if (i >= oldest && i < kTaps - 1 + count) row.set(i, inputs[i]);
+    }
+  };
+  if (history.dtype == DType::bf16) return write(typed<DType::bf16>(history));
+  write(history.dtype == DType::f16 ? typed<DType::f16>(history) : typed<DType::f32>(history));
+}
+
 // For the threads of q, k and v. The last token stands in for those that the group lacks.
+template <DType kType>
 __device__ void convolve(const StepsParams& p, const Sequence& sequence, int first, int count,
                          Channel& own, Group& group) {
-  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead,
-            channel = channel_of(p, role);
-  uint32_t bits[kGroup];
-  COREX_UNROLL
-  for (int t = 0; t < kGroup; ++t)
-    bits[t] = load_bits(p.qkv.row(first + smaller(t, count - 1)), channel);
+  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
+  const int channel = group.first_channels[role] + element;
+  const Row tokens{typed<kType>(p.qkv.row(first)).address(channel), count, p.qkv.row_stride, kType};
   float inputs[kTaps - 1 + kGroup];
   COREX_UNROLL
-  for (int t = 0; t < kGroup; ++t) inputs[kTaps - 1 + t] = decode(bits[t], p.qkv.dtype);
+  for (int t = 0; t < kGroup; ++t) inputs[kTaps - 1 + t] = tokens[smaller(t, count - 1)];
   const Channel before = own;
   COREX_UNROLL
   for (int age = 0; age < kTaps - 1; ++age) {
     inputs[age] = before.window[age];
     own.window[age] = inputs[kGroup + age];
   }
+  float values[kGroup];
   COREX_UNROLL
   for (int t = 0; t < kGroup; ++t) {
     float sum = 0;
     COREX_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) sum = fmaf(before.taps[tap], inputs[t + tap], sum);
-    const float value = group.vectors[t][role][element] = activate_convolution(sum, p.qkv.dtype);
-    if (role == kValue) continue;
-    const float total = this_warp().sum(unfused_product(value, value));
-    if (this_warp().lane == 0) group.squares[t][role][element / kWarpSize] = total;
+    values[t] = group.vectors[t][role][element] = activate_convolution(sum, kType);
   }
-
-  if (!p.writes_history || (role != kValue && blockIdx.x % p.heads_per_key != 0)) return;
-  const bool has_drafts = static_cast<bool>(p.sequences.draft_slots);
-  COREX_UNROLL
-  for (int t = 0; t < kGroup; ++t) {
-    const int64_t slot =
-        has_drafts ? sequence.slot : p.sequences.slot_after(blockIdx.y, sequence, first + t);
-    if (t >= count || slot < 0) continue;
-    // After the first token, a draft adds only itself.
-    const int offset = has_drafts ? first + t - sequence.first : 0;
+  if (role != kValue) {
     COREX_UNROLL
-    for (int age = 0; age < kTaps - 1; ++age) {
-      if (offset == 0 || age == kTaps - 2)
-        history_in(p, slot, channel).set(offset + age, inputs[t + 1 + age]);
+    for (int t = 0; t < kGroup; ++t) {
+      const float total = this_warp().sum(unfused_product(values[t], values[t]));
+      if (this_warp().lane == 0) group.squares[t][role][element / kWarpSize] = total;
     }
   }
+  if (group.writes_history[role]) write_history(p, sequence, first, count, channel, inputs);
 }
 
 // For the other threads. Each of three warps has a job, and a lane for each token.
@@ -184,7 +189,7 @@ struct StateRows {
 };
 
 // The last row of blocks has no sequence.
-template <DType kState>
+template <DType kState, DType kType>
 __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constant__ StepsParams p) {
   __shared__ Group group;
   __shared__ Channel channels[kThreads];
@@ -193,18 +198,25 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
   if (blockIdx.y == p.sequences.count) return fill_idle_tokens(p);
   __shared__ alignas(Sequence) char sequence_bytes[sizeof(Sequence)];
   Sequence& sequence = *reinterpret_cast<Sequence*>(sequence_bytes);
+  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
   if (threadIdx.x == 0) sequence = p.sequences[blockIdx.y];
+  if (role != kGate && element == kWarpSize) {
+    const int key_head = blockIdx.x / p.heads_per_key;
+    group.first_channels[role] =
+        (role * p.key_heads + (role == kValue ? blockIdx.x : key_head)) * kHead;
+    group.writes_history[role] =
+        p.writes_history && (role == kValue || blockIdx.x == key_head * p.heads_per_key);
+  }
   __syncthreads();
   if (!sequence.is_live) return wait_for_earlier_kernels();
 
-  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
   StateRows<kState> state;
   if (sequence.has_state) state.load(p, p.sequences.slot_before(blockIdx.y, sequence));
   Channel& own = channels[threadIdx.x];
   if (role == kGate) {
     own = {{p.a_log[blockIdx.x], p.dt_bias[blockIdx.x]}};
   } else {
-    const int channel = channel_of(p, role);
+    const int channel = group.first_channels[role] + element;
     const Row history = history_in(p, sequence.slot, channel);
     Channel loaded{};
     COREX_UNROLL
@@ -229,11 +241,11 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
     // After the recurrence each quarter of the block takes a token.
     Matrix gates = p.gate;
     gates.data += (first + smaller(role, count - 1)) * p.gate_token_stride;
-    const uint32_t gate = load_bits(gates.row(blockIdx.x), element);
+    const float gate = typed<kType>(gates.row(blockIdx.x))[element];
     if (role == kGate) {
       read_gates(p, sequence, first, count, own, group);
     } else {
-      convolve(p, sequence, first, count, own, group);
+      convolve<kType>(p, sequence, first, count, own, group);
     }
     __syncthreads();
     COREX_NO_UNROLL
@@ -246,9 +258,17 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
     const float4 part = reinterpret_cast<const float4*>(group.outputs[role])[this_warp().lane];
     const float inverse =
         inverse_sqrt(this_warp().sum(add_products(0, part, part)) / kHead + p.eps);
-    const float scale = own.norm_weight * silu(decode(gate, p.gate.dtype)) * inverse;
-    p.out.row(first + role).set(blockIdx.x * kHead + element, group.outputs[role][element] * scale);
+    const float scale = own.norm_weight * silu(gate) * inverse;
+    typed<kType>(p.out.row(first + role))
+        .set(blockIdx.x * kHead + element, group.outputs[role][element] * scale);
   }
+}
+
+template <DType kState>
+auto kernel_for(DType type) {
+  return type == DType::f32    ? steps_kernel<kState, DType::f32>
+         : type == DType::bf16 ? steps_kernel<kState, DType::bf16>
+                               : steps_kernel<kState, DType::f16>;
 }
 
 }  // namespace
@@ -256,13 +276,13 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
 bool gdn_steps_head128(const GdnArgs& a, const Cuda& device) {
   const Sequences& sequences = a.sequences;
   if (!sequences.stepwise || !takes(a) || !a.conv_weight || !a.gate ||
-      sequences.tokens > INT32_MAX - kGroup) {
+      a.gate.dtype != a.qkv.dtype || sequences.tokens > INT32_MAX - kGroup) {
     return false;
   }
   const StepsParams params{{params_of(a), sequences}, may_write_history(a, device.chip)};
-  const auto kernel = a.state.dtype == DType::f32    ? steps_kernel<DType::f32>
-                      : a.state.dtype == DType::bf16 ? steps_kernel<DType::bf16>
-                                                     : steps_kernel<DType::f16>;
+  const auto kernel = a.state.dtype == DType::f32    ? kernel_for<DType::f32>(a.qkv.dtype)
+                      : a.state.dtype == DType::bf16 ? kernel_for<DType::bf16>(a.qkv.dtype)
+                                                     : kernel_for<DType::f16>(a.qkv.dtype);
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
   const dim3 blocks(a.state.size[1], sequences.count + 1);
   const int cluster = params.writes_history ? params.heads_per_key : 1;
