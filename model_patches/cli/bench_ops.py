@@ -72,7 +72,9 @@ def run(args: argparse.Namespace) -> int:
     chosen = [op for op in CASES if op in (args.ops or CASES)]
     jobs = [(op, tokens) for op in chosen for tokens in args.tokens if applies(op, tokens)]
     if not jobs:
-        raise CommandError("a GDN prefill takes at least 2 tokens, and a decode step at most 256")
+        raise CommandError(
+            "a GDN prefill takes at least 2 tokens, a decode step at most 256, and drafts 16"
+        )
 
     progress("Measuring the memory's speed")
     bench = Bench(Inputs(config, args.tp, device, getattr(torch, args.dtype)))

@@ -13,6 +13,7 @@ from model_patches.op_bench.inputs import Inputs
 
 _EPS = 1e-6
 _CONTEXT, _BLOCK, _MOST_SEQUENCES = 2048, 16, 256
+_MOST_VERIFIED = 16
 _STATIC = {"static_weights": True}
 
 # The cases that time an op a second time, on other inputs.
@@ -72,6 +73,8 @@ def applies(name: str, tokens: int) -> bool:
     """A prompt has several tokens. A decode step holds megabytes of state for each."""
     if name == "gdn_prefill":
         return tokens > 1
+    if name == "gdn_verify":
+        return tokens <= _MOST_VERIFIED
     return tokens <= _MOST_SEQUENCES or name not in (
         "gdn_decode",
         "gdn_delta_rule",
@@ -245,6 +248,16 @@ def _gdn_inputs(m: Inputs, tokens: int) -> tuple[Any, ...]:
 def gdn_decode(m: Inputs, tokens: int) -> Case:
     pools = _conv_state(m, tokens), _state(m, tokens)
     return Case((*_gdn_inputs(m, tokens), *pools, _slots(m, tokens)), _updated(*pools), _STATIC)
+
+
+@_case
+def gdn_verify(m: Inputs, tokens: int) -> Case:
+    """One sequence. It reads one recurrent state, and writes one for each token."""
+    conv = m.random(tokens + 1, m.config["linear_conv_kernel_dim"] + tokens - 2, m.channels).mT
+    batch = _slots(m, tokens)[None], m.ints([0, tokens]), m.ints([1])
+    state = _state(m, tokens)
+    traffic = [(conv, 2 / len(conv))]
+    return Case((*_gdn_inputs(m, tokens), conv, state, *batch), traffic, _STATIC)
 
 
 @_case
