@@ -12,7 +12,7 @@ from model_patches.compare.process import EngineError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 for success, 1 for a check that failed, and 2 if the command could not run."""
-    parser = argparse.ArgumentParser(prog="corex-ops", description="Faster Qwen3.5 MoE in vLLM.")
+    parser = argparse.ArgumentParser(prog="corex-ops", description="Faster Qwen3.5 in vLLM.")
     parser.add_argument("--version", action="version", version=version("corex-ops"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     doctor.add_parser(commands)

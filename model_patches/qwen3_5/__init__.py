@@ -1,1 +1,1 @@
-"""vLLM's Qwen3.5 MoE model over our blocks."""
+"""vLLM's Qwen3.5 models over our blocks."""
