@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from vllm.models import qwen3_5 as stock
 from corex_ops.support import why_no_kernels
 from model_patches import flags, path_table
 from model_patches.blocks.projection import project
-from model_patches.paths import InvarianceError, logger, report_fallback
+from model_patches.paths import ENGINE, InvarianceError, count, logger, report_fallback
 from model_patches.qwen3_5.attention import CorexAttention, why_attention_stays_stock
 from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
@@ -24,11 +25,19 @@ from model_patches.qwen3_5.rules import model_in_engine
 from model_patches.qwen3_5.sampler_warmup import start_compiling_sampler
 
 
+@cache
+def _log_stock_head(weights: torch.dtype, logits: torch.dtype) -> None:
+    logger.info("corex-ops: an LM head from %s to %s runs on vLLM's kernels", weights, logits)
+
+
 class CorexLogitsProcessor(LogitsProcessor):
     def _apply_head(self, lm_head: Any, hidden_states: Tensor, bias: Tensor | None) -> Tensor:
         """The one method between vLLM's gathering and scaling of logits and the product."""
-        is_plain = bias is None and self.head_dtype in (None, hidden_states.dtype)
-        if not is_plain or hidden_states.dim() != 2:
+        # A drafter's head may be quantized where the model is not.
+        dtypes = lm_head.weight.dtype, self.head_dtype or hidden_states.dtype
+        if set(dtypes) != {hidden_states.dtype} or bias is not None or hidden_states.dim() != 2:
+            _log_stock_head(*dtypes)
+            count("LM head", ENGINE.name)
             return super()._apply_head(lm_head, hidden_states, bias)
         (logits,), _ = project(hidden_states, [lm_head.weight], static_weights=True, step="LM head")
         return logits
@@ -53,17 +62,26 @@ _OUR_PARTS = {
 }
 
 
+def _why_head_stays_stock(config: VllmConfig) -> str | None:
+    model = config.model_config
+    return None if model.head_dtype == model.dtype else f"head_dtype is {model.head_dtype}"
+
+
 def _stays_stock(config: VllmConfig, is_drafter: bool) -> bool:
     device: torch.device = config.device_config.device
     reasons = "; ".join(reasons_to_stay_stock(config))
     missing = why_no_kernels(device) if device.type == "cuda" else None
     if flags._BATCH_INVARIANT and (
-        cause := reasons or missing or why_attention_stays_stock(config)
+        cause := reasons
+        or missing
+        or why_attention_stays_stock(config)
+        or _why_head_stays_stock(config)
     ):
         raise InvarianceError(f"VLLM_BATCH_INVARIANT needs corex-ops' layers, but {cause}")
-    if reasons and not is_drafter:
-        logger.info("corex-ops: every layer stays vLLM's own: %s", reasons)
-    elif missing and not reasons:
+    if reasons:
+        part = "the MTP drafter" if is_drafter else "every layer"
+        logger.info("corex-ops: %s stays vLLM's own: %s", part, reasons)
+    elif missing:
         report_fallback("every layer stays vLLM's own", missing)
     return bool(reasons or missing)
 
@@ -114,7 +132,9 @@ class _WithOurLayers:
             super().__init__(**arguments)
             return
         if is_drafter:
-            logger.info("corex-ops: the MTP drafter takes the same paths")
+            reason = why_attention_stays_stock(vllm_config)
+            but = f", with vLLM's attention: {reason}" if reason else ""
+            logger.info("corex-ops: the MTP drafter runs on our layers%s", but)
         else:
             _log_paths(vllm_config)
             if vllm_config.device_config.device.type == "cuda":

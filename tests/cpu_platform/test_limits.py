@@ -42,6 +42,23 @@ def test_batch_invariance_needs_our_layers(tmp_path, monkeypatch):
         engine_config(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"enable_lora": True, "lora_target_modules": ["o_proj"]}, "LoRA is combined"),
+        ({"attention_backend": "TRITON_ATTN"}, "an attention backend was chosen"),
+        ({"model": {"hidden_act": "gelu"}}, "the model has hidden_act"),
+        ({"dtype": "bfloat16", "hf_overrides": {"head_dtype": "float32"}}, "head_dtype is"),
+    ],
+)
+def test_batch_invariance_refuses_vllms_kernels(tmp_path, monkeypatch, options, cause):
+    from model_patches.qwen3_5.model import Qwen3_5MoeForCausalLM
+
+    monkeypatch.setattr(flags, "_BATCH_INVARIANT", True)
+    with pytest.raises(ValueError, match=f"needs corex-ops' layers, but {cause}"):
+        Qwen3_5MoeForCausalLM(vllm_config=engine_config(tmp_path, **options))
+
+
 def test_runs_eagerly_and_keeps_the_state_dtype(tmp_path):
     config = engine_config(
         tmp_path, compilation_config={"mode": 3}, mamba_ssm_cache_dtype="bfloat16"
