@@ -1,13 +1,22 @@
-"""The two collectives of data parallelism that vLLM has for GPUs alone, from those it has here."""
+"""The collectives that vLLM has for GPUs alone, from those it has here."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
+from model_patches import flags
+
 
 class CorexCpuCommunicator(CpuCommunicator):
     """Rank r has `sizes[r]` rows."""
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        if not flags._BATCH_INVARIANT:
+            return super().all_reduce(input_)
+        # gloo starts each part of a tensor at another rank, so a row's sum depends on its place.
+        first, *others = self.all_gather(input_[None].contiguous(), 0)
+        return sum(others, first)
 
     def all_gatherv(
         self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None

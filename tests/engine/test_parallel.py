@@ -6,7 +6,16 @@ import pytest
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from tests.engine.client import complete, serve_our_layers
-from tests.engine.harness import FUSED_OPS, ON_GPU, Truth, run_engine, sequences
+from tests.engine.harness import (
+    BATCH_PROBE,
+    FORGET,
+    FUSED_OPS,
+    INVARIANT_OPS,
+    ON_GPU,
+    Truth,
+    run_engine,
+    sequences,
+)
 
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(ON_GPU, reason="needs the CPU platform")]
 
@@ -34,6 +43,22 @@ def test_two_ranks(folder, options):
     (together, alone), ranks, _ = run_engine(folder, calls, **FLOAT32 | options)
     assert [ops >= FUSED_OPS | {"corex.gdn_prefill"} for ops in ranks] == [True, True]
     assert Truth(folder).of_scores(BATCH + BATCH[:1], together + alone).max() < 1e-4
+
+
+def test_batch_invariance_on_four_ranks(tmp_path):
+    """With two, a sum has only one order."""
+    folder = write_random_checkpoint(tmp_path, text_config("tiny", linear_num_key_heads=4))
+    together, alone = (("answers", {"prompts": batch, "new": 4}) for batch in (BATCH, BATCH[-1:]))
+    (batch, _, solo), ranks, _ = run_engine(
+        folder,
+        [together, FORGET, alone],
+        environment={"VLLM_BATCH_INVARIANT": "1"},
+        engine=BATCH_PROBE,
+        tensor_parallel_size=4,
+        **FLOAT32,
+    )
+    assert batch[-1:] == solo and [ops >= INVARIANT_OPS for ops in ranks] == [True] * 4
+    assert Truth(folder).of_answers(batch).max() < 1e-4
 
 
 @pytest.mark.parametrize(
