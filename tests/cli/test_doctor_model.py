@@ -174,9 +174,15 @@ def test_ranks_that_split_a_quantized_block_are_named(write):
         assert any("block of 128" in finding.problem for finding in findings) == splits
 
 
-def test_batch_invariance_keeps_vllms_layers(monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert check("tiny")[0]["stays_on_vllm"] == ["VLLM_BATCH_INVARIANT is on"]
+def test_batch_invariance_has_one_path_or_is_a_fault(hopper, monkeypatch):
+    monkeypatch.setattr(flags, "_BATCH_INVARIANT", True)
+    report, findings = check("35B-A3B", device=hopper)
+    assert not findings
+    for tokens in 1, 16, 2048:
+        assert paths_at(report, tokens)["MoE block"]["path"] == "corex.fused_moe, invariant"
+    monkeypatch.setattr(flags, "_USE_COREX_LINEAR", False)
+    (fault,) = check("35B-A3B", device=hopper)[1]
+    assert "VLLM_USE_COREX_LINEAR is off" in fault.problem
 
 
 def test_paths_on_a_gpu(hopper):
@@ -191,9 +197,8 @@ def test_paths_on_a_gpu(hopper):
     in_float32 = check("35B-A3B", device=hopper, dtype="float32")[0]
     assert paths_at(in_float32, 2048)["experts"]["path"] == "vLLM"
     assert paths_at(in_float32, 2048)["GDN prefill"]["path"].startswith("corex.")
-    assert check("35B-A3B", 4, hopper)[0]["stays_on_vllm"] == [
-        "tensor parallelism spans several GPUs"
-    ]
+    on_four_ranks = check("35B-A3B", 4, hopper)[0]
+    assert paths_at(on_four_ranks, 1)["MoE block"]["path"] == "corex.fused_moe"
 
 
 def test_a_fallback_is_a_fault_only_in_strict_mode(hopper, write, monkeypatch):

@@ -269,6 +269,7 @@ import sys, vllm
 from unittest import mock
 from model_patches.plugin import register
 vllm.__version__, vllm.ModelRegistry = "0.35.0", mock.Mock()
+sys.modules.update(dict.fromkeys(["vllm.config", "vllm.v1.kv_offload.factory"], mock.Mock()))
 register()
 finders = len(sys.meta_path)
 register()
