@@ -1,10 +1,12 @@
 """Starts `vllm serve` on our layers, and asks it for completions as a client does."""
 
 import json
+import os
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from model_patches.compare.process import plugin_report
 from model_patches.compare.server import serve
 from tests.engine.harness import ENVIRONMENT, FUSED_OPS, INVARIANT_OPS, MODEST
 
@@ -22,13 +24,17 @@ def _argument(name, value):
 
 @contextmanager
 def serve_our_layers(folder, environment=None, **options):
-    """In strict mode a path of the table either runs or fails the request."""
-    arguments = [_argument(name, value) for name, value in (MODEST | options).items()]
-    with serve(folder, arguments, ENVIRONMENT | (environment or {})) as server:
-        table = plugin_report(server.log())
-        expected = INVARIANT_OPS if "invariant" in table else FUSED_OPS | {"corex.gdn_prefill"}
-        assert all(op in table for op in expected), table
-        yield server._replace(timeout=300)
+    """On leaving, asserts that the workers ran our ops."""
+    options = MODEST | {"worker_extension_cls": "tests.engine.worker_probe.WorkerProbe"} | options
+    arguments = [_argument(name, value) for name, value in options.items()]
+    variables = ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"} | (environment or {})
+    with serve(folder, arguments, variables) as server, tempfile.TemporaryDirectory() as reports:
+        server = server._replace(timeout=300)
+        yield server
+        server.post("/collective_rpc", {"method": "write_paths_taken", "args": [reports]})
+        ran = {name for file in Path(reports).iterdir() for name in json.loads(file.read_text())}
+    is_invariant = (os.environ | variables).get("VLLM_BATCH_INVARIANT") == "1"
+    assert ran >= (INVARIANT_OPS if is_invariant else FUSED_OPS | {"corex.gdn_prefill"})
 
 
 @dataclass

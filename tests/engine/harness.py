@@ -31,6 +31,7 @@ if ON_GPU:
     MODEST |= {"additional_config": {"gdn_prefill_backend": "triton"}}
 # vLLM's Triton kernels would multiply float32 as TF32.
 ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee", "VLLM_COREX_STRICT": "1"}
+ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 def float32_config(**sizes):
@@ -39,15 +40,22 @@ def float32_config(**sizes):
     return text_config("tiny", **odd | sizes)
 
 
+def dense_config(**sizes):
+    """The 27B's kind, at the tiny model's size."""
+    names = "vocab_size", "max_position_embeddings", "hidden_size", "num_hidden_layers"
+    names += "num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"
+    tiny = {name: text_config("tiny")[name] for name in names}
+    return text_config("27B", **tiny) | {"num_key_value_heads": 2, "intermediate_size": 352} | sizes
+
+
 def run_engine(folder, calls, *, side="plugin", environment=None, engine=PROBE, **options):
     """The calls' results, the names of our ops that ran on each rank, and the log."""
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     (*results, ranks), log = run_side(
         side,
         folder,
         MODEST | {"enable_trace_replay": True} | options,
         [*calls, ("paths_taken", {})],
-        environment=ENVIRONMENT | {"PYTHONPATH": path} | (environment or {}),
+        environment=ENVIRONMENT | (environment or {}),
         engine=engine,
     )
     ops = [{name for _, name, _ in rank if name.startswith("corex.")} for rank in ranks]

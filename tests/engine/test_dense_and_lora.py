@@ -3,15 +3,20 @@
 import pytest
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from tests.engine.harness import BATCH_PROBE, FORGET, ON_GPU, Truth, run_engine, sequences
+from tests.engine.harness import (
+    BATCH_PROBE,
+    FORGET,
+    ON_GPU,
+    Truth,
+    dense_config,
+    run_engine,
+    sequences,
+)
 from tests.engine.variants import write_adapter
 
 pytestmark = pytest.mark.engine
 
-SIZES = ("vocab_size", "max_position_embeddings", "hidden_size", "num_hidden_layers")
-SIZES += ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
-DENSE = text_config("27B", **{name: text_config("tiny")[name] for name in SIZES})
-DENSE |= {"num_key_value_heads": 2, "intermediate_size": 352}
+EVERY_KIND = "in_proj_qkv", "out_proj", "q_proj", "o_proj", "up_proj", "down_proj"
 PROMPTS = sequences(9, 238, 40)
 FLOAT32 = {"dtype": "float32", "max_num_batched_tokens": 200, "engine": BATCH_PROBE}
 PATHS = ("paths_taken", {})
@@ -26,7 +31,7 @@ def steps(taken, path):
 
 
 def test_a_dense_model_with_tied_embeddings_under_its_published_name(tmp_path):
-    folder = write_random_checkpoint(tmp_path, DENSE | {"tie_word_embeddings": True}, vision=True)
+    folder = write_random_checkpoint(tmp_path, dense_config(tie_word_embeddings=True), vision=True)
     calls = [("score", {"sequences": batch, "new": 8}) for batch in (PROMPTS, PROMPTS[:1])]
     options = FLOAT32 | {"language_model_only": True}
     (together, alone, taken), (ops,), _ = run_engine(folder, [*calls, PATHS], **options)
@@ -37,23 +42,20 @@ def test_a_dense_model_with_tied_embeddings_under_its_published_name(tmp_path):
 
 @pytest.mark.skipif(ON_GPU, reason="vLLM's LoRA kernels refuse float32; see test_half_precision")
 @pytest.mark.parametrize(
-    ("config", "targets", "wrapped", "mlp"),
+    ("config", "targets", "wrapped", "mlp", "ranks"),
     [
-        (
-            DENSE,
-            ("in_proj_qkv", "out_proj", "q_proj", "o_proj", "up_proj", "down_proj"),
-            None,
-            None,
-        ),
-        (text_config("tiny"), ("in_proj_qkv",), ["in_proj_qkvz"], "corex.fused_moe"),
+        (dense_config(), EVERY_KIND, None, None, 1),
+        (dense_config(), EVERY_KIND, None, None, 2),
+        (text_config("tiny"), ("in_proj_qkv",), ["in_proj_qkvz"], "corex.fused_moe", 1),
     ],
-    ids=["dense", "moe"],
+    ids=["dense", "dense_on_two_ranks", "moe"],
 )
-def test_lora_skipped_by_reading_weight(tmp_path, config, targets, wrapped, mlp):
+def test_lora_skipped_by_reading_weight(tmp_path, config, targets, wrapped, mlp, ranks):
     base = write_random_checkpoint(tmp_path / "base", config)
     adapter, merged = write_adapter(base, tmp_path, targets)
     calls = [answers(PROMPTS, [str(adapter), str(adapter), None]), PATHS, FORGET]
     options = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": wrapped}
+    options |= {"tensor_parallel_size": ranks}
     (_, mixed, with_adapter, _, plain, without), _, log = run_engine(
         base, [FORGET, *calls, answers(PROMPTS[:1]), PATHS], **FLOAT32 | options
     )

@@ -1,7 +1,5 @@
 """A prompt that has left the GPU comes back from host memory, through our copy."""
 
-import os
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from corex_ops.attention_support import has_warpgroup_prefill
 from model_patches import paths
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.compare.process import run_side
-from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST, ROOT, Truth, sequences
+from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST, Truth, sequences
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -26,13 +24,12 @@ def run(tmp_path_factory):
     folder = write_random_checkpoint(
         tmp_path_factory.mktemp("offload"), CONFIG, dtype=torch.bfloat16
     )
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     (cold, from_gpu, wiped, from_host, (taken,)), log = run_side(
         "plugin",
         folder,
         MODEST | OPTIONS | {"enable_trace_replay": True},
         [ANSWER, ANSWER, ("wipe_gpu_cache", {}), ANSWER, ("paths_taken", {})],
-        environment=ENVIRONMENT | {"PYTHONPATH": path},
+        environment=ENVIRONMENT,
         engine="tests.engine.offload_probe:OffloadProbe",
     )
     answers = {"cold": cold, "from the GPU": from_gpu, "from the host": from_host}

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from tests.engine.harness import BATCH_PROBE, Truth, float32_config, run_engine, sequences
+from tests.engine.harness import (
+    BATCH_PROBE,
+    Truth,
+    dense_config,
+    float32_config,
+    run_engine,
+    sequences,
+)
 from tests.engine.variants import write_drafter
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -24,12 +31,16 @@ NGRAM = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 3,
 }
-FLOAT32 = {"dtype": "float32"}
+FLOAT32 = {"dtype": "float32", "model": "float32"}
+# As published: with a vision tower, and so with M-RoPE positions.
+DENSE = {"dtype": "float32", "model": "dense", "limit_mm_per_prompt": {"video": 0}}
 INVARIANT = {"environment": {"VLLM_BATCH_INVARIANT": "1"}}
 ENGINES = {
     "float32": FLOAT32,
     "float32 mtp": FLOAT32 | MTP,
     "float32 ngram": FLOAT32 | {"speculative_config": NGRAM},
+    "dense": DENSE,
+    "dense mtp": DENSE | MTP,
     "invariant": INVARIANT,
     "invariant mtp": INVARIANT | MTP,
     "mtp": MTP,
@@ -45,19 +56,22 @@ class Run(NamedTuple):
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("drafts")
     folders = {}
-    for dtype, config in ("float32", float32_config()), ("auto", text_config("tiny")):
-        source = write_random_checkpoint(root / dtype, config, dtype=torch.bfloat16)
-        folders[dtype] = write_drafter(source, root / f"{dtype}-mtp")
+    configs = {"float32": float32_config(), "dense": dense_config(), "tiny": text_config("tiny")}
+    for model, config in configs.items():
+        source = write_random_checkpoint(
+            root / model, config, dtype=torch.bfloat16, vision=model == "dense"
+        )
+        folders[model] = write_drafter(source, root / f"{model}-mtp")
     common = {"enable_trace_replay": False, "disable_log_stats": False, "engine": BATCH_PROBE}
     common |= {"max_num_seqs": 4, "max_num_batched_tokens": 256}
 
-    def start(options):
+    def start(model="tiny", **options):
         calls = CALLS + [("drafts", {})] * ("speculative_config" in options)
-        return run_engine(folders[options.get("dtype", "auto")], calls, **common | options)
+        return run_engine(folders[model], calls, **common | options)
 
     with ThreadPoolExecutor(len(ENGINES)) as pool:
-        futures = {name: pool.submit(start, options) for name, options in ENGINES.items()}
-        truths = {dtype: Truth(folder) for dtype, folder in folders.items()}
+        futures = {name: pool.submit(start, **options) for name, options in ENGINES.items()}
+        truths = {model: Truth(folder) for model, folder in folders.items()}
 
         def finished(name):
             (batch, alone, *drafts), (ops,), log = futures[name].result()
@@ -65,16 +79,16 @@ def runs(tmp_path_factory):
                 print(f"{name}: {accepted} of {drafted} drafts accepted")
                 assert 20 < accepted < drafted - 20, "drafts must be both accepted and rejected"
                 assert "corex.gdn_verify" in ops
-            assert ("the MTP drafter takes the same paths" in log) == ("mtp" in name)
-            truth = truths[ENGINES[name].get("dtype", "auto")]
+            assert ("the MTP drafter runs on our layers" in log) == ("mtp" in name)
+            truth = truths[ENGINES[name].get("model", "tiny")]
             return Run(batch + alone, truth.of_answers(batch + alone))
 
         yield finished
 
 
-@pytest.mark.parametrize("name", ["float32 mtp", "float32 ngram"])
+@pytest.mark.parametrize("name", ["float32 mtp", "float32 ngram", "dense mtp"])
 def test_rejected_drafts(runs, name):
-    drafted, plain = runs(name), runs("float32")
+    drafted, plain = runs(name), runs(ENGINES[name]["model"])
     assert [a["tokens"] for a in drafted.answers] == [a["tokens"] for a in plain.answers]
     assert drafted.errors.max() < 1e-4
 

@@ -48,12 +48,13 @@ def write_fp8(source, root):
 def write_drafter(source, folder):
     """Adds an MTP layer, and makes a token depend enough on the last one for drafts to hit."""
     weights, generator = _weights(source), torch.Generator().manual_seed(0)
-    weights["model.embed_tokens.weight"] *= 8
-    norm = weights["model.norm.weight"]
+    text = "model." if "model.norm.weight" in weights else "model.language_model."
+    weights[f"{text}embed_tokens.weight"] *= 8
+    norm = weights[f"{text}norm.weight"]
     for name, weight in list(weights.items()):
-        if name.startswith("model.layers.3."):
+        if name.startswith(f"{text}layers.3."):
             scale = 0.1 if re.search(r"(o|down)_proj", name) else 1
-            weights[name.replace("model.layers.3.", "mtp.layers.0.")] = weight * scale
+            weights[name.replace(f"{text}layers.3.", "mtp.layers.0.")] = weight * scale
     noise = torch.randn(len(norm), len(norm), generator=generator) / len(norm)
     weights["mtp.fc.weight"] = torch.cat([torch.eye(len(norm)), noise], dim=1).to(norm.dtype)
     weights["mtp.norm.weight"] = norm.clone()
