@@ -32,6 +32,9 @@ if ON_GPU:
 # vLLM's Triton kernels would multiply float32 as TF32.
 ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee", "VLLM_COREX_STRICT": "1"}
 ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+if not ON_GPU and os.environ.get("OMP_NUM_THREADS") == "1":
+    # A spawned worker spends most of a test importing vLLM. With one thread a forked one is safe.
+    ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
 
 def float32_config(**sizes):
