@@ -3,7 +3,7 @@
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
-from tests.engine.probe import Probe
+from tests.engine.probe import Probe, answer_of
 
 
 class BatchProbe(Probe):
@@ -16,7 +16,7 @@ class BatchProbe(Probe):
             lora_request=requests,
             use_tqdm=False,
         )
-        return [self._answer(output) for output in outputs]
+        return [answer_of(output) for output in outputs]
 
     def rescore(self, prompt, new):
         """A greedy answer, and the log-probabilities that its tokens get as a prompt."""
@@ -32,13 +32,3 @@ class BatchProbe(Probe):
         """How many tokens were drafted, and how many accepted."""
         values = {metric.name: getattr(metric, "value", None) for metric in self.llm.get_metrics()}
         return [values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]
-
-    @staticmethod
-    def _answer(output):
-        completion = output.outputs[0]
-        steps = zip(completion.logprobs, completion.token_ids, strict=True)
-        return {
-            "tokens": [*output.prompt_token_ids, *completion.token_ids],
-            "logprobs": [step[token].logprob for step, token in steps],
-            "cached": output.num_cached_tokens,
-        }

@@ -52,6 +52,16 @@ def start_again(values, _model):
     paths.taken.clear()
 
 
+def answer_of(output):
+    completion = output.outputs[0]
+    steps = zip(completion.logprobs, completion.token_ids, strict=True)
+    return {
+        "tokens": [*output.prompt_token_ids, *completion.token_ids],
+        "logprobs": [step[token].logprob for step, token in steps],
+        "cached": output.num_cached_tokens,
+    }
+
+
 class Probe(VllmEngine):
     def __init__(self, model, options):
         register()  # vLLM then registers a second time
@@ -76,13 +86,7 @@ class Probe(VllmEngine):
             trace_decode_token_ids=forced,
         )
         (output,) = self.llm.generate([request], params, use_tqdm=False)
-        completion = output.outputs[0]
-        steps = zip(completion.logprobs, completion.token_ids, strict=True)
-        return {
-            "tokens": [*output.prompt_token_ids, *completion.token_ids],
-            "logprobs": [step[token].logprob for step, token in steps],
-            "cached": output.num_cached_tokens,
-        }
+        return answer_of(output)
 
     def drop_adapter(self):
         del self.llm.generate
