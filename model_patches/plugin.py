@@ -29,6 +29,7 @@ def register() -> None:
 
     from model_patches import flags, vllm_names
     from model_patches.kv_offload import selection
+    from model_patches.quantization import admission
 
     # Known variables draw no warning from vLLM, and they enter its compile cache's key.
     for name, flag in flags.FLAGS.items():
@@ -44,6 +45,7 @@ def register() -> None:
         report_fallback("Qwen3.5 stays on vLLM's own layers", reason)
         return
     selection.install()
+    admission.install()
     for architecture in ARCHITECTURES + _DRAFTERS:
         vllm.ModelRegistry.register_model(
             architecture, f"model_patches.qwen3_5.model:{architecture}"

@@ -4,12 +4,14 @@ import codecs
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from model_patches import checkpoints
 from model_patches.doctor.findings import Findings
 from model_patches.plugin import ARCHITECTURES
+from model_patches.quantization.formats import method_of
 
 # What transformers gives an entry that is left out.
 _DEFAULTS = checkpoints.SIZES["35B-A3B"]
@@ -40,6 +42,7 @@ _MOE_ENTRIES = (
 )
 SIZE_ENTRIES = _MIXER_ENTRIES + _MOE_ENTRIES
 _LAYER_TYPES = ("linear_attention", "full_attention")
+_LARGEST_HEADER = 100_000_000  # that safetensors allows
 _RESTORE = "Correct it, or fetch the checkpoint's config.json again"
 _WAYS = (
     "Give a checkpoint's folder, its config.json, a hub name, or one of "
@@ -73,19 +76,22 @@ class Config(NamedTuple):
         return self.entry("model_type") in ("qwen3_5", "qwen3_5_text")
 
     @property
-    def scale_block(self) -> int:
-        """How many columns of a block-quantized weight share a scale, or 1."""
-        section = self.entry("quantization_config")
-        block = section.get("weight_block_size") if isinstance(section, dict) else None
-        columns = block[-1] if isinstance(block, list) and block else None
-        return columns if isinstance(columns, int) and columns > 0 else 1
+    def quantization_config(self) -> Any:
+        return self.entry("quantization_config", "compression_config")
 
     @property
     def quantization(self) -> str | None:
-        section = self.entry("quantization_config", "compression_config")
-        if not isinstance(section, dict):
-            return section and str(section)
-        return str(section.get("quant_method") or section.get("quant_algo") or "unnamed method")
+        return self.quantization_config and method_of(self.quantization_config)
+
+    def tensor_names(self) -> list[str]:
+        """Of the weights beside the configuration, where they are there and can be read."""
+        names: list[str] = []
+        file = Path(self.source)
+        for shard in sorted(file.parent.glob("*.safetensors")) if file.is_file() else ():
+            with suppress(OSError, ValueError), shard.open("rb") as stream:
+                size = int.from_bytes(stream.read(8), "little")
+                names += json.loads(stream.read(min(size, _LARGEST_HEADER)))
+        return names
 
 
 def _locate(model: str) -> Path | dict[str, Any]:

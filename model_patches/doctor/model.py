@@ -1,6 +1,7 @@
 """A model's weight shapes and paths, by the rules that the engine runs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,8 @@ from model_patches.doctor.findings import Findings
 from model_patches.doctor.shapes import require_split, weight_shapes
 from model_patches.doctor.vllm_copies import loads_plugin
 from model_patches.paths import PATHS, InvarianceError
+from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.plan import Plan
 from model_patches.qwen3_5 import rules
 
 TOKEN_COUNTS = (1, 16, 2048)
@@ -54,22 +57,17 @@ def check_model(
     dtype = _automatic_dtype(config, device) if dtype == "auto" else dtype
     on_gpu, types = device.type == "cuda", text["layer_types"]
     reasons = list(_set_up_reasons(vllm, device))
-    if own := list(rules.model_reasons(SimpleNamespace(**text), config.quantization)):
+    plan, own = _plan(config, text, ranks, findings)
+    own += rules.model_reasons(SimpleNamespace(**text))
+    if own:
         findings.warning(
             f"every layer stays vLLM's own: {'; '.join(own)}",
             "Nothing to mend: the model runs as it does without the plugin",
         )
-    if config.quantization and not on_gpu:
+    if config.quantization and (own or reasons) and not on_gpu:
         findings.warning(
             f"vLLM has no CPU kernels for {config.quantization} weights, and no GPU is visible",
             "Serve this checkpoint on a GPU, or an unquantized one here",
-        )
-    width = text.get("shared_expert_intermediate_size", 0) // ranks
-    if ranks > 1 and width % config.scale_block:
-        findings.warning(
-            f"--tp {ranks} leaves a rank {width} columns of the shared expert, and vLLM refuses to "
-            f"split a quantized block of {config.scale_block}",
-            "Use fewer ranks",
         )
     if on_gpu and ranks > torch.cuda.device_count():
         findings.warning(
@@ -83,7 +81,7 @@ def check_model(
         "stays_on_vllm": reasons + own,
     }
     if not report["stays_on_vllm"]:
-        on_rank = rules.model_in_engine(text, ranks, device, getattr(torch, dtype))
+        on_rank = rules.model_in_engine(text, ranks, device, getattr(torch, dtype), plan=plan)
         order = list(PATHS)
         try:
             rows = _paths(on_rank, findings)
@@ -91,6 +89,30 @@ def check_model(
         except InvarianceError as error:
             findings.fault(str(error), "Remove the cause, or unset VLLM_BATCH_INVARIANT")
     return report
+
+
+def _plan(
+    config: Config, text: dict[str, Any], ranks: int, findings: Findings
+) -> tuple[Plan | None, list[str]]:
+    """How our layers hold a quantized model, or why they cannot."""
+    if not (section := config.quantization_config):
+        return None, []
+    try:
+        return Plan(section, text, ranks, tensors=config.tensor_names()), []
+    except UnsupportedVariant as variant:
+        reason = str(variant)
+    if reason.endswith("act-order"):
+        findings.warning(
+            "vLLM has no kernels for act-order either, and refuses such a checkpoint",
+            "Quantize the model without act-order, or with a static one",
+        )
+    with suppress(UnsupportedVariant):
+        Plan(section, text)
+        findings.warning(
+            f"--tp {ranks} cuts the blocks that share a scale, which vLLM may refuse too",
+            "Use fewer ranks, or --enable-expert-parallel",
+        )
+    return None, [reason]
 
 
 def _automatic_dtype(config: Config, device: torch.device) -> str:
@@ -126,7 +148,7 @@ def _paths(model: path_table.ModelOnRank, findings: Findings) -> Iterator[dict[s
             yield {
                 "layer": choice.layer,
                 "tokens": tokens,
-                "path": choice.path.name,
+                "path": choice.name,
                 "passed_over": [
                     {"path": miss.path.name, "reason": miss.reason, "is_fallback": miss.is_fallback}
                     for miss in choice.passed

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from torch import Tensor
 from vllm.lora.layers import BaseLayerWithLoRA
 
+from corex_ops import QuantizedWeight
 from model_patches.blocks.projection import EngineLinear, Weight
+from model_patches.quantization.methods import CorexLinearMethod
 
 
 def is_adapted(module: Any) -> bool:
@@ -19,10 +22,17 @@ def is_adapted(module: Any) -> bool:
     return not (batch.is_prefill and batch.no_lora)
 
 
+def base_weight_of(linear: Any) -> Tensor | QuantizedWeight:
+    layer = unwrapped(linear)
+    is_quantized = type(layer.quant_method) is CorexLinearMethod
+    return CorexLinearMethod.weight_of(layer) if is_quantized else layer.weight
+
+
 def weight_of(linear: Any) -> Weight:
     """A wrapper's `apply` gives this rank's part of the product, as a plain weight does."""
-    return EngineLinear(linear.weight.shape, linear.apply) if is_adapted(linear) else linear.weight
+    weight = base_weight_of(linear)
+    return EngineLinear(weight.shape, linear.apply) if is_adapted(linear) else weight
 
 
 def unwrapped(module: Any) -> Any:
-    return getattr(module, "base_layer", module)
+    return module.base_layer if isinstance(module, BaseLayerWithLoRA) else module

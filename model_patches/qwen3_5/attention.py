@@ -47,6 +47,9 @@ def why_attention_stays_stock(config: VllmConfig) -> str | None:
             chosen.backend or chosen.backend_per_kind or chosen.flash_attn_version
         ),
         f"the KV cache is {cache.cache_dtype}": cache.cache_dtype not in own_formats,
+        # vLLM's attention layer turns "auto" into FP8 for such a checkpoint, as it is built.
+        "the checkpoint asks for an FP8 KV cache": cache.cache_dtype == "auto"
+        and getattr(config.quant_config, "kv_cache_scheme", None),
         "attention has a sliding window": cache.sliding_window or model.rswa_window,
         "attention is not causal": chosen.use_non_causal or model.is_mm_prefix_lm,
         # Our direct path skips a connector's hooks for each layer. The offloading one's are empty.

@@ -9,9 +9,10 @@ from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.models.qwen3_5 import Qwen3_5Model
 
+from corex_ops import QuantizedWeight
 from model_patches import blocks
 from model_patches.blocks.projection import normalize
-from model_patches.qwen3_5.adapters import weight_of
+from model_patches.qwen3_5.adapters import base_weight_of, weight_of
 from model_patches.qwen3_5.gdn import GdnMixer
 from model_patches.qwen3_5.moe import MoeHalf
 
@@ -37,7 +38,7 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         # Every tensor-parallel rank keeps all tokens, so the model must not cut them up.
         self.use_attn_reduce_scatter_for_moe = False
         self._moe = MoeHalf(self.mlp, vllm_config) if hasattr(self.mlp, "experts") else None
-        self.upcoming_weight: Callable[[], Tensor | None] = lambda: None
+        self.upcoming_weight: Callable[[], Tensor | QuantizedWeight | None] = lambda: None
         if layer_type == "linear_attention":
             self._gdn = GdnMixer(self.linear_attn, vllm_config)
 
@@ -57,9 +58,9 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         x, residual = blocks.mlp_block(x, weights, norm, static_weights=True)
         return tensor_model_parallel_all_reduce(x), residual
 
-    def first_weight(self) -> Tensor:
+    def first_weight(self) -> Tensor | QuantizedWeight:
         is_gdn = self.layer_type == "linear_attention"
-        return (self.linear_attn.in_proj_qkvz if is_gdn else self.self_attn.qkv_proj).weight
+        return base_weight_of(self.linear_attn.in_proj_qkvz if is_gdn else self.self_attn.qkv_proj)
 
     def _attention(
         self, x: Tensor, norm: blocks.InputNorm, positions: Tensor

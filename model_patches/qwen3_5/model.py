@@ -18,6 +18,10 @@ from corex_ops.support import why_no_kernels
 from model_patches import flags, path_table
 from model_patches.blocks.projection import project
 from model_patches.paths import ENGINE, InvarianceError, count, logger, report_fallback
+from model_patches.quantization.admission import expert_slices
+from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.stream import Tensors
+from model_patches.quantization.vllm_config import CorexQuantConfig
 from model_patches.qwen3_5.attention import CorexAttention, why_attention_stays_stock
 from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
 from model_patches.qwen3_5.ownership import reasons_to_stay_stock
@@ -67,9 +71,9 @@ def _why_head_stays_stock(config: VllmConfig) -> str | None:
     return None if model.head_dtype == model.dtype else f"head_dtype is {model.head_dtype}"
 
 
-def _stays_stock(config: VllmConfig, is_drafter: bool) -> bool:
+def _stays_stock(config: VllmConfig, is_drafter: bool, variant: list[str]) -> bool:
     device: torch.device = config.device_config.device
-    reasons = "; ".join(reasons_to_stay_stock(config))
+    reasons = "; ".join(variant + reasons_to_stay_stock(config))
     missing = why_no_kernels(device) if device.type == "cuda" else None
     if flags._BATCH_INVARIANT and (
         cause := reasons
@@ -86,15 +90,15 @@ def _stays_stock(config: VllmConfig, is_drafter: bool) -> bool:
     return bool(reasons or missing)
 
 
-def _log_paths(config: VllmConfig) -> None:
+def _log_paths(config: VllmConfig, quantized: CorexQuantConfig | None) -> None:
     device, model, parallel = (
         config.device_config.device,
         config.model_config,
         config.parallel_config,
     )
-    ranks = parallel.tensor_parallel_size
-    slices = 1 if parallel.enable_expert_parallel else ranks * parallel.data_parallel_size
-    sites = model_in_engine(model.hf_text_config.to_dict(), ranks, device, model.dtype, slices)
+    text, ranks = model.hf_text_config.to_dict(), parallel.tensor_parallel_size
+    plan = quantized.plan if quantized else None
+    sites = model_in_engine(text, ranks, device, model.dtype, expert_slices(parallel), plan)
     sites = sites._replace(verifies_drafts=config.speculative_config is not None)
     if parallel.data_parallel_size > 1:
         sites = sites._replace(mlp=sites.mlp._replace(engine_has_kernel=False))
@@ -106,7 +110,7 @@ def _log_paths(config: VllmConfig) -> None:
 
 
 @contextmanager
-def _our_parts(config: VllmConfig) -> Iterator[None]:
+def _our_parts(config: VllmConfig, quantized: CorexQuantConfig | None) -> Iterator[None]:
     """Stock's constructors name these classes directly, and offer no hook."""
     with ExitStack() as stack:
         for module in STOCK_MODULE, sys.modules[stock.Qwen3_5MTP.__module__]:
@@ -117,6 +121,8 @@ def _our_parts(config: VllmConfig) -> Iterator[None]:
         if config.device_config.device.type == "cuda":
             # Its other backends reorder w13 at load, keeping the shape, and Triton's does not.
             stack.enter_context(_replaced(config.kernel_config, "moe_backend", "triton"))
+        if quantized:
+            stack.enter_context(_replaced(config, "quant_config", quantized))
         yield
 
 
@@ -124,23 +130,32 @@ class _WithOurLayers:
     """Runs stock's constructor, with our parts in it if they serve this engine."""
 
     modules: Callable[[], Iterator[torch.nn.Module]]
+    _quantized: CorexQuantConfig | None = None
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str | None = None) -> None:
         arguments = {"vllm_config": vllm_config} | ({} if prefix is None else {"prefix": prefix})
         is_drafter = isinstance(self, stock.Qwen3_5MTP)
-        if _stays_stock(vllm_config, is_drafter):
+        quantized, variant = None, []
+        try:
+            quantized = vllm_config.quant_config and CorexQuantConfig(vllm_config, is_drafter)
+        except UnsupportedVariant as reason:
+            variant = [str(reason)]
+        if _stays_stock(vllm_config, is_drafter, variant):
             super().__init__(**arguments)
             return
         if is_drafter:
-            reason = why_attention_stays_stock(vllm_config)
-            but = f", with vLLM's attention: {reason}" if reason else ""
+            cause = why_attention_stays_stock(vllm_config)
+            but = f", with vLLM's attention: {cause}" if cause else ""
             logger.info("corex-ops: the MTP drafter runs on our layers%s", but)
         else:
-            _log_paths(vllm_config)
+            _log_paths(vllm_config, quantized)
             if vllm_config.device_config.device.type == "cuda":
                 start_compiling_sampler(vllm_config)
-        with _our_parts(vllm_config):
+        with _our_parts(vllm_config, quantized):
             super().__init__(**arguments)
+        if quantized:
+            self._quantized = quantized
+            quantized.log_widened()
         layers = [module for module in self.modules() if isinstance(module, CorexDecoderLayer)]
         for layer, following in pairwise(layers):
             layer.upcoming_weight = following.first_weight
@@ -149,6 +164,11 @@ class _WithOurLayers:
             from model_patches.qwen3_5.model_state import CorexModelState
 
             self.get_model_state_cls = lambda: CorexModelState
+
+    def load_weights(self, weights: Tensors) -> set[str]:
+        model: Any = self
+        held = self._quantized.as_held(model, weights) if self._quantized else weights
+        return super().load_weights(held)  # type: ignore[misc]
 
 
 class Qwen3_5MoeForCausalLM(_WithOurLayers, stock.Qwen3_5MoeForCausalLM):

@@ -8,10 +8,12 @@ from vllm.distributed import get_dp_group, get_ep_group, tensor_model_parallel_a
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
+from corex_ops import QuantizedWeight
 from model_patches import blocks, paths
 from model_patches.blocks.moe import shared_expert
 from model_patches.blocks.projection import normalize
-from model_patches.qwen3_5.adapters import is_adapted, unwrapped
+from model_patches.quantization.methods import CorexExpertsMethod
+from model_patches.qwen3_5.adapters import base_weight_of, is_adapted, unwrapped
 from model_patches.qwen3_5.rules import first_expert_of_rank
 
 
@@ -25,6 +27,8 @@ class MoeHalf:
         self._renormalize = getattr(text, "norm_topk_prob", True)
         self._may_be_adapted = config.lora_config is not None
         self._shares_tokens = parallel.data_parallel_size > 1
+        method = block.experts.routed_experts.quant_method
+        self._experts_are_quantized = isinstance(method, CorexExpertsMethod)
         self._first_expert = None
         if parallel.enable_expert_parallel:
             group = get_ep_group()
@@ -32,7 +36,7 @@ class MoeHalf:
             self._first_expert = first_expert_of_rank(text.num_experts, *rank)
 
     def __call__(
-        self, x: Tensor, norm: blocks.InputNorm, upcoming: Tensor | None
+        self, x: Tensor, norm: blocks.InputNorm, upcoming: Tensor | QuantizedWeight | None
     ) -> tuple[Tensor, Tensor]:
         if self._may_be_adapted and any(map(is_adapted, self._block.modules())):
             paths.count("MoE block", paths.ENGINE.name)
@@ -45,7 +49,7 @@ class MoeHalf:
             x,
             self.weights(),
             norm,
-            engine=self._block if x.is_cuda else None,
+            engine=self._block if x.is_cuda and not self._experts_are_quantized else None,
             static_weights=True,
             upcoming=upcoming,
             padding=get_moe_padding_mask(len(x)),
@@ -55,12 +59,18 @@ class MoeHalf:
     def weights(self) -> blocks.MoeWeights:
         block = self._block
         experts, shared = unwrapped(block.experts).routed_experts, block.shared_expert
+        w13, w2 = (
+            CorexExpertsMethod.weights_of(experts)
+            if self._experts_are_quantized
+            else (experts.w13_weight, experts.w2_weight)
+        )
+        projections = base_weight_of(shared.gate_up_proj), base_weight_of(shared.down_proj)
         return blocks.MoeWeights(
             block.gate.weight,
-            experts.w13_weight,
-            experts.w2_weight,
+            w13,
+            w2,
             self._top_k,
-            (block.shared_expert_gate.weight, shared.gate_up_proj.weight, shared.down_proj.weight),
+            (block.shared_expert_gate.weight, *projections),
             self._renormalize,
             self._first_expert,
         )

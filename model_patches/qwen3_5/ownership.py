@@ -13,10 +13,29 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _DRAFTING_METHODS = ("mtp", "ngram")
+# These fill the parameters directly, from files in the layout of vLLM's own kernels.
+_SAVED_PARAMETERS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "modelexpress")
+_IN_MOE_BLOCK = {"experts", "gate", "shared_expert_gate", "gate_up_proj"}
+_IN_MOE_BLOCK |= {"gate_proj", "up_proj", "down_proj"}
+
+
+def _quantization_conditions(config: "VllmConfig") -> dict[str, object]:
+    lora, load_format = config.lora_config, config.load_config.load_format
+    backend = config.kernel_config.linear_backend
+    targets = lora and (lora.target_modules or _IN_MOE_BLOCK)
+    return {
+        # An adapted MoE block runs on vLLM's kernels, which need their own layout.
+        "LoRA may target a quantized model's MoE block (see --lora-target-modules)": targets
+        and config.model_config.is_moe
+        and any(target.rpartition(".")[2] in _IN_MOE_BLOCK for target in targets),
+        f"--load-format {load_format} holds quantized weights in vLLM's layout": load_format
+        in _SAVED_PARAMETERS,
+        f"--linear-backend {backend} lays out quantized weights in its own way": backend != "auto",
+    }
 
 
 def reasons_to_stay_stock(config: "VllmConfig") -> list[str]:
-    """Each setting that our layers do not serve. vLLM's own layers then run, unchanged."""
+    """Each setting that our layers do not serve, apart from a variant of quantization."""
     parallel, offload, on_gpu = (
         config.parallel_config,
         config.offload_config,
@@ -51,7 +70,7 @@ def reasons_to_stay_stock(config: "VllmConfig") -> list[str]:
         "the routed experts are returned": config.aux_output_config.enable_return_routed_experts,
         "some experts are substituted": get_expert_substitution_spec(config.model_config),
     }
+    if config.quant_config:
+        conditions |= _quantization_conditions(config)
     reasons = [reason for reason, holds in conditions.items() if holds]
-    model = config.model_config
-    quantization = str(model.quantization) if config.quant_config else None
-    return reasons + list(model_reasons(model.hf_text_config, quantization))
+    return reasons + list(model_reasons(config.model_config.hf_text_config))

@@ -7,6 +7,7 @@ import torch
 
 from model_patches.path_table import ModelOnRank
 from model_patches.paths import Site
+from model_patches.quantization.plan import Plan
 from model_patches.qwen3_5.attention_rule import why_engine_attends
 
 _VOCABULARY_PADDING = 64
@@ -23,7 +24,8 @@ _ARCHITECTURE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _architecture_reasons(text_config: Any) -> Iterator[str]:
+def model_reasons(text_config: Any) -> Iterator[str]:
+    """Why this architecture stays on vLLM's own layers."""
     for name, values in _ARCHITECTURE.items():
         if (value := getattr(text_config, name, values[0])) not in values:
             yield f"the model has {name}={value!r}"
@@ -34,13 +36,6 @@ def _architecture_reasons(text_config: Any) -> Iterator[str]:
         yield "the model's M-RoPE is not interleaved"
     if getattr(text_config, "shared_expert_intermediate_size", 1) <= 0:
         yield "the model has no shared expert"
-
-
-def model_reasons(text_config: Any, quantization: str | None) -> Iterator[str]:
-    """Why this model stays on vLLM's own layers."""
-    if quantization:
-        yield f"the weights are quantized ({quantization})"
-    yield from _architecture_reasons(text_config)
 
 
 def first_expert_of_rank(experts: int, rank: int, ranks: int) -> int:
@@ -73,12 +68,23 @@ def _mlp_site(site: Site, config: dict[str, Any], ranks: int, expert_slices: int
     )
 
 
+def _with_formats(model: ModelOnRank, plan: Plan) -> ModelOnRank:
+    has_kernel = model.mlp.engine_has_kernel and not plan.formats("experts")
+    in_mlp = plan.formats("experts", "gate_up_proj", "down_proj")
+    in_mixers = plan.formats("in_proj_qkvz", "in_proj_ba", "out_proj", "qkv_proj", "o_proj")
+    return model._replace(
+        projections=model.projections._replace(formats=in_mixers),
+        mlp=model.mlp._replace(formats=in_mlp, engine_has_kernel=has_kernel),
+    )
+
+
 def model_in_engine(
     config: dict[str, Any],
     ranks: int,
     device: torch.device,
     dtype: torch.dtype,
     expert_slices: int | None = None,
+    plan: Plan | None = None,
 ) -> ModelOnRank:
     """One rank's layers, with the kernels that vLLM has for them on `device`.
 
@@ -87,7 +93,7 @@ def model_in_engine(
     site = Site(device, dtype, 1, config["hidden_size"])
     key_size, value_size = config["linear_key_head_dim"], config["linear_value_head_dim"]
     key_heads, heads = (config[f"linear_num_{kind}_heads"] // ranks for kind in ("key", "value"))
-    return ModelOnRank(
+    model = ModelOnRank(
         site._replace(outputs=(2 * key_heads * key_size + 2 * heads * value_size, 2 * heads)),
         _mlp_site(site, config, ranks, expert_slices or ranks),
         gdn_site(device, dtype, site.row, key_size, value_size, config["linear_conv_kernel_dim"]),
@@ -95,3 +101,4 @@ def model_in_engine(
         site._replace(row=config["head_dim"]),
         why_engine_attends(device, dtype, config["head_dim"]),
     )
+    return _with_formats(model, plan) if plan else model

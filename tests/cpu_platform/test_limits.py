@@ -26,7 +26,7 @@ def engine_config(folder, model=None, **options):
                     "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}
                 }
             },
-            "fp8 quantization",
+            r"fp8 quantization \(our kernels lack fp8 with a scale for each tensor",
         ),
     ],
 )

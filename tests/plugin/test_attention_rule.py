@@ -68,6 +68,7 @@ def test_settings_that_even_the_flag_does_not_overrule(machine, section, name, v
         cache_config=vllm_config.CacheConfig(),
         attention_config=vllm_config.AttentionConfig(),
         kv_transfer_config=None,
+        quant_config=None,
     )
     setattr(getattr(config, section), name, value)
     machine(90, "1")

@@ -1,0 +1,82 @@
+"""The text model's projections: their names in checkpoints and in vLLM, and their shapes.
+
+A module's key is its name without the model's prefix: `layers.3.self_attn.q_proj`, or for the
+drafter `mtp.layers.0.self_attn.q_proj` and `mtp.fc`.
+"""
+
+import re
+from typing import Any
+
+# vLLM stacks the rows of these into one matrix.
+STACKED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_STACK_OF = {part: stack for stack, parts in STACKED.items() for part in parts}
+_KEY = re.compile(r"(?:^|\.)((?:mtp\.)?layers\.\d+\..+|mtp\.fc)$")
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+
+
+def key_of(module: str) -> str | None:
+    """None outside the text model's layers."""
+    found = _KEY.search(module)
+    return found[1] if found else None
+
+
+def layer_of(key: str) -> str:
+    """`layers.3`, or `mtp` for every part of the drafter."""
+    return "mtp" if key.startswith("mtp.") else ".".join(key.split(".")[:2])
+
+
+def spellings(key: str) -> list[str]:
+    """Its full names in a text checkpoint, in an image-text one, and in vLLM."""
+    return [key] if key.startswith("mtp.") else [prefix + key for prefix in _PREFIXES]
+
+
+def owner_of(key: str) -> str:
+    """The module of vLLM's model that holds a checkpoint's module."""
+    if ".experts" in key:
+        return key.partition(".experts")[0] + ".experts"
+    parent, _, leaf = key.rpartition(".")
+    return f"{parent}.{_STACK_OF.get(leaf, leaf)}"
+
+
+def parts_of(owner: str) -> list[str]:
+    """The checkpoint's modules in one of vLLM's. The first expert stands for all."""
+    parent, _, leaf = owner.rpartition(".")
+    if leaf == "experts":
+        return [f"{owner}.0.{part}_proj" for part in ("gate", "up", "down")]
+    return [f"{parent}.{part}" for part in STACKED.get(leaf, (leaf,))]
+
+
+def shape_of(key: str, text: dict[str, Any]) -> tuple[int, int] | None:
+    """The outputs and inputs of a projection before ranks split it, or None for another module."""
+    hidden, (parent, _, leaf) = text["hidden_size"], key.rpartition(".")
+    if leaf in STACKED:
+        parts = [shape_of(f"{parent}.{part}", text) for part in STACKED[leaf]]
+        return sum(shape[0] for shape in parts if shape), hidden
+    if leaf in ("gate_proj", "up_proj", "down_proj"):
+        kind = "moe_" if ".experts" in key else "shared_expert_" if "shared_expert" in key else ""
+        width = text[f"{kind}intermediate_size"]
+        return (hidden, width) if leaf == "down_proj" else (width, hidden)
+    queries, keys = (text[f"num_{n}_heads"] * text["head_dim"] for n in ("attention", "key_value"))
+    gdn_keys, values = (
+        text[f"linear_num_{kind}_heads"] * text[f"linear_{kind}_head_dim"]
+        for kind in ("key", "value")
+    )
+    return {
+        "q_proj": (2 * queries, hidden),
+        "k_proj": (keys, hidden),
+        "v_proj": (keys, hidden),
+        "o_proj": (hidden, queries),
+        "in_proj_qkv": (2 * gdn_keys + values, hidden),
+        "in_proj_z": (values, hidden),
+        "in_proj_b": (text["linear_num_value_heads"], hidden),
+        "in_proj_a": (text["linear_num_value_heads"], hidden),
+        "out_proj": (hidden, values),
+        "gate": (text.get("num_experts", 0), hidden),
+        "shared_expert_gate": (1, hidden),
+        "fc": (hidden, 2 * hidden),
+    }.get(leaf)
