@@ -117,6 +117,37 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 
 
+def _block_fp8(config: dict[str, Any]) -> dict[str, Any]:
+    """As Qwen publishes it: every projection but the gates."""
+    plain = ["lm_head", "model.embed_tokens"]
+    for layer in range(config["num_hidden_layers"]):
+        modules = ["mlp.gate", "mlp.shared_expert_gate"]
+        if (layer + 1) % config["full_attention_interval"]:
+            modules += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
+        plain += [f"model.layers.{layer}.{module}" for module in modules]
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": plain,
+    }
+
+
+# The routed experts alone, which are nine tenths of the weights.
+_GPTQ_INT4 = {
+    "quant_method": "gptq",
+    "bits": 4,
+    "group_size": 128,
+    "sym": True,
+    "desc_act": False,
+    "dynamic": {f"-:.*{module}.*": {} for module in ("attn", "shared_expert", "mtp", "visual")},
+}
+SIZES |= {
+    f"35B-A3B-{name}": copy.deepcopy(SIZES["35B-A3B"]) | {"quantization_config": section}
+    for name, section in {"FP8": _block_fp8(SIZES["35B-A3B"]), "GPTQ-Int4": _GPTQ_INT4}.items()
+}
+
+
 def text_config(name: str, **overrides: Any) -> dict[str, Any]:
     """A fresh copy of the config of one of `SIZES`, with `overrides` replacing its entries.
 

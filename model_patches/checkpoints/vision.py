@@ -8,7 +8,7 @@ _PATCH = 16
 _FRAMES_PER_PATCH = 2
 _MERGE = 2
 _PIXELS_PER_TOKEN = (_PATCH * _MERGE) ** 2
-_READ_AT_THE_TOP = ("dtype", "tie_word_embeddings", "experts_implementation")
+_READ_AT_THE_TOP = ("dtype", "tie_word_embeddings", "experts_implementation", "quantization_config")
 
 
 def with_vision_tower(text: dict[str, Any]) -> dict[str, Any]:

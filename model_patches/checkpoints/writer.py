@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from model_patches.checkpoints import tokenizer
 from model_patches.checkpoints.vision import processor_files, with_vision_tower
+from model_patches.quantization.plan import Plan
 
 _SHARD_BYTES = 2 << 30
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -46,24 +47,27 @@ def write_random_checkpoint(
     `dtype` replaces the config's. `fused_experts` stores each layer's experts as two stacked
     tensors instead of three matrices an expert. The values are drawn in fp32 on `device`, one
     parameter at a time, so one seed gives the same model in every dtype and both formats, but
-    another model on another kind of device.
+    another model on another kind of device. Under a `quantization_config` for block FP8 or
+    symmetric GPTQ they are quantized there too, and each expert is stored by itself.
     """
     # Importing transformers takes seconds, which `write_config` does not need to spend.
-    from model_patches.checkpoints import weights
+    from model_patches.checkpoints import quantizer, weights
 
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype!r}, but must be one of {_DTYPES}")
     generator = torch.Generator(device).manual_seed(seed)
+    section = config.get("quantization_config")
+    plan = Plan(section, config) if section else None
 
     def tensors(shapes: dict[str, torch.Size]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, shape in shapes.items():
             # At an embedding's scale, a tied head would give logits in the hundreds.
             is_head = config.get("tie_word_embeddings") and name.endswith("embed_tokens.weight")
-            tensor = (
-                weights.draw("lm_head.weight" if is_head else name, shape, generator)
-                .to(dtype)
-                .cpu()
-            )
+            tensor = weights.draw("lm_head.weight" if is_head else name, shape, generator).to(dtype)
+            if plan and (quantized := quantizer.quantize(name, tensor, plan)):
+                yield from quantized.items()
+                continue
+            tensor = tensor.cpu()
             yield from [(name, tensor)] if fused_experts else weights.split_experts(name, tensor)
 
     with _all_or_nothing(folder) as path:

@@ -53,10 +53,10 @@ def _device_name(gpu: bool) -> str:
     return torch.cuda.get_device_name() if gpu else f"CPU, {len(os.sched_getaffinity(0))} cores"
 
 
-def _start_up_seconds(log: str) -> float | None:
-    """vLLM's own figure, which leaves out imports and loading. It gives it only in its log."""
-    found = re.search(r"init engine \(.*?\) took ([\d.]+) s", log)
-    return float(found[1]) if found else None
+def _from_logs(pattern: str, **logs: str) -> dict[str, float | None]:
+    """A figure that vLLM gives only in its log, for each side."""
+    found = {side: re.search(pattern, log) for side, log in logs.items()}
+    return {side: float(match[1]) if match else None for side, match in found.items()}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -97,6 +97,7 @@ def run(args: argparse.Namespace) -> int:
         baseline, baseline_log = measure(against, cache if against == "stock" else [])
 
     experts = dict(zip(names, plugin.results[len(names) + 1 :], strict=False))
+    logs = {"plugin": plugin.log, "baseline": baseline_log}
     report = {
         "model": args.model,
         "layers": args.layers,
@@ -119,10 +120,9 @@ def run(args: argparse.Namespace) -> int:
             "plugin": plugin.results[len(names)],
             "baseline": baseline[-1] if against == "stock" else None,
         },
-        "init_engine_seconds": {
-            "plugin": _start_up_seconds(plugin.log),
-            "baseline": _start_up_seconds(baseline_log),
-        },
+        # vLLM's own figure, which leaves out imports and loading.
+        "init_engine_seconds": _from_logs(r"init engine \(.*?\) took ([\d.]+) s", **logs),
+        "weights_gib": _from_logs(r"Model loading took ([\d.]+) GiB", **logs),
     }
     progress(plugin_report(plugin.log))
     print(json.dumps(report, indent=2) if args.json else _text(report))
@@ -140,6 +140,8 @@ def _text(report: dict[str, Any]) -> str:
     if (cache := report["cache_tokens"])["baseline"]:
         share = cache["plugin"] / cache["baseline"]
         lines.append(f"KV cache: {cache['plugin']} tokens, {share:.1%} of stock's")
+    if all((weights_gib := report["weights_gib"]).values()):
+        lines.append("weights: {plugin:.2f} GiB, and stock's {baseline:.2f}".format(**weights_gib))
     if all((start := report["init_engine_seconds"]).values()):
         lines.append("init engine: {plugin:.1f} s, and stock's {baseline:.1f} s".format(**start))
     return "\n".join(lines)

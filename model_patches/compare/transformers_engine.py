@@ -1,10 +1,11 @@
-"""A model on transformers."""
+"""A model on transformers. A checkpoint in one of our quantized formats runs dequantized."""
 
 from typing import Any
 
 import torch
 import transformers
 
+from model_patches.compare.dequantized import dequantized_weights, drop_quantization
 from model_patches.compare.engine import Engine, Tokens
 
 
@@ -15,7 +16,14 @@ class TransformersEngine(Engine):
         super().__init__(config.get_text_config().vocab_size)
         self.device = options.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
         model_class = getattr(transformers, config.architectures[0])
-        self.model = model_class.from_pretrained(model, dtype=options.get("dtype", "auto"))
+        dtype = options.get("dtype", "auto")
+        if weights := dequantized_weights(model, config, torch.device(self.device), dtype):
+            drop_quantization(config)
+            self.model = model_class.from_pretrained(
+                None, config=config, state_dict=weights, dtype=dtype
+            )
+        else:
+            self.model = model_class.from_pretrained(model, dtype=dtype)
         self.model.to(self.device).eval()
 
     @torch.no_grad()

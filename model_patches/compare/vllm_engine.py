@@ -9,16 +9,37 @@ from vllm import LLM, SamplingParams
 from corex_ops import reference
 from model_patches import blocks, paths
 from model_patches.compare.engine import Engine, Tokens
+from model_patches.quantization.layouts import DUMMY_SCALES
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _paths_taken(_: object) -> list[tuple[str, str, int]]:
     return [(step, path, count) for (step, path), count in paths.taken.items()]
 
 
+@torch.no_grad()
+def _tame_dummy_weights(model: torch.nn.Module) -> None:
+    """It needs to know no layout, so that it does the same to vLLM's layers and to ours."""
+    for module in model.modules():
+        parameters = dict(module.named_parameters(recurse=False))
+        is_fp8 = any(p.dtype == torch.float8_e4m3fn for p in parameters.values())
+        for name, parameter in parameters.items():
+            if parameter.dim() < 2:
+                continue
+            if "scale" in name and parameter.dtype in _FLOATS:
+                parameter.fill_(DUMMY_SCALES["fp8" if is_fp8 else "int4"])
+            elif name.endswith(("weight", "weight_packed")) and not parameter.is_floating_point():
+                parameter.random_(torch.iinfo(parameter.dtype).min, None)  # vLLM leaves it empty.
+
+
 class VllmEngine(Engine):
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self.llm = LLM(model, **options)
         self.config = self.llm.llm_engine.vllm_config
+        if self.config.quant_config and self.config.load_config.load_format == "dummy":
+            # Otherwise the layers drown the embeddings, and tokens choose the same few experts.
+            self.llm.apply_model(_tame_dummy_weights)
         super().__init__(self.config.model_config.get_vocab_size())
 
     def _run(self, prompts: list[Tokens], options: list[dict[str, Any]]) -> list[Any]:

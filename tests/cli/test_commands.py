@@ -58,6 +58,7 @@ def test_bench_model_on_an_image_text_checkpoint(tmp_path, capsys):
     report = json.loads(printed.out)
     (prefill,) = report["cases"]
     assert report["init_engine_seconds"]["plugin"] > 0
+    assert report["weights_gib"]["plugin"] is not None
     assert prefill["speedup"] > 0 and "corex.fused_moe" in printed.err
 
 
