@@ -26,6 +26,8 @@ NESTED = {
     "text_config": {name: value for name, value in FLAT.items() if name != "architectures"},
 }
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+ACT_ORDER = {"quantization_config": GPTQ | {"desc_act": True}}
 
 
 def check(model, ranks=1, device=CPU, dtype="auto"):
@@ -121,9 +123,9 @@ def test_batch_invariance_with_a_flag_off_is_a_fault(write, monkeypatch, capsys)
     [
         ({"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM is another architecture"),
         (FLAT | {"architectures": ["Qwen3NextForCausalLM"]}, "another architecture"),
-        (FLAT | FP8, "quantized (fp8)"),
-        (NESTED | FP8, "quantized (fp8)"),
-        (NESTED | {"text_config": FLAT | FP8}, "quantized (fp8)"),
+        (FLAT | ACT_ORDER, "gptq with act-order"),
+        (NESTED | {"quantization_config": {"quant_algo": "NVFP4"}}, "method NVFP4"),
+        (NESTED | {"text_config": FLAT | ACT_ORDER}, "gptq with act-order"),
         (FLAT | {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         (FLAT | {"rope_scaling": {"type": "linear"}}, "rope_type='linear'"),
         (FLAT | {"shared_expert_intermediate_size": 0}, "no shared expert"),
@@ -171,7 +173,30 @@ def test_ranks_that_do_not_divide_are_named_with_those_that_do(capsys):
 def test_ranks_that_split_a_quantized_block_are_named(write):
     for ranks, splits in ((4, False), (8, True)):
         findings = check(write(FLAT | FP8), ranks)[1]
-        assert any("block of 128" in finding.problem for finding in findings) == splits
+        assert any("multiple of 128" in finding.problem for finding in findings) == splits
+        assert any("--enable-expert-parallel" in finding.remedy for finding in findings) == splits
+
+
+@pytest.mark.parametrize(
+    ("size", "projections", "experts"),
+    [("35B-A3B-FP8", " [fp8]", " [fp8]"), ("35B-A3B-GPTQ-Int4", "", " [int4]")],
+)
+def test_paths_name_the_formats(hopper, size, projections, experts):
+    report, findings = check(size, device=hopper)
+    assert not findings
+    assert paths_at(report, 1)["projections"]["path"] == f"corex.linear{projections}"
+    assert paths_at(report, 1)["MoE block"]["path"] == f"corex.fused_moe{experts}"
+    assert paths_at(report, 1)["LM head"]["path"] == "corex.linear"
+
+
+def test_the_tensors_in_the_files_overrule_the_lists(tmp_path, write):
+    experts_only = checkpoints.text_config("35B-A3B-GPTQ-Int4")["quantization_config"]
+    config = checkpoints.text_config("tiny", moe_intermediate_size=128)
+    checkpoints.write_random_checkpoint(tmp_path, config | {"quantization_config": experts_only})
+    (tmp_path / "damaged.safetensors").write_bytes(b"version https://git-lfs")
+    paths = paths_at(check(write(config | {"quantization_config": GPTQ}))[0], 1)
+    assert paths["projections"]["path"] == "corex.linear"
+    assert paths["MoE block"]["path"] == "corex.fused_moe [int4]"
 
 
 def test_batch_invariance_has_one_path_or_is_a_fault(hopper, monkeypatch):

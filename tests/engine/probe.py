@@ -47,6 +47,11 @@ def describe(model):
     }
 
 
+def cache_scales(model):
+    layers = [module for module in model.modules() if hasattr(module, "_k_scale")]
+    return [[m.kv_cache_dtype, m._k_scale.item(), m._v_scale.item()] for m in layers]
+
+
 def start_again(values, _model):
     vars(flags).update(values)
     paths.taken.clear()
@@ -98,3 +103,6 @@ class Probe(VllmEngine):
 
     def describe(self):
         return self.llm.apply_model(describe)[0]
+
+    def cache_scales(self):
+        return self.llm.apply_model(cache_scales)[0]

@@ -21,7 +21,7 @@ from tests.engine.harness import (
     sequences,
     write_image,
 )
-from tests.engine.variants import write_adapter, write_fp8
+from tests.engine.variants import write_adapter
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -70,7 +70,7 @@ def runs(tmp_path_factory, image, broken_library):
     stretched = config | {"rope_parameters": config["rope_parameters"] | yarn}
     text = write_random_checkpoint(root / "text", config, dtype=torch.bfloat16)
     vision = write_random_checkpoint(root / "vision", stretched, dtype=torch.bfloat16, vision=True)
-    (fp8, dequantized), (adapter, merged) = write_fp8(text, root), write_adapter(text, root)
+    adapter, merged = write_adapter(text, root)
 
     def forced(prompt, **more):
         return ("answer", {"prompt": prompt, "new": len(FORCED), "forced": FORCED, **more})
@@ -89,8 +89,6 @@ def runs(tmp_path_factory, image, broken_library):
         "stock lora": (text, merged, adapted, lora | stock),
         "fp8 cache": (text, text, SCORES, {"kv_cache_dtype": "fp8"}),
         "stock fp8 cache": (text, text, SCORES, {"kv_cache_dtype": "fp8"} | stock),
-        "fp8": (fp8, dequantized, SCORES, {}),
-        "stock fp8": (fp8, dequantized, SCORES, stock),
         "vision": (vision, vision, SCORES + seeing, no_video),
         "stock vision": (vision, vision, SCORES + seeing, no_video | stock),
         "default": (text, text, SCORES + cached, {"pretend_flashinfer": True}),
@@ -169,7 +167,6 @@ def test_expert_weights_repacked_at_load(runs):
 @pytest.mark.parametrize(
     ("name", "baseline", "reason"),
     [
-        pytest.param("fp8", "stock fp8", "quantized (fp8)", id="mixed_quantized_checkpoints"),
         pytest.param("offload", "stock", "offloaded to the CPU", id="cpu_offload"),
         pytest.param("broken library", "stock", "undefined symbol", id="another_torch_build"),
     ],

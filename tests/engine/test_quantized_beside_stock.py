@@ -1,0 +1,137 @@
+"""On a GPU in bf16, stock vLLM and our layers load the same quantized checkpoints."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from corex_ops.support import has_fp8_tensor_cores
+from model_patches import paths
+from model_patches.checkpoints import text_config, write_random_checkpoint
+from tests.engine.harness import BATCH_PROBE, Truth, run_engine, sequences
+from tests.engine.variants import write_drafter
+from tests.quantization import writers
+
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
+
+NEW = 48
+BATCHES = [sequences(*[96] * size, seed=seed) for seed, size in enumerate([1, 1, 4, 16, 24])]
+SCORES = [("score", {"sequences": batch, "new": NEW}) for batch in BATCHES]
+# Unrelated models differ by over 2, so below this an engine has read the layout rightly.
+SAME_MODEL = 0.5
+CACHE_SCALES = {"k": 2**-5, "v": 2**-6}
+FORMATS = {
+    "fp8": "fp8",
+    "fp8 with its cache": "fp8",
+    "gptq": "int4",
+    "awq": "int4",
+    "compressed": "int4",
+}
+
+
+class Run(NamedTuple):
+    results: list
+    ops: set
+    log: str
+    truth: Truth
+
+    def error(self):
+        pairs = zip(BATCHES, self.results, strict=False)
+        return torch.cat([self.truth.of_scores(*pair) for pair in pairs]).mean().item()
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Starts every engine at once, since most of their time is start-up on the host."""
+    root = tmp_path_factory.mktemp("quantized")
+    sizes = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    sizes |= {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+    config = text_config("tiny", **sizes)
+    plain = write_random_checkpoint(root / "plain", config, dtype=torch.bfloat16)
+
+    def write(writer, source=plain, **more):
+        return writers.write_quantized(source, tmp_path_factory.mktemp("format"), writer, **more)
+
+    gates = {"modules_to_not_convert": [f"linear_attn.in_proj_{part}" for part in "ab"]}
+    by_layer = [f"model.layers.{n}.{m}" for n in range(3) for m in gates["modules_to_not_convert"]]
+    fp8 = writers.fp8().listing(modules_to_not_convert=["lm_head", *by_layer])
+    with_cache = writers.compressed_fp8().listing(kv_cache_scheme=writers.FP8_CACHE)
+    scales = {
+        f"model.layers.3.self_attn.{kind}_scale": torch.tensor([scale])
+        for kind, scale in CACHE_SCALES.items()
+    }
+    # Not every install has Marlin's kernels. Triton's take AWQ only under this method.
+    triton, wna16 = {"moe_backend": "triton"}, {"quantization": "moe_wna16"}
+    # name: the checkpoint and its twin, and stock's options
+    pairs = {
+        "fp8": (write(fp8), triton),
+        "fp8 with its cache": (write(with_cache, extra=scales), triton),
+        "gptq": (write(writers.gptq(128)), triton),
+        "awq": (write(writers.awq(128).listing(**gates)), triton | wna16),
+        "compressed": (write(writers.compressed(64, symmetric=False)), triton),
+    }
+    scored = [*SCORES, ("cache_scales", {})]
+    cases = {name: (folders, scored, {}) for name, (folders, _) in pairs.items()}
+    for name, (folders, options) in pairs.items():
+        cases[f"stock {name}"] = folders, scored, options | {"side": "stock", "enforce_eager": True}
+    for name in "fp8 with its cache", "stock fp8 with its cache":
+        cases[name][2]["kv_cache_dtype"] = "fp8"
+    lacking = write(writers.compressed_fp8_by_channel())
+    cases["lacking"] = lacking, SCORES, triton | {"enforce_eager": True}
+    drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+    drafting |= {"enable_trace_replay": False, "disable_log_stats": False, "engine": BATCH_PROBE}
+    cases["mtp"] = (
+        write(fp8, write_drafter(plain, root / "drafter")),
+        [("answers", {"prompts": sequences(150, 20, 5), "new": 120}), ("drafts", {})],
+        drafting | {"max_num_seqs": 4},
+    )
+    with ThreadPoolExecutor(len(cases)) as pool:
+        futures = {
+            name: pool.submit(run_engine, folder, calls, **options)
+            for name, ((folder, _), calls, options) in cases.items()
+        }
+        truth_of = cache(Truth)
+
+        def finished(name):
+            results, (ops,), log = futures[name].result()
+            return Run(results, ops, log, truth_of(cases[name][0][1]))
+
+        yield finished
+
+
+@pytest.mark.parametrize(("name", "kind"), FORMATS.items())
+def test_our_kernels_run_the_checkpoint(runs, name, kind):
+    expected = [paths.STREAMED_LINEAR, paths.TILED_LINEAR, paths.DIRECT_MOE, paths.GROUPED_MOE]
+    if kind == "fp8" and has_fp8_tensor_cores(torch.device("cuda"), torch.bfloat16):
+        expected += paths.FP8_LINEAR, paths.FP8_MOE
+    assert runs(name).error() < SAME_MODEL
+    assert runs(name).ops >= {f"{path.name} [{kind}]" for path in expected}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_as_close_to_the_plain_twin_as_stock_is(runs, name):
+    ours, stock = runs(name).error(), runs(f"stock {name}").error()
+    print(f"{name}: the mean error is {ours:.4f}, and stock's {stock:.4f}")
+    assert not runs(f"stock {name}").ops and stock < SAME_MODEL
+    assert ours <= 1.25 * stock
+
+
+def test_an_fp8_cache_has_the_checkpoints_scales(runs):
+    assert runs("fp8 with its cache").results[-1] == [["fp8", *CACHE_SCALES.values()]]
+
+
+def test_a_variant_that_we_lack_stays_on_stock_layers(runs):
+    run = runs("lacking")
+    (line,) = (line for line in run.log.splitlines() if "every layer stays vLLM's own" in line)
+    assert "a scale for each tensor or channel" in line
+    assert not run.ops and run.error() < SAME_MODEL
+
+
+def test_a_quantized_drafter(runs):
+    (answers, (drafted, accepted)), ops, log, truth = runs("mtp")
+    assert "the MTP drafter runs on our layers" in log
+    assert ops >= {"corex.gdn_verify", "corex.fused_moe [fp8]"}
+    assert 20 < accepted < drafted - 20
+    assert truth.of_answers(answers).mean() < 0.1  # `corex-ops verify`'s limit in half precision

@@ -1,0 +1,41 @@
+from functools import cache
+
+import pytest
+
+from model_patches.checkpoints import write_random_checkpoint
+from model_patches.cpu_platform import platform_if_needed
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """Gives the folder of a plain checkpoint with these sizes, written once."""
+    from tests.quantization.loading import narrow_config
+
+    @cache
+    def write(seed=0, vision=False, **sizes):
+        folder = tmp_path_factory.mktemp("plain")
+        return write_random_checkpoint(folder, narrow_config(**sizes), seed=seed, vision=vision)
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def worker(source, tmp_path_factory):
+    """What a worker of the CPU platform sets up before it loads a model."""
+    if platform_if_needed() is None:
+        pytest.skip("needs the CPU platform")
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+
+    from model_patches.cpu_platform import experts, linear
+    from tests.quantization.loading import engine_config
+
+    linear.use_plain_linear()
+    experts.use_torch_experts()
+    store = tmp_path_factory.mktemp("group") / "store"
+    with set_current_vllm_config(engine_config(source())):
+        distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
+        distributed.initialize_model_parallel()
+    yield
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()

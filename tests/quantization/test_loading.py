@@ -1,0 +1,290 @@
+"""What each rank holds of a quantized checkpoint equals what it holds of the plain twin."""
+
+import pytest
+import torch
+from vllm.config import SpeculativeConfig
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+from vllm.model_executor.model_loader.utils import initialize_model
+
+from corex_ops.quantized import dequantize
+from model_patches.checkpoints import write_config, write_random_checkpoint
+from model_patches.paths import logger
+from model_patches.quantization.layouts import CheckpointError
+from tests.engine.harness import dense_config
+from tests.engine.variants import copy_with, weights_of, write_drafter
+from tests.quantization.loading import (
+    as_last_rank,
+    assert_same_weights,
+    engine_config,
+    load,
+    narrow_config,
+    quantized_modules,
+    weights_held,
+)
+from tests.quantization.writers import (
+    EXPERTS,
+    FP8_CACHE,
+    GATES,
+    PROJECTIONS,
+    awq,
+    compressed,
+    compressed_fp8,
+    fp8,
+    gptq,
+    write_quantized,
+)
+
+pytestmark = pytest.mark.usefixtures("worker")
+
+WRITERS = {
+    "fp8": fp8(),
+    "gptq": gptq(),
+    "gptq_zeros_64": gptq(64, symmetric=False),
+    "gptq_v2_zeros_32": gptq(32, symmetric=False, version="gptq_v2"),
+    "awq": awq(),
+    "compressed_fp8": compressed_fp8(),
+    "compressed_32": compressed(32),
+    "compressed_zeros_64": compressed(64, symmetric=False),
+}
+MIXERS = {"in_proj_qkvz", "out_proj", "qkv_proj", "o_proj"}
+MLP = {"gate_up_proj", "down_proj"}
+EVERYTHING = MIXERS | MLP | {"routed_experts"}
+EXPERT = "model.layers.1.mlp.experts.2.up_proj"
+
+
+def writers(*names):
+    return pytest.mark.parametrize("writer", [WRITERS[name] for name in names], ids=names)
+
+
+@pytest.fixture
+def lines(monkeypatch):
+    found = []
+    monkeypatch.setattr(logger, "info", lambda text, *values: found.append(text % values))
+    return found
+
+
+def load_checked(folders, **options):
+    model, twin = (load(folder, **options) for folder in folders)
+    assert_same_weights(model, twin)
+    return model
+
+
+@writers(*WRITERS)
+def test_each_format_is_held_once_and_no_larger_than_stored(source, tmp_path, writer):
+    folders = write_quantized(source(), tmp_path, writer)
+    assert quantized_modules(load_checked(folders)) == EVERYTHING
+    model = load(folders[0], dtype="bfloat16")
+    tensors = [
+        tensor
+        for module in model.modules()
+        if module.__dict__.get("quant_method") and "Corex" in type(module.quant_method).__name__
+        for tensor in (*module.parameters(), *module.buffers(), *vars(module).values())
+        if isinstance(tensor, torch.Tensor)
+    ]
+    plain = weights_of(folders[1]).keys() - {
+        f"{name.rpartition('.')[0]}.weight" for name in weights_of(folders[0]) if "scale" in name
+    }
+    stored = [tensor for name, tensor in weights_of(folders[0]).items() if name not in plain]
+    # compressed-tensors wrote these scales in float32, and g_idx and shapes are of no use.
+    assert 0 < sum(t.untyped_storage().nbytes() for t in tensors) <= sum(t.nbytes for t in stored)
+
+
+@writers("fp8", "gptq_zeros_64", "awq", "compressed_32")
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"tensor_parallel_size": 2}, id="tensor"),
+        pytest.param({"tensor_parallel_size": 2, "enable_expert_parallel": True}, id="expert"),
+        pytest.param({"pipeline_parallel_size": 2}, id="pipeline"),
+    ],
+)
+def test_the_second_of_two_ranks(source, tmp_path, writer, options):
+    folders = write_quantized(source(width=256, num_key_value_heads=1), tmp_path, writer)
+    assert quantized_modules(load_checked(folders, **options)) >= MLP | {"routed_experts", "o_proj"}
+
+
+def test_ranks_share_a_group(source, tmp_path):
+    model = load_checked(write_quantized(source(), tmp_path, awq(128)), tensor_parallel_size=2)
+    assert quantized_modules(model) == EVERYTHING
+
+
+def test_a_shared_expert_cut_inside_a_block_is_dequantized(source, tmp_path, lines):
+    folders = write_quantized(source(), tmp_path, fp8())
+    model = load_checked(folders, tensor_parallel_size=2, enable_expert_parallel=True)
+    assert quantized_modules(model) == EVERYTHING - MLP
+    assert sum("4 modules (down_proj, gate_up_proj) are dequantized" in s for s in lines) == 1
+
+
+@writers("fp8", "gptq_zeros_64")
+def test_a_dense_model(tmp_path, writer):
+    config = dense_config(intermediate_size=384, num_hidden_layers=2, full_attention_interval=2)
+    plain = write_random_checkpoint(tmp_path / "plain", config)
+    assert quantized_modules(load_checked(write_quantized(plain, tmp_path, writer))) == MIXERS | MLP
+
+
+@writers("fp8", "awq", "compressed_32")
+def test_a_plain_vision_tower_that_no_list_names(source, tmp_path, writer):
+    folders = write_quantized(source(vision=True), tmp_path, writer)
+    assert quantized_modules(load_checked(folders, skip_tokenizer_init=False)) == EVERYTHING
+
+
+@writers("fp8", "awq")
+@pytest.mark.parametrize("modules", [rf"{PROJECTIONS}|mtp\.fc", rf"^model.*{PROJECTIONS}"])
+def test_the_drafter(source, tmp_path, writer, modules):
+    plain = write_drafter(source(num_hidden_layers=4), tmp_path / "plain")
+
+    def load_drafter(folder):
+        # The CPU platform refuses speculation, which does not change how a drafter loads.
+        config = engine_config(folder)
+        config.speculative_config = SpeculativeConfig(
+            method="mtp",
+            num_speculative_tokens=1,
+            target_model_config=config.model_config,
+            target_parallel_config=config.parallel_config,
+        )
+        with as_last_rank(config):
+            draft = config.speculative_config.draft_model_config
+            return get_model(vllm_config=config, model_config=draft)
+
+    drafter, twin = map(load_drafter, write_quantized(plain, tmp_path, writer, modules))
+    assert_same_weights(drafter, twin)
+    expected = MLP | {"routed_experts", "qkv_proj", "o_proj", "fc"} if "mtp" in modules else set()
+    assert quantized_modules(drafter) == expected
+
+
+@writers("fp8", "gptq", "awq", "compressed_32")
+@pytest.mark.parametrize(
+    ("modules", "expected"),
+    [(EXPERTS, {"routed_experts"}), (rf"(?=.*attn\.){PROJECTIONS}", MIXERS)],
+    ids=["experts", "attention"],
+)
+def test_mixed_quantized_checkpoints(source, tmp_path, writer, modules, expected):
+    """No list says what is plain. tests/quantization/test_plan.py has the lists."""
+    folders = write_quantized(source(), tmp_path, writer, modules)
+    assert quantized_modules(load_checked(folders)) == expected
+
+
+def test_gates_and_unlike_parts_of_a_stack_are_dequantized(source, tmp_path, lines):
+    modules = rf"{EXPERTS}|q_proj|{'|'.join(gate + '$' for gate in GATES)}"
+    model = load_checked(write_quantized(source(), tmp_path, compressed(32), modules))
+    assert quantized_modules(model) == {"routed_experts", "in_proj_ba"}
+    assert sum("(gate, qkv_proj, shared_expert_gate) are dequantized" in s for s in lines) == 1
+
+
+def test_stacked_fp8_experts(source, tmp_path):
+    """As transformers holds them."""
+    folder, twin = write_quantized(source(), tmp_path, fp8())
+    tensors = weights_of(folder)
+    for experts in (f"model.layers.{layer}.mlp.experts" for layer in range(2)):
+        for stack, parts in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+            for suffix in "", "_scale_inv":
+                names = [
+                    [f"{experts}.{n}.{p}_proj.weight{suffix}" for p in parts] for n in range(3)
+                ]
+                matrices = [torch.cat([tensors.pop(name) for name in row]) for row in names]
+                tensors[f"{experts}.{stack}_proj{suffix}"] = torch.stack(matrices)
+    stacked = copy_with(folder, tmp_path / "stacked", tensors)
+    assert quantized_modules(load_checked((stacked, twin))) == EVERYTHING
+
+
+def _halve(tensor):
+    return tensor[..., : tensor.shape[-1] // 2].clone()
+
+
+def _with_code(code):
+    def change(tensor):
+        tensor.view(torch.uint8)[-1, -1] = code
+        return tensor
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("writer", "name", "change", "message"),
+    [
+        ("fp8", f"{EXPERT}.weight_scale_inv", _halve, r"{} has shape \(1, 1\); expected \(1, 2\)"),
+        ("fp8", "model.layers.1.self_attn.k_proj.weight_scale_inv", torch.t, "{} has shape"),
+        ("fp8", f"{EXPERT}.weight_scale_inv", torch.amax, r"{} has shape \(\)"),
+        ("gptq", f"{EXPERT}.scales", torch.t, "{} has shape"),
+        ("awq", "model.layers.0.linear_attn.in_proj_z.scales", _halve, "{} has shape"),
+        ("awq", f"{EXPERT}.qzeros", _halve, "{} has shape"),
+        ("compressed_32", f"{EXPERT}.weight_scale", _halve, "{} has shape"),
+        ("fp8", f"{EXPERT}.weight", _with_code(0x7F), "{} holds NaN"),
+        ("fp8", "model.layers.1.self_attn.o_proj.weight", _with_code(0xFF), "{} holds NaN"),
+        ("fp8", f"{EXPERT}.weight", torch.Tensor.bfloat16, "{} is torch.bfloat16"),
+        ("gptq", f"{EXPERT}.g_idx", lambda order: order.flip(0), "{} reorders the columns"),
+        ("gptq", f"{EXPERT}.qzeros", lambda zeros: zeros.cumsum(1).int(), "{} holds zero points"),
+        ("gptq", f"{EXPERT}.qweight", None, f"{EXPERT}.scales has no weight"),
+        ("fp8", f"{EXPERT}.weight_scale_inv", lambda s: s / 0, "{} holds NaN or infinity"),
+        ("gptq", f"{EXPERT}.scales", None, "layers.1.mlp.experts has scales that are missing"),
+        ("awq", f"{EXPERT}.qzeros", None, "layers.1.mlp.experts lacks zero points"),
+        ("fp8", "model.layers.1.self_attn.o_proj.weight_scale_inv", None, "o_proj lacks tensors"),
+    ],
+)
+def test_a_damaged_tensor_is_named(source, tmp_path, writer, name, change, message):
+    folder, _ = write_quantized(source(), tmp_path, WRITERS[writer])
+    tensors = weights_of(folder)
+    tensor = tensors.pop(name)
+    tensors |= {name: change(tensor).contiguous()} if change else {}
+    with pytest.raises(CheckpointError, match=message.format(name)):
+        load(copy_with(folder, tmp_path / "damaged", tensors))
+
+
+@writers("fp8", "gptq", "awq")
+def test_dummy_weights_are_finite_and_small(tmp_path, writer):
+    folder = write_config(tmp_path, narrow_config(quantization_config=writer.section))
+    model = load(folder, load_format="dummy", dtype="float16")
+    assert quantized_modules(model) >= EVERYTHING
+    for name, weight in weights_held(model).items():
+        assert "proj" not in name or dequantize(weight, torch.float32).abs().max() < 0.01, name
+
+
+@writers("fp8", "gptq", "awq")
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+def test_a_reload_keeps_the_addresses(source, tmp_path, monkeypatch, writer, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    first, _ = write_quantized(source(), tmp_path / "first", writer)
+    second, twin = write_quantized(source(seed=1), tmp_path / "second", writer)
+    config = engine_config(first)
+    with as_last_rank(config):
+        model = get_model(vllm_config=config)
+        addresses = {name: p.data_ptr() for name, p in model.named_parameters()}
+        for folder in first, second:
+            reload_weights_from_iterator(config, model, weights_of(folder).items(), True)
+    assert_same_weights(model, load(twin))
+    assert addresses == {name: p.data_ptr() for name, p in model.named_parameters()}
+
+
+def test_load_weights_writes_fp8_in_place_and_refuses_repacked_weights(source, tmp_path):
+    model = load(write_quantized(source(), tmp_path / "first", fp8())[0])
+    second, twin = write_quantized(source(seed=1), tmp_path / "second", fp8())
+    model.load_weights(weights_of(second).items())
+    assert_same_weights(model, load(twin))
+    folder, _ = write_quantized(source(), tmp_path / "packed", gptq())
+    with pytest.raises(RuntimeError, match="use reload_weights"):
+        load(folder).load_weights(weights_of(folder).items())
+
+
+@pytest.mark.parametrize(
+    ("writer", "stem"),
+    [
+        (fp8(), "{0}_proj.output_scale"),
+        (gptq(), "{0}_scale"),
+        (compressed(32).listing(kv_cache_scheme=FP8_CACHE), "{0}_scale"),
+    ],
+    ids=["fp8", "gptq", "compressed"],
+)
+def test_the_caches_scales_reach_the_attention_layer(source, tmp_path, writer, stem):
+    scales = {"k": 0.25, "v": 0.5}
+    extra = {
+        f"model.layers.1.self_attn.{stem.format(kind)}": torch.tensor([scale])
+        for kind, scale in scales.items()
+    }
+    folder, _ = write_quantized(source(), tmp_path, writer, extra=extra)
+    config = engine_config(folder, dtype="bfloat16", kv_cache_dtype="bfloat16")
+    with as_last_rank(config):
+        model = initialize_model(config)
+    model.load_weights(weights_of(folder).items())
+    layer = model.model.layers[1].self_attn.attn
+    assert {"k": layer.k_scale.item(), "v": layer.v_scale.item()} == scales

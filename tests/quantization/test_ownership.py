@@ -1,0 +1,54 @@
+"""The settings under which a quantized model is left to vLLM, or refused where it has no kernel."""
+
+import pytest
+import torch
+
+from model_patches.checkpoints import write_config
+from model_patches.cpu_platform import platform_if_needed
+from model_patches.doctor.findings import Findings
+from model_patches.doctor.model import check_model
+from tests.quantization.loading import engine_config, narrow_config
+from tests.quantization.writers import FP8_CACHE, compressed, compressed_fp8_by_channel, fp8, gptq
+
+pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
+
+
+def folder_of(root, writer):
+    return write_config(root, narrow_config(quantization_config=writer.section))
+
+
+@pytest.mark.parametrize(
+    ("writer", "options", "cause"),
+    [
+        (fp8(), {"enable_lora": True, "lora_target_modules": ["down_proj"]}, "LoRA may target"),
+        (fp8(), {"load_format": "sharded_state"}, "weights in vLLM's layout"),
+        (fp8(), {"linear_backend": "triton"}, "--linear-backend triton"),
+        (fp8(), {"tensor_parallel_size": 2}, "64 columns of each expert"),
+        (gptq().listing(desc_act=True), {}, "Nor can corex-ops run it: .*act-order"),
+        (compressed(32).listing(kv_cache_scheme=FP8_CACHE), {}, "--kv-cache-dtype bfloat16"),
+    ],
+)
+def test_refused_without_a_gpu(tmp_path, writer, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        engine_config(folder_of(tmp_path, writer), dtype="bfloat16", **options)
+
+
+def test_the_engines_one_line_is_what_doctor_foretold(tmp_path, monkeypatch):
+    from model_patches.cpu_platform import platform
+    from model_patches.qwen3_5 import model
+
+    folder, lines = folder_of(tmp_path, compressed_fp8_by_channel()), []
+    monkeypatch.setattr(platform, "refuse_unsupported", lambda config: None)
+    config = engine_config(folder, dtype="bfloat16")
+    monkeypatch.setattr(model.logger, "info", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(
+        model.stock.Qwen3_5MoeForCausalLM,
+        "__init__",
+        lambda self, vllm_config: lines.append(type(vllm_config.quant_config).__name__),
+    )
+    model.Qwen3_5MoeForCausalLM(vllm_config=config)
+    check_model(
+        str(folder), 1, "auto", torch.device("cpu"), {"imported": None}, found := Findings()
+    )
+    assert lines == [f"corex-ops: {found[0].problem}", "CompressedTensorsConfig"]
+    assert "a scale for each tensor or channel" in lines[0]
