@@ -1,3 +1,4 @@
+import gc
 from functools import cache
 
 import pytest
@@ -36,6 +37,8 @@ def worker(source, tmp_path_factory):
     with set_current_vllm_config(engine_config(source())):
         distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
         distributed.initialize_model_parallel()
+    gc.freeze()  # vLLM collects garbage twice for each load, which is most of its time here.
     yield
+    gc.unfreeze()
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()

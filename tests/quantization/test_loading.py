@@ -1,5 +1,7 @@
 """What each rank holds of a quantized checkpoint equals what it holds of the plain twin."""
 
+import re
+
 import pytest
 import torch
 from vllm.config import SpeculativeConfig
@@ -11,6 +13,7 @@ from corex_ops.quantized import dequantize
 from model_patches.checkpoints import write_config, write_random_checkpoint
 from model_patches.paths import logger
 from model_patches.quantization.layouts import CheckpointError
+from model_patches.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from tests.engine.harness import dense_config
 from tests.engine.variants import copy_with, weights_of, write_drafter
 from tests.quantization.loading import (
@@ -74,20 +77,16 @@ def load_checked(folders, **options):
 def test_each_format_is_held_once_and_no_larger_than_stored(source, tmp_path, writer):
     folders = write_quantized(source(), tmp_path, writer)
     assert quantized_modules(load_checked(folders)) == EVERYTHING
-    model = load(folders[0], dtype="bfloat16")
-    tensors = [
-        tensor
-        for module in model.modules()
-        if module.__dict__.get("quant_method") and "Corex" in type(module.quant_method).__name__
+    held = sum(
+        tensor.untyped_storage().nbytes()
+        for module in load(folders[0], dtype="bfloat16").modules()
+        if isinstance(getattr(module, "quant_method", None), CorexLinearMethod | CorexExpertsMethod)
         for tensor in (*module.parameters(), *module.buffers(), *vars(module).values())
         if isinstance(tensor, torch.Tensor)
-    ]
-    plain = weights_of(folders[1]).keys() - {
-        f"{name.rpartition('.')[0]}.weight" for name in weights_of(folders[0]) if "scale" in name
-    }
-    stored = [tensor for name, tensor in weights_of(folders[0]).items() if name not in plain]
-    # compressed-tensors wrote these scales in float32, and g_idx and shapes are of no use.
-    assert 0 < sum(t.untyped_storage().nbytes() for t in tensors) <= sum(t.nbytes for t in stored)
+    )
+    tensors = weights_of(folders[0]).items()
+    stored = [t for name, t in tensors if re.search(PROJECTIONS, name.rpartition(".")[0])]
+    assert 0 < held <= sum(tensor.nbytes for tensor in stored if tensor.dim() == 2)
 
 
 @writers("fp8", "gptq_zeros_64", "awq", "compressed_32")
