@@ -33,9 +33,11 @@ from corex_ops.ops.norm import (
     widen_and_square,
 )
 from corex_ops.ops.sorted_experts import gather_rows, grouped_linear, sort_routes
+from corex_ops.quantized import QuantizedWeight, pack_int4
 from corex_ops.support import why_not
 
 __all__ = [
+    "QuantizedWeight",
     "add_rms_norm",
     "apply_inverse_rms",
     "experts_down",
@@ -57,6 +59,7 @@ __all__ = [
     "norm_fused_moe",
     "norm_linear",
     "pack_blocks",
+    "pack_int4",
     "paged_attention",
     "qk_norm_rope",
     "reduce_experts",

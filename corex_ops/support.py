@@ -15,6 +15,8 @@ _STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_prefill", "gdn_recurrence", "
 _WIDEST_TUNED_EXPERT = 13000  # as in experts_up_sm80.cu
 _MOST_GROUPS = 1024  # as in grouped_gemm_sm80.cu
 MOST_DIRECT_TOKENS = 5  # as in fused_moe.h
+_ELEMENTS_A_STEP = {"fp8": 64, "int4": 128}  # of the weight stream; 32 for plain weights
+_TWO_FORMATS = "one op has both FP8 and 4-bit weights"
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -93,13 +95,22 @@ def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and is_half and _code_arch(device) >= 80
 
 
+def has_fp8_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    return has_tensor_cores(device, dtype) and _code_arch(device) >= 89
+
+
 def _row_bytes(row: int) -> int:
     """Of a half precision row in shared memory, with its padding."""
     return 2 * row + 128
 
 
 def why_shape_is_untuned(
-    device: torch.device, dtype: torch.dtype, row: int, widths: tuple[int, ...] = (), top_k: int = 0
+    device: torch.device,
+    dtype: torch.dtype,
+    row: int,
+    widths: tuple[int, ...] = (),
+    top_k: int = 0,
+    formats: tuple[str, ...] = (),
 ) -> str | None:
     """Why sizes alone keep a projection or experts off the tensor-core kernels, or None.
 
@@ -107,8 +118,11 @@ def why_shape_is_untuned(
     """
     if not has_tensor_cores(device, dtype):
         return None
-    if any(size % 32 != 0 for size in (row, *widths)):
-        return "a weight's row length is not a multiple of 32"
+    if len(formats) > 1:
+        return _TWO_FORMATS
+    step = _ELEMENTS_A_STEP[formats[0]] if formats else 32
+    if any(size % step != 0 for size in (row, *widths)):
+        return f"a weight's row length is not a multiple of {step}"
     needed = _row_bytes(row)
     if widths:
         if widths[0] > _WIDEST_TUNED_EXPERT:
@@ -122,14 +136,19 @@ def why_shape_is_untuned(
 
 
 def tensor_core_tokens(
-    device: torch.device, dtype: torch.dtype, row: int, widths: tuple[int, ...] = (), top_k: int = 0
+    device: torch.device,
+    dtype: torch.dtype,
+    row: int,
+    widths: tuple[int, ...] = (),
+    top_k: int = 0,
+    formats: tuple[str, ...] = (),
 ) -> int:
     """How many tokens a tuned kernel takes in one pass over the weights.
 
     Zero where the portable kernel runs instead.
     """
     if not has_tensor_cores(device, dtype) or why_shape_is_untuned(
-        device, dtype, row, widths, top_k
+        device, dtype, row, widths, top_k, formats
     ):
         return 0
     # Tokens share few experts, so splitting them over launches costs the experts little.
@@ -137,11 +156,18 @@ def tensor_core_tokens(
 
 
 def why_no_grouped_gemm(
-    device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], groups: int = 1
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: tuple[int, ...],
+    groups: int = 1,
+    formats: tuple[str, ...] = (),
 ) -> str | None:
     """Why weights with rows and columns of `sizes` miss the GEMM for many tokens, or None."""
     if not has_tensor_cores(device, dtype):
         return "no tensor-core kernel for this chip or dtype"
-    if any(size % 8 != 0 for size in sizes):
-        return "a weight's size is not a multiple of 8"
+    if len(formats) > 1:
+        return _TWO_FORMATS
+    unit = 16 if "fp8" in formats else 8
+    if any(size % unit != 0 for size in sizes):
+        return f"a weight's size is not a multiple of {unit}"
     return f"there are over {_MOST_GROUPS} experts" if groups > _MOST_GROUPS else None

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from model_patches.paths import (
     ENGINE,
+    FEWEST_FP8_MOE_TOKENS,
+    FEWEST_FP8_TOKENS,
     FEWEST_TILED_TOKENS,
     GDN_PREFILL,
     GROUPED_GEMM,
@@ -23,6 +25,7 @@ from model_patches.paths import (
     few_tokens,
     most_grouped_tokens,
     most_tiled_tokens,
+    name_of,
 )
 from model_patches.tables import format_table
 
@@ -43,6 +46,7 @@ class Choice(NamedTuple):
     layer: str
     path: Path
     passed: list[PassedOver]
+    name: str  # of the path, with the weights' formats
 
     @property
     def reasons(self) -> str:
@@ -57,7 +61,8 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     plain, mlp, gdn, lm_head = (site._replace(tokens=tokens) for site in model[:4])
 
     def choice(step: str, site: Site) -> Choice:
-        return Choice(step, *explain(step, site))
+        path, passed = explain(step, site)
+        return Choice(step, path, passed, name_of(step, path, site))
 
     yield (projections := choice("projections", plain))
     if projections.path != STREAMED_LINEAR:
@@ -93,7 +98,7 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     yield choice("q/k norm", plain)
     if model.engine_attends:
         reason = PassedOver(PAGED_ATTENTION, model.engine_attends, False)
-        yield Choice("attention", ENGINE, [reason])
+        yield Choice("attention", ENGINE, [reason], ENGINE.name)
     else:
         yield choice("attention", model.attention)
     yield choice("output gate", plain)
@@ -105,7 +110,8 @@ def render(model: ModelOnRank) -> str:
     lasts = [most_grouped_tokens(model.mlp), few_tokens(model.mlp)]
     for site in model.projections, model.lm_head:
         lasts += few_tokens(site), most_tiled_tokens(site)
-    firsts = sorted({1, FEWEST_TILED_TOKENS, *(last + 1 for last in lasts)})
+    switches = 1, FEWEST_TILED_TOKENS, FEWEST_FP8_TOKENS, FEWEST_FP8_MOE_TOKENS
+    firsts = sorted({*switches, *(last + 1 for last in lasts)})
     by_layer: dict[str, list[tuple[int, Choice]]] = {}
     for index, tokens in enumerate(firsts):
         for choice in choices(model, tokens):
@@ -113,9 +119,7 @@ def render(model: ModelOnRank) -> str:
 
     rows = [("layer", "tokens", "path", "why not a better path")]
     for layer in sorted(by_layer, key=list(PATHS).index):
-        for (name, reasons), run in groupby(
-            by_layer[layer], lambda e: (e[1].path.name, e[1].reasons)
-        ):
+        for (name, reasons), run in groupby(by_layer[layer], lambda e: (e[1].name, e[1].reasons)):
             indices = [index for index, _ in run]
             first, after = firsts[indices[0]], firsts[indices[-1] + 1 :]
             span = f"{first}-{after[0] - 1}" if after else f"{first}+"

@@ -40,6 +40,7 @@ class Site(NamedTuple):
     outputs: tuple[int, ...] = ()  # of each projection
     has_checkpoints: bool = False
     taps: int = TUNED_TAPS  # of the GDN convolution
+    formats: tuple[str, ...] = ()  # of the weights that are quantized
 
 
 class Path(NamedTuple):
@@ -72,6 +73,11 @@ GROUPED_MOE = Path(
 )
 STREAMED_LINEAR = _ours("linear", "_USE_COREX_LINEAR", few_tokens=True)
 TILED_LINEAR = Path("corex.linear, in tiles", "linear", STREAMED_LINEAR.flags)
+TILED_GATED = TILED_LINEAR._replace(name="corex.linear, gated in tiles")
+FP8_LINEAR, FP8_MOE = (
+    Path(f"corex.{path.op}, FP8 inputs", path.op, (*path.flags, "_USE_COREX_FP8_INPUTS"))
+    for path in (TILED_LINEAR, GROUPED_MOE)
+)
 WEIGHT_GATHER = Path(
     "corex.gather_rows + F.linear", "gather_rows", ("_USE_COREX_MOE_WEIGHT_GATHER",), True
 )
@@ -100,12 +106,12 @@ GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_
 
 # For each step of a layer, its paths, best first. The last one takes anything.
 PATHS: dict[str, tuple[Path, ...]] = {
-    "projections": (STREAMED_LINEAR, TILED_LINEAR, LINEAR),
+    "projections": (STREAMED_LINEAR, FP8_LINEAR, TILED_LINEAR, LINEAR),
     "LM head": (STREAMED_LINEAR, TILED_LINEAR, LINEAR),
     "norm": (_ours("add_rms_norm", "_USE_COREX_LINEAR"), TORCH),
-    "gate and up": (STREAMED_LINEAR, LINEAR),
+    "gate and up": (STREAMED_LINEAR, FP8_LINEAR, TILED_GATED, LINEAR),
     "activation": (_ours("silu_gate", "_USE_COREX_LINEAR"), TORCH),
-    "MoE block": (DIRECT_MOE, GROUPED_MOE, STEPS),
+    "MoE block": (DIRECT_MOE, FP8_MOE, GROUPED_MOE, STEPS),
     "routing": (_ours("topk_softmax", "_USE_COREX_MOE_TOPK_SOFTMAX"), TORCH),
     "experts": (DIRECT_ROUTED, GROUPED_GEMM, ENGINE, WEIGHT_GATHER, EVERY_EXPERT, EXPERT_LOOP),
     "sorting": (_ours("sort_routes", "_USE_COREX_MOE_INDEX_COMBINE"), TORCH),
@@ -136,6 +142,10 @@ _INVARIANT_PATHS = {
 
 # Measured on an H100: our tiles beat the weight stream from here, if they can fill the chip.
 FEWEST_TILED_TOKENS, _FEWEST_TILED_OUTPUTS = 5, 8192
+# From here FP8 tensor cores gain more than rounding the inputs costs.
+FEWEST_FP8_TOKENS, FEWEST_FP8_MOE_TOKENS = 129, 513
+
+_STEPS_WITH_WEIGHTS = ("projections", "LM head", "gate and up", "MoE block", "experts")
 
 # How often each (step, path name) was chosen in this process. A graph counts once.
 taken: Counter[tuple[str, str]] = Counter()
@@ -149,7 +159,8 @@ class PassedOver(NamedTuple):
 
 
 def _tensor_core_tokens(site: Site) -> int:
-    return support.tensor_core_tokens(site.device, site.dtype, site.row, site.widths, site.top_k)
+    sizes = site.row, site.widths, site.top_k, site.formats
+    return support.tensor_core_tokens(site.device, site.dtype, *sizes)
 
 
 def _is_chunked(site: Site) -> bool:
@@ -159,11 +170,12 @@ def _is_chunked(site: Site) -> bool:
 
 def _why_no_grouped_gemm(site: Site) -> str | None:
     sizes = site.row, *site.widths, *site.outputs
-    return support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts)
+    return support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts, site.formats)
 
 
 def _why_no_tiled_projection(site: Site) -> str | None:
-    if sum(site.outputs) < _FEWEST_TILED_OUTPUTS:
+    # No library takes quantized weights, so our tiles serve them at any width.
+    if sum(site.outputs) < _FEWEST_TILED_OUTPUTS and not site.formats:
         return f"under {_FEWEST_TILED_OUTPUTS} outputs"
     return "over two weights" if len(site.outputs) > 2 else _why_no_grouped_gemm(site)
 
@@ -172,7 +184,7 @@ def few_tokens(site: Site) -> int:
     """Up to here, reading the weights once for each few tokens beats a GEMM."""
     if site.widths and not _why_no_grouped_gemm(site):
         return support.MOST_DIRECT_TOKENS
-    if not _why_no_tiled_projection(site):
+    if sum(site.outputs) >= _FEWEST_TILED_OUTPUTS and not _why_no_tiled_projection(site):
         return FEWEST_TILED_TOKENS - 1
     return _tensor_core_tokens(site) or 4
 
@@ -195,8 +207,14 @@ def _why_slower(path: Path, site: Site) -> str | None:
         is_tuned = site.device.type != "cuda" or _tensor_core_tokens(site)
         note = "" if is_tuned else " (no tensor-core kernel for this chip, dtype or shape)"
         return f"over {most} tokens{note}"
+    if path is FP8_LINEAR or path is FP8_MOE:
+        if not support.has_fp8_tensor_cores(site.device, site.dtype):
+            return "no FP8 tensor cores for this chip or dtype"
+        return _why_slower(TILED_LINEAR if path is FP8_LINEAR else GROUPED_MOE, site)
     if path is GROUPED_MOE:
         return _why_no_grouped_gemm(site)
+    if site.formats and (path is TILED_LINEAR or path is TILED_GATED):
+        return _why_no_tiled_projection(site)
     if path is TILED_LINEAR:
         most = most_tiled_tokens(site)
         return _why_no_tiled_projection(site) or (
@@ -217,8 +235,14 @@ def _is_on_offer(path: Path, site: Site) -> bool:
     if path is GROUPED_MOE:
         is_gpu = site.device.type == "cuda"
         return is_gpu and site.tokens > min(few_tokens(site), support.MOST_DIRECT_TOKENS)
-    if path is TILED_LINEAR:
-        return site.device.type == "cuda" and site.tokens >= FEWEST_TILED_TOKENS
+    if path is FP8_LINEAR or path is FP8_MOE:
+        fewest = FEWEST_FP8_TOKENS if path is FP8_LINEAR else FEWEST_FP8_MOE_TOKENS
+        return "fp8" in site.formats and site.device.type == "cuda" and site.tokens >= fewest
+    if path is TILED_LINEAR or path is TILED_GATED:
+        is_offered = path is TILED_LINEAR or bool(site.formats)
+        return is_offered and site.device.type == "cuda" and site.tokens >= FEWEST_TILED_TOKENS
+    if path is WEIGHT_GATHER:
+        return not site.formats
     return path is not ENGINE or site.engine_has_kernel
 
 
@@ -250,7 +274,7 @@ def _untuned(path: Path, site: Site) -> list[PassedOver]:
     elif path is GDN_PREFILL and support.has_tensor_cores(site.device, site.dtype):
         cause = None if _is_chunked(site) else "GDN needs heads of 128 and 4 taps for it"
     elif path.few_tokens and path is not WEIGHT_GATHER:
-        sizes = site.row, site.widths, site.top_k
+        sizes = site.row, site.widths, site.top_k, site.formats
         cause = support.why_shape_is_untuned(site.device, site.dtype, *sizes)
     if cause is None:
         return []
@@ -304,6 +328,13 @@ def count(step: str, name: str) -> None:
     taken[step, name] += 1
 
 
+def name_of(step: str, path: Path, site: Site) -> str:
+    """As the log and `taken` give it: with the formats of the weights that the step reads."""
+    if site.formats and step in _STEPS_WITH_WEIGHTS:
+        return f"{path.name} [{', '.join(site.formats)}]"
+    return path.name
+
+
 def choose(step: str, site: Site) -> Path:
     """The path that `step` takes now."""
     path, passed = explain(step, site)
@@ -312,5 +343,5 @@ def choose(step: str, site: Site) -> Path:
             report_fallback(f"{step} falls back to {path.name}", miss.reason)
         elif miss.path == TENSOR_CORES:
             _report(step, miss.reason, False)
-    count(step, path.name)
+    count(step, name_of(step, path, site))
     return path

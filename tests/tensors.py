@@ -70,3 +70,11 @@ def assert_same_bits(actual, expected):
 def assert_all_same(actual, expected):
     for one, other in zip(actual, expected, strict=True):
         assert_same_bits(one, other)
+
+
+def kernels_of(run):
+    """The names of the GPU kernels that `run` launches, in one string."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    return " ".join(event.name for event in profile.events())

@@ -1,25 +1,30 @@
 """Projections of few tokens, and the gates between them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from corex_ops._library import fake, kernels
+from corex_ops.quantized import Weight, parts_of_each
 
 
 def linear(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     bias: Tensor | None = None,
     static_weights: bool = False,
     gated: bool = False,
     invariant: bool = False,
+    fp8_inputs: bool = False,
 ) -> Tensor:
     """x (T, H) times one to four weights (N, H), their outputs side by side.
 
-    If `gated`, a weight is (2N, H), gate rows then up rows, and gives silu(gate) · up.
+    If `gated`, a weight is (2N, H), gate rows then up rows, and gives silu(gate) · up. With
+    `fp8_inputs`, a chip with FP8 tensor cores may round x to FP8 for the weights that are FP8.
     """
-    return kernels.linear(x, weights, bias, static_weights, gated, invariant)
+    values, *parts = parts_of_each(weights)
+    return kernels.linear(x, values, bias, static_weights, gated, invariant, *parts, fp8_inputs)
 
 
 def norm_linear(
@@ -27,15 +32,16 @@ def norm_linear(
     residual: Tensor | None,
     norm_weight: Tensor,
     eps: float,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     static_weights: bool = False,
     gated: bool = False,
     invariant: bool = False,
+    fp8_inputs: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm`, then `linear`. Returns the projections and x + residual."""
-    return kernels.norm_linear(
-        x, residual, norm_weight, eps, weights, static_weights, gated, invariant
-    )
+    values, *parts = parts_of_each(weights)
+    options = static_weights, gated, invariant, *parts, fp8_inputs
+    return kernels.norm_linear(x, residual, norm_weight, eps, values, *options)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
@@ -60,7 +66,7 @@ def _projected(
 
 
 @fake("linear")
-def _(x: Tensor, weights: list[Tensor], bias: object = None, *options: bool) -> Tensor:
+def _(x: Tensor, weights: list[Tensor], bias: object = None, *options: Any) -> Tensor:
     return _projected(x, weights, *options)
 
 
@@ -71,7 +77,7 @@ def _(
     norm_weight: object,
     eps: float,
     weights: list[Tensor],
-    *options: bool,
+    *options: Any,
 ) -> tuple[Tensor, Tensor]:
     return _projected(x, weights, *options), x.new_empty(x.shape)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from corex_ops._library import fake, kernels
+from corex_ops.quantized import Weight, parts_of, parts_of_each
 
 
 def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -17,17 +18,19 @@ def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor,
 
 
 def experts_up(
-    x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True, static_weights: bool = False
+    x: Tensor, w13: Weight, ids: Tensor, gated: bool = True, static_weights: bool = False
 ) -> Tensor:
     """x (T, H) through experts `ids` (T, K): silu(gate) · up as (T, K, I), or both (T, K, 2I)."""
-    return kernels.experts_up(x, w13, ids, gated, static_weights)
+    values, *parts = parts_of(w13)
+    return kernels.experts_up(x, values, ids, gated, static_weights, *parts)
 
 
 def experts_down(
-    activated: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, static_weights: bool = False
+    activated: Tensor, w2: Weight, ids: Tensor, weights: Tensor, static_weights: bool = False
 ) -> Tensor:
     """The down projections of `activated` (T, K, I), summed as `serial_float` into (T, H)."""
-    return kernels.experts_down(activated, w2, ids, weights, static_weights)
+    values, *parts = parts_of(w2)
+    return kernels.experts_down(activated, values, ids, weights, static_weights, *parts)
 
 
 def reduce_experts(outputs: Tensor, weights: Tensor, order: str = "serial_float") -> Tensor:
@@ -40,23 +43,26 @@ def reduce_experts(outputs: Tensor, weights: Tensor, order: str = "serial_float"
 
 def fused_moe(
     x: Tensor,
-    router: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    shared: Sequence[Tensor],
+    router: Weight,
+    w13: Weight,
+    w2: Weight,
+    shared: Sequence[Weight],
     top_k: int,
     renormalize: bool,
     static_weights: bool = False,
     first_expert: int | None = None,
     invariant: bool = False,
+    fp8_inputs: bool = False,
 ) -> Tensor:
     """The whole block on x (T, H), with `router` (E, H).
 
     `shared` is empty, or the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S). With
     `first_expert`, w13 and w2 hold one rank's experts from that one on, and the others add nothing.
+    `fp8_inputs` is as in `linear`, for the experts.
     """
-    block = router, w13, w2, shared, top_k, renormalize
-    return kernels.fused_moe(x, *block, static_weights, first_expert, invariant)
+    values, *parts = parts_of_each([router, w13, w2, *shared])
+    block = *values[:3], values[3:], top_k, renormalize
+    return kernels.fused_moe(x, *block, static_weights, first_expert, invariant, *parts, fp8_inputs)
 
 
 def norm_fused_moe(
@@ -64,17 +70,18 @@ def norm_fused_moe(
     residual: Tensor | None,
     norm_weight: Tensor,
     eps: float,
-    router: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    shared: Sequence[Tensor],
+    router: Weight,
+    w13: Weight,
+    w2: Weight,
+    shared: Sequence[Weight],
     top_k: int,
     renormalize: bool,
     static_weights: bool = False,
-    upcoming: Tensor | None = None,
+    upcoming: Weight | None = None,
     padding: Tensor | None = None,
     first_expert: int | None = None,
     invariant: bool = False,
+    fp8_inputs: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm`, then `fused_moe`. Returns the block's output and x + residual.
 
@@ -82,7 +89,8 @@ def norm_fused_moe(
     its cache while the routing leaves memory idle. A token that is true in `padding` (T,) goes to
     the shared expert alone.
     """
-    block = router, w13, w2, shared, top_k, renormalize
+    values, *parts = parts_of_each([router, w13, w2, *shared])
+    block = *values[:3], values[3:], top_k, renormalize
     return kernels.norm_fused_moe(
         x,
         residual,
@@ -90,10 +98,12 @@ def norm_fused_moe(
         eps,
         *block,
         static_weights,
-        upcoming,
+        None if upcoming is None else parts_of(upcoming)[0],
         padding,
         first_expert,
         invariant,
+        *parts,
+        fp8_inputs,
     )
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from corex_ops._library import fake, kernels
+from corex_ops.quantized import Weight, parts_of
 
 
 def sort_routes(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -20,9 +21,10 @@ def gather_rows(source: Tensor, ids: Tensor) -> Tensor:
     return kernels.gather_rows(source, ids)
 
 
-def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Weight, sizes: Tensor) -> Tensor:
     """x (M, H), in groups of `sizes` (E,) rows, times weight (E, N, H). Further rows give zeros."""
-    return kernels.grouped_linear(x, weight, sizes)
+    values, *parts = parts_of(weight)
+    return kernels.grouped_linear(x, values, sizes, *parts)
 
 
 @fake("sort_routes")
@@ -37,5 +39,5 @@ def _(source: Tensor, ids: Tensor) -> Tensor:
 
 
 @fake("grouped_linear")
-def _(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
+def _(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[1]))

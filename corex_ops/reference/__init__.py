@@ -4,6 +4,7 @@ They take any float dtype, float64 too. Unless a docstring says otherwise, they 
 to the host during CUDA graph capture.
 """
 
+from corex_ops.quantized import dequantize
 from corex_ops.reference.attention import qk_norm_rope, rotary_embedding
 from corex_ops.reference.gdn import (
     gdn_conv,
@@ -38,6 +39,7 @@ from corex_ops.reference.sorted_experts import gather_rows, grouped_linear, sort
 __all__ = [
     "add_rms_norm",
     "apply_inverse_rms",
+    "dequantize",
     "experts_down",
     "experts_up",
     "fused_moe",

@@ -6,13 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from corex_ops.quantized import Weight, dequantize
 from corex_ops.reference.norm import add_rms_norm, widen
 
 
+def product(x: Tensor, weight: Weight) -> Tensor:
+    return F.linear(x, dequantize(weight, x.dtype))
+
+
 def linear(
-    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
+    x: Tensor, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
 ) -> Tensor:
-    products = [F.linear(x, weight) for weight in weights]
+    products = [product(x, weight) for weight in weights]
     out = torch.cat([swiglu(both) for both in products] if gated else products, dim=-1)
     return out if bias is None else (out + bias).to(x.dtype)
 
@@ -22,7 +27,7 @@ def norm_linear(
     residual: Tensor | None,
     norm_weight: Tensor,
     eps: float,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     *,
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from corex_ops.reference.linear import swiglu
+from corex_ops.quantized import QuantizedWeight, Weight, dequantize
+from corex_ops.reference.linear import product, swiglu
 from corex_ops.reference.norm import add_rms_norm, widen
 from corex_ops.support import may_read_values
 
@@ -29,7 +30,7 @@ def split_for_gathering(bytes_each: int, x: Tensor, ids: Tensor) -> list[tuple[T
     return list(zip(x.split(step), ids.split(step), strict=True))
 
 
-def routed_linear(inputs: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+def routed_linear(inputs: Tensor, weight: Weight, ids: Tensor) -> Tensor:
     """Each of `inputs` (T, K, in) times its expert in `weight` (E, out, in); zero for an id < 0.
 
     This is one `F.linear` for each expert in use. Where the ids cannot be read, the experts are
@@ -37,16 +38,20 @@ def routed_linear(inputs: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
     """
     rows, flat = inputs.flatten(0, 1), ids.flatten().long()
     if not may_read_values(ids):
-        parts = split_for_gathering(weight[0].numel() * weight.element_size(), rows, flat)
-        out = torch.cat([weight[chosen.clamp(min=0)] @ x[:, :, None] for x, chosen in parts])
+        # Dequantizing holds a few copies in fp32.
+        size = 12 if isinstance(weight, QuantizedWeight) else weight.element_size()
+        parts = split_for_gathering(weight.shape[1] * weight.shape[2] * size, rows, flat)
+        out = torch.cat(
+            [dequantize(weight[some.clamp(min=0)], x.dtype) @ x[:, :, None] for x, some in parts]
+        )
         return torch.where(flat[:, None] >= 0, out[:, :, 0], 0).unflatten(0, ids.shape)
     out = rows.new_zeros((rows.shape[0], weight.shape[1]))
     for expert in flat.unique().tolist():
-        if expert >= len(weight):
-            raise ValueError(f"ids holds {expert}; expected less than {len(weight)}")
+        if expert >= weight.shape[0]:
+            raise ValueError(f"ids holds {expert}; expected less than {weight.shape[0]}")
         if expert >= 0:
             routes = (flat == expert).nonzero().squeeze(1)
-            out[routes] = F.linear(rows[routes], weight[expert])
+            out[routes] = product(rows[routes], weight[expert])
     return out.unflatten(0, ids.shape)
 
 
@@ -58,12 +63,12 @@ def own_ids(ids: Tensor, first_expert: int | None, count: int) -> Tensor:
     return torch.where((ids >= 0) & (ids < count), ids, -1)
 
 
-def experts_up(x: Tensor, w13: Tensor, ids: Tensor, gated: bool = True) -> Tensor:
+def experts_up(x: Tensor, w13: Weight, ids: Tensor, gated: bool = True) -> Tensor:
     both = routed_linear(x[:, None].expand(-1, ids.shape[1], -1), w13, ids)
     return swiglu(both) if gated else both
 
 
-def experts_down(activated: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def experts_down(activated: Tensor, w2: Weight, ids: Tensor, weights: Tensor) -> Tensor:
     return reduce_experts(routed_linear(activated, w2, ids), torch.where(ids >= 0, weights, 0))
 
 
@@ -87,23 +92,25 @@ def reduce_experts(outputs: Tensor, weights: Tensor, order: str = "serial_float"
 
 def fused_moe(
     x: Tensor,
-    router: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    shared: Sequence[Tensor],
+    router: Weight,
+    w13: Weight,
+    w2: Weight,
+    shared: Sequence[Weight],
     top_k: int,
     renormalize: bool,
     *,
     first_expert: int | None = None,
 ) -> Tensor:
-    weights, ids = topk_softmax(F.linear(widen(x), widen(router)), top_k, renormalize)
+    wide = widen(x)
+    logits = F.linear(wide, widen(dequantize(router, wide.dtype)))
+    weights, ids = topk_softmax(logits, top_k, renormalize)
     ids = own_ids(ids, first_expert, w2.shape[0])
     out = experts_down(experts_up(x, w13, ids), w2, ids, weights)
     if not shared:
         return out
     gate, shared_w13, shared_w2 = shared
-    return out + torch.sigmoid(F.linear(x, gate)) * F.linear(
-        swiglu(F.linear(x, shared_w13)), shared_w2
+    return out + torch.sigmoid(product(x, gate)) * product(
+        swiglu(product(x, shared_w13)), shared_w2
     )
 
 
@@ -112,10 +119,10 @@ def norm_fused_moe(
     residual: Tensor | None,
     norm_weight: Tensor,
     eps: float,
-    router: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    shared: Sequence[Tensor],
+    router: Weight,
+    w13: Weight,
+    w2: Weight,
+    shared: Sequence[Weight],
     top_k: int,
     renormalize: bool,
     *,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from corex_ops.quantized import Weight
 from corex_ops.reference.moe import routed_linear
 
 
@@ -18,7 +19,7 @@ def gather_rows(source: Tensor, ids: Tensor) -> Tensor:
     return source[ids.long().clamp(min=0)].masked_fill_(ids[:, None, None] < 0, 0)
 
 
-def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Weight, sizes: Tensor) -> Tensor:
     rows = torch.arange(x.shape[0], device=x.device)
     ids = torch.searchsorted(sizes.cumsum(0), rows, right=True)
     ids = torch.where(ids < weight.shape[0], ids, -1)

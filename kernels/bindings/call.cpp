@@ -23,8 +23,14 @@ std::string joined(const Items& items, const char* separator, Show show) {
   return text;
 }
 
+template <typename Sizes>
+std::string shape_text(const Sizes& sizes) {
+  return "(" + joined(sizes, ", ", [](int64_t size) { return std::to_string(size); }) + ")";
+}
+
 std::string name_of(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64", "bool"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16",      "int32",
+                                    "int64",   "bool",    "float8_e4m3fn", "uint8"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -50,8 +56,8 @@ const int64_t* Call::find(std::string_view dimension) const {
 
 int64_t Call::operator[](std::string_view dimension) const { return *find(dimension); }
 
-View Call::checked(const char* name, const Tensor& tensor, const char* shape,
-                   std::initializer_list<DType> dtypes) {
+DType Call::checked_dtype(const char* name, const Tensor& tensor,
+                          std::initializer_list<DType> dtypes) const {
   require(tensor.defined(), name, " is None; expected a tensor");
   if (device_of(tensor) != device_) {
     fail(text(name) + " is on " + device_name(device_of(tensor)) + "; expected " +
@@ -62,16 +68,24 @@ View Call::checked(const char* name, const Tensor& tensor, const char* shape,
     fail(text(name) + " has dtype " + dtype_name(tensor) + "; expected " +
          joined(dtypes, " or ", name_of));
   }
+  return *dtype;
+}
+
+View Call::checked(const char* name, const Tensor& tensor, const char* shape,
+                   std::initializer_list<DType> dtypes) {
+  const DType dtype = checked_dtype(name, tensor, dtypes);
   const auto sizes = tensor.sizes();
+  const bool is_packed = dtype == DType::u8;
   const std::vector<std::string_view> dimensions = words_of(shape);
   bool agrees = sizes.size() == dimensions.size();
   for (size_t d = 0; agrees && d < sizes.size(); ++d) {
+    const int64_t size = is_packed && d + 1 == sizes.size() ? 2 * sizes[d] : sizes[d];
     if (dimensions[d] == "1") {
-      agrees = sizes[d] == 1;
+      agrees = size == 1;
     } else if (const int64_t* known = find(dimensions[d])) {
-      agrees = sizes[d] == *known;
+      agrees = size == *known;
     } else {
-      define(dimensions[d], sizes[d]);
+      define(dimensions[d], size);
     }
   }
   if (!agrees) {
@@ -79,11 +93,28 @@ View Call::checked(const char* name, const Tensor& tensor, const char* shape,
       const int64_t* known = find(dimension);
       return text(dimension) + (known ? "=" + text(*known) : "");
     };
-    fail(text(name) + " has shape (" +
-         joined(sizes, ", ", [](int64_t size) { return text(size); }) + "); expected (" +
-         joined(dimensions, ", ", expected) + ")");
+    fail(text(name) + " has shape " + shape_text(sizes) + "; expected (" +
+         joined(dimensions, ", ", expected) + (is_packed ? "), two to a byte" : ")"));
   }
-  return view_of(tensor, *dtype);
+  return view_of(tensor, dtype);
+}
+
+View Call::sized(const char* name, const Tensor& tensor, const std::vector<int64_t>& sizes,
+                 DType dtype) {
+  checked_dtype(name, tensor, {dtype});
+  const auto given = tensor.sizes();
+  if (!std::equal(given.begin(), given.end(), sizes.begin(), sizes.end()))
+    fail(text(name) + " has shape " + shape_text(given) + "; expected " + shape_text(sizes));
+  return view_of(tensor, dtype);
+}
+
+View Call::any_weight(const char* name, const Tensor& tensor, const char* shape) {
+  return checked(name, tensor, shape,
+                 {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::u8});
+}
+
+View Call::quantized(const char* name, const Tensor& tensor, const char* shape) {
+  return checked(name, tensor, shape, {DType::e4m3, DType::u8});
 }
 
 View Call::floats(const char* name, const Tensor& tensor, const char* shape) {

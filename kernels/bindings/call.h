@@ -17,6 +17,11 @@ class Call final : public Host {
   View floats(const char* name, const Tensor& tensor, const char* shape, DType dtype);
   View integers(const char* name, const Tensor& tensor, const char* shape);
   View booleans(const char* name, const Tensor& tensor, const char* shape);
+  View any_weight(const char* name, const Tensor& tensor, const char* shape);
+  // FP8, or bytes that each hold two elements of the last dimension.
+  View quantized(const char* name, const Tensor& tensor, const char* shape);
+  View sized(const char* name, const Tensor& tensor, const std::vector<int64_t>& sizes,
+             DType dtype);
 
   // An argument that was left out gives an absent view.
   template <typename... Rest>
@@ -80,6 +85,8 @@ class Call final : public Host {
   [[noreturn]] void fail(const std::string& message) const;
   View checked(const char* name, const Tensor& tensor, const char* shape,
                std::initializer_list<DType> dtypes);
+  DType checked_dtype(const char* name, const Tensor& tensor,
+                      std::initializer_list<DType> dtypes) const;
   const int64_t* find(std::string_view dimension) const;
 
   const char* op_;

@@ -8,9 +8,10 @@ namespace {
 using torch::headeronly::ScalarType;
 
 constexpr std::pair<DType, ScalarType> kTypes[] = {
-    {DType::f32, ScalarType::Float},     {DType::f16, ScalarType::Half},
-    {DType::bf16, ScalarType::BFloat16}, {DType::i32, ScalarType::Int},
-    {DType::i64, ScalarType::Long},      {DType::boolean, ScalarType::Bool}};
+    {DType::f32, ScalarType::Float},          {DType::f16, ScalarType::Half},
+    {DType::bf16, ScalarType::BFloat16},      {DType::i32, ScalarType::Int},
+    {DType::i64, ScalarType::Long},           {DType::boolean, ScalarType::Bool},
+    {DType::e4m3, ScalarType::Float8_e4m3fn}, {DType::u8, ScalarType::Byte}};
 
 }  // namespace
 

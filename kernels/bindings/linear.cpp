@@ -1,13 +1,14 @@
 #include "linear/linear.h"
 
 #include "bindings/input_norm.h"
+#include "bindings/weights.h"
 #include "linear/gate.h"
 
 namespace corex {
 namespace {
 
 // Checks the weights, runs them on args.x, and returns their outputs side by side.
-Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
+Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights, WeightParts parts,
                const OptionalTensor& bias, bool gated) {
   constexpr const char* kNames[] = {"weights[0]", "weights[1]", "weights[2]", "weights[3]"};
   constexpr const char* kShapes[] = {"N0 H", "N1 H", "N2 H", "N3 H"};
@@ -16,9 +17,9 @@ Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
                " tensors; expected 1 to ", kMaxProjections);
   int64_t outputs = 0;
   for (int i = 0; i < args.count; ++i) {
-    args.projections[i].weight = call.floats(kNames[i], weights[i], kShapes[i], args.x.dtype);
+    args.projections[i].weight = parts.check(i, kNames[i], weights[i], kShapes[i], args.x.dtype);
     args.projections[i].gated = gated;
-    const int64_t rows = args.projections[i].weight.size[0];
+    const int64_t rows = args.projections[i].weight.rows();
     call.require(!gated || rows % 2 == 0, kNames[i], " has ", rows,
                  " rows; expected an even number, since it is gated");
     outputs += rows >> gated;
@@ -28,7 +29,7 @@ Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
   const Call::Output out = call.output(args.x.dtype, {call["T"], outputs});
   for (int64_t i = 0, first = 0; i < args.count; ++i) {
     Projection& projection = args.projections[i];
-    const int64_t count = projection.weight.size[0] >> gated;
+    const int64_t count = projection.weight.rows() >> gated;
     projection.out = out.view.narrow(1, first, count);
     projection.bias = biases.narrow(0, first, count);
     first += count;
@@ -38,21 +39,27 @@ Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
 }
 
 Tensor linear_op(Tensor x, std::vector<Tensor> weights, OptionalTensor bias, bool static_weights,
-                 bool gated, bool invariant) {
+                 bool gated, bool invariant, OptionalTensors scales, OptionalTensors zeros,
+                 bool fp8_inputs) {
   Call call("linear", x);
-  return project(call, {call.floats("x", x, "T H"), {}, 0, static_weights, {}, {}, invariant},
-                 weights, bias, gated);
+  const View input = call.floats("x", x, "T H");
+  const LinearArgs args{input, {}, 0, static_weights, {}, {}, invariant, fp8_inputs};
+  return project(call, args, weights, WeightParts(call, weights.size(), scales, zeros), bias,
+                 gated);
 }
 
 std::tuple<Tensor, Tensor> norm_linear_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
                                           double eps, std::vector<Tensor> weights,
-                                          bool static_weights, bool gated, bool invariant) {
+                                          bool static_weights, bool gated, bool invariant,
+                                          OptionalTensors scales, OptionalTensors zeros,
+                                          bool fp8_inputs) {
   Call call("norm_linear", x);
   const View input = call.floats("x", x, "T H");
   const CheckedNorm checked = check_input_norm(call, input, residual, norm_weight, eps);
   const View normed = call.scratch(input.dtype, {call["T"], call["H"]});
-  const LinearArgs args{input, {}, 0, static_weights, checked.norm, normed, invariant};
-  return {project(call, args, weights, std::nullopt, gated), checked.sum};
+  const LinearArgs args{input, {}, 0, static_weights, checked.norm, normed, invariant, fp8_inputs};
+  const WeightParts parts(call, weights.size(), scales, zeros);
+  return {project(call, args, weights, parts, std::nullopt, gated), checked.sum};
 }
 
 Tensor gate_with(const char* op, Activation activation, const Tensor& x, const Tensor& gate) {
@@ -75,10 +82,11 @@ Tensor silu_gate_op(Tensor x, Tensor gate) {
 
 COREX_OP(linear,
          "(Tensor x, Tensor[] weights, Tensor? bias=None, bool static_weights=False, "
-         "bool gated=False, bool invariant=False) -> Tensor")
+         "bool gated=False, bool invariant=False, " COREX_PARTS_OF_EACH ") -> Tensor")
 COREX_OP(norm_linear,
          "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor[] weights, "
-         "bool static_weights=False, bool gated=False, bool invariant=False) -> (Tensor, Tensor)")
+         "bool static_weights=False, bool gated=False, bool invariant=False, " COREX_PARTS_OF_EACH
+         ") -> (Tensor, Tensor)")
 COREX_OP(sigmoid_gate, "(Tensor x, Tensor gate) -> Tensor")
 COREX_OP(silu_gate, "(Tensor x, Tensor gate) -> Tensor")
 

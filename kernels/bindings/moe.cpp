@@ -1,4 +1,5 @@
 #include "bindings/input_norm.h"
+#include "bindings/weights.h"
 #include "moe/fused_moe.h"
 #include "moe/topk_softmax.h"
 
@@ -28,10 +29,11 @@ std::tuple<Tensor, Tensor> topk_softmax_op(Tensor logits, int64_t top_k, bool re
   return {weights.tensor, ids.tensor};
 }
 
-Tensor experts_up_op(Tensor x, Tensor w13, Tensor ids, bool gated, bool static_weights) {
+Tensor experts_up_op(Tensor x, Tensor w13, Tensor ids, bool gated, bool static_weights,
+                     OptionalTensor scales, OptionalTensor zeros) {
   Call call("experts_up", x);
   const View input = call.floats("x", x, "T H");
-  const View weights = call.floats("w13", w13, "E 2I H", input.dtype);
+  const Weight weights = check_weight(call, "w13", w13, scales, zeros, "E 2I H", input.dtype);
   const int64_t rows = call["2I"];
   call.require(rows % 2 == 0, "w13 has ", rows, " rows an expert; expected an even number");
   const View routes = check_ids(call, ids);
@@ -42,16 +44,16 @@ Tensor experts_up_op(Tensor x, Tensor w13, Tensor ids, bool gated, bool static_w
   return out.tensor;
 }
 
-Tensor experts_down_op(Tensor activated, Tensor w2, Tensor ids, Tensor weights,
-                       bool static_weights) {
+Tensor experts_down_op(Tensor activated, Tensor w2, Tensor ids, Tensor weights, bool static_weights,
+                       OptionalTensor scales, OptionalTensor zeros) {
   Call call("experts_down", activated);
   ExpertsDownArgs args{};
   args.activated = call.floats("activated", activated, "T K I");
-  args.w2 = call.floats("w2", w2, "E H I", args.activated.dtype);
+  args.w2 = check_weight(call, "w2", w2, scales, zeros, "E H I", args.activated.dtype);
   args.ids = check_ids(call, ids);
   args.weights = call.floats("weights", weights, "T K");
   args.static_weights = static_weights;
-  const Call::Output out = call.output(args.w2.dtype, {call["T"], call["H"]});
+  const Call::Output out = call.output(args.activated.dtype, {call["T"], call["H"]});
   args.out = out.view;
   call.run([&](const auto& device) { experts_down(args, device); });
   return out.tensor;
@@ -74,12 +76,14 @@ Tensor reduce_experts_op(Tensor outputs, Tensor weights, std::string order) {
 // `args` holds the checked x and the options.
 Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const Tensor& w13,
                      const Tensor& w2, const std::vector<Tensor>& shared,
-                     std::optional<int64_t> first_expert) {
+                     std::optional<int64_t> first_expert, OptionalTensors scales,
+                     OptionalTensors zeros) {
   const DType type = args.x.dtype;
-  args.router = call.floats("router", router, "E H", type);
-  args.w2 = call.floats("w2", w2, first_expert ? "own H I" : "E H I", type);
+  WeightParts parts(call, 3 + shared.size(), scales, zeros);
+  args.router = parts.check(0, "router", router, "E H", type);
+  args.w2 = parts.check(2, "w2", w2, first_expert ? "own H I" : "E H I", type);
   call.define("2I", 2 * call["I"]);
-  args.w13 = call.floats("w13", w13, first_expert ? "own 2I H" : "E 2I H", type);
+  args.w13 = parts.check(1, "w13", w13, first_expert ? "own 2I H" : "E 2I H", type);
   if (first_expert) {
     call.require(call["own"] > 0 && *first_expert >= 0 && *first_expert <= call["E"] - call["own"],
                  "first_expert is ", *first_expert, " and w2 holds ", call["own"],
@@ -89,10 +93,10 @@ Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const 
   call.require(shared.empty() || shared.size() == 3, "shared holds ", shared.size(),
                " tensors; expected none, or the shared expert's gate, w13 and w2");
   if (!shared.empty()) {
-    args.shared_gate = call.floats("shared gate", shared[0], "1 H", type);
-    args.shared_w2 = call.floats("shared w2", shared[2], "H S", type);
+    args.shared_gate = parts.check(3, "shared gate", shared[0], "1 H", type);
+    args.shared_w2 = parts.check(5, "shared w2", shared[2], "H S", type);
     call.define("2S", 2 * call["S"]);
-    args.shared_w13 = call.floats("shared w13", shared[1], "2S H", type);
+    args.shared_w13 = parts.check(4, "shared w13", shared[1], "2S H", type);
   }
   check_top_k(call, args.top_k);
   const Call::Output out = call.output(type, {call["T"], call["H"]});
@@ -102,54 +106,58 @@ Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const 
 }
 
 FusedMoeArgs moe_options(const View& x, int64_t top_k, bool renormalize, bool static_weights,
-                         bool invariant) {
+                         bool invariant, bool fp8_inputs) {
   FusedMoeArgs args{x, {}, {}, {}, {}, {}, {}, {}, top_k, renormalize, static_weights};
   args.invariant = invariant;
+  args.fp8_inputs = fp8_inputs;
   return args;
 }
 
 Tensor fused_moe_op(Tensor x, Tensor router, Tensor w13, Tensor w2, std::vector<Tensor> shared,
                     int64_t top_k, bool renormalize, bool static_weights,
-                    std::optional<int64_t> first_expert, bool invariant) {
+                    std::optional<int64_t> first_expert, bool invariant, OptionalTensors scales,
+                    OptionalTensors zeros, bool fp8_inputs) {
   Call call("fused_moe", x);
   const View input = call.floats("x", x, "T H");
-  return run_fused_moe(call, moe_options(input, top_k, renormalize, static_weights, invariant),
-                       router, w13, w2, shared, first_expert);
+  return run_fused_moe(
+      call, moe_options(input, top_k, renormalize, static_weights, invariant, fp8_inputs), router,
+      w13, w2, shared, first_expert, scales, zeros);
 }
 
-std::tuple<Tensor, Tensor> norm_fused_moe_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
-                                             double eps, Tensor router, Tensor w13, Tensor w2,
-                                             std::vector<Tensor> shared, int64_t top_k,
-                                             bool renormalize, bool static_weights,
-                                             OptionalTensor upcoming, OptionalTensor padding,
-                                             std::optional<int64_t> first_expert, bool invariant) {
+std::tuple<Tensor, Tensor> norm_fused_moe_op(
+    Tensor x, OptionalTensor residual, Tensor norm_weight, double eps, Tensor router, Tensor w13,
+    Tensor w2, std::vector<Tensor> shared, int64_t top_k, bool renormalize, bool static_weights,
+    OptionalTensor upcoming, OptionalTensor padding, std::optional<int64_t> first_expert,
+    bool invariant, OptionalTensors scales, OptionalTensors zeros, bool fp8_inputs) {
   Call call("norm_fused_moe", x);
-  FusedMoeArgs args =
-      moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights, invariant);
+  FusedMoeArgs args = moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights,
+                                  invariant, fp8_inputs);
   const CheckedNorm checked = check_input_norm(call, args.x, residual, norm_weight, eps);
   args.norm = checked.norm;
-  args.upcoming = call.floats("upcoming", upcoming, "N M");
+  if (upcoming) args.upcoming = call.any_weight("upcoming", *upcoming, "N M");
   args.padding = call.booleans("padding", padding, "T");
-  return {run_fused_moe(call, args, router, w13, w2, shared, first_expert), checked.sum};
+  return {run_fused_moe(call, args, router, w13, w2, shared, first_expert, scales, zeros),
+          checked.sum};
 }
 
 }  // namespace
 
 COREX_OP(topk_softmax, "(Tensor logits, int top_k, bool renormalize) -> (Tensor, Tensor)")
 COREX_OP(experts_up,
-         "(Tensor x, Tensor w13, Tensor ids, bool gated=True, bool static_weights=False) -> Tensor")
+         "(Tensor x, Tensor w13, Tensor ids, bool gated=True, bool "
+         "static_weights=False, " COREX_PARTS_OF_ONE ") -> Tensor")
 COREX_OP(experts_down,
-         "(Tensor activated, Tensor w2, Tensor ids, Tensor weights, bool static_weights=False) "
-         "-> Tensor")
+         "(Tensor activated, Tensor w2, Tensor ids, Tensor weights, bool "
+         "static_weights=False, " COREX_PARTS_OF_ONE ") -> Tensor")
 COREX_OP(reduce_experts, "(Tensor outputs, Tensor weights, str order='serial_float') -> Tensor")
 COREX_OP(fused_moe,
          "(Tensor x, Tensor router, Tensor w13, Tensor w2, Tensor[] shared, int top_k, "
          "bool renormalize, bool static_weights=False, int? first_expert=None, "
-         "bool invariant=False) -> Tensor")
+         "bool invariant=False, " COREX_PARTS_OF_EACH ") -> Tensor")
 COREX_OP(norm_fused_moe,
          "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor router, Tensor w13, "
          "Tensor w2, Tensor[] shared, int top_k, bool renormalize, bool static_weights=False, "
          "Tensor? upcoming=None, Tensor? padding=None, int? first_expert=None, "
-         "bool invariant=False) -> (Tensor, Tensor)")
+         "bool invariant=False, " COREX_PARTS_OF_EACH ") -> (Tensor, Tensor)")
 
 }  // namespace corex

@@ -1,4 +1,4 @@
-#include "bindings/call.h"
+#include "bindings/weights.h"
 #include "moe/gather_rows.h"
 #include "moe/grouped_linear.h"
 #include "moe/sort_routes.h"
@@ -31,11 +31,12 @@ Tensor gather_rows_op(Tensor source, Tensor ids) {
   return out.tensor;
 }
 
-Tensor grouped_linear_op(Tensor x, Tensor weight, Tensor sizes) {
+Tensor grouped_linear_op(Tensor x, Tensor weight, Tensor sizes, OptionalTensor scales,
+                         OptionalTensor zeros) {
   Call call("grouped_linear", x);
   GroupedLinearArgs args{};
   args.x = call.floats("x", x, "M H");
-  args.weight = call.floats("weight", weight, "E N H", args.x.dtype);
+  args.weight = check_weight(call, "weight", weight, scales, zeros, "E N H", args.x.dtype);
   args.sizes = call.integers("sizes", sizes, "E");
   call.check_range("sizes", args.sizes, 0, call["M"] + 1);
   if (call.on_cpu()) {
@@ -55,6 +56,7 @@ Tensor grouped_linear_op(Tensor x, Tensor weight, Tensor sizes) {
 
 COREX_OP(sort_routes, "(Tensor ids, int experts) -> (Tensor, Tensor, Tensor)")
 COREX_OP(gather_rows, "(Tensor source, Tensor ids) -> Tensor")
-COREX_OP(grouped_linear, "(Tensor x, Tensor weight, Tensor sizes) -> Tensor")
+COREX_OP(grouped_linear,
+         "(Tensor x, Tensor weight, Tensor sizes, " COREX_PARTS_OF_ONE ") -> Tensor")
 
 }  // namespace corex

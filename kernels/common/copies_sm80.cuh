@@ -1,4 +1,4 @@
-// Asynchronous copies of 16 bytes into shared memory.
+// Shared memory by its own addresses, and asynchronous copies into it.
 #pragma once
 
 #include "common/view.h"
@@ -9,6 +9,25 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <typename T>
+__device__ __forceinline__ T load_shared(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+template <typename T>
+__device__ __forceinline__ void store_shared(uint32_t address, T value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
+// Four or eight bytes. Unless `is_live`, reads nothing and writes zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_few_async(uint32_t to, const void* from, bool is_live = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+               "r"(is_live ? kBytes : 0)
+               : "memory");
+}
+
+// Sixteen bytes.
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
@@ -37,6 +56,11 @@ __device__ __forceinline__ void wait_for_copy_groups() {
 // every bank once. Hopper's copy engine and tensor cores call this the 128-byte swizzle.
 __device__ __forceinline__ uint32_t swizzled(int row, int piece) {
   return row * 128 + ((piece ^ row) & 7) * 16;
+}
+
+// The same for rows of 64 bytes.
+__device__ __forceinline__ uint32_t swizzled_narrow(int row, int piece) {
+  return row * 64 + ((piece ^ row >> 1) & 3) * 16;
 }
 
 }  // namespace corex

@@ -21,19 +21,21 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
 #undef COREX_LOAD
 }
 
-// sums (16 × 8) += a (16 × 16) · b (16 × 8).
+// sums (16 × 8) += a (16 × 16) · b (16 × 8). In FP8, which needs sm_89, the products are 32 long.
 template <DType kType>
 __device__ __forceinline__ void warp_product(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
                                              uint32_t b1) {
-#define COREX_MMA(format)                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." format "." format   \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+#define COREX_MMA(depth, format)                                         \
+  asm("mma.sync.aligned.m16n8k" #depth ".row.col.f32." format "." format \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"       \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kType == DType::bf16) {
-    COREX_MMA("bf16");
+    COREX_MMA(16, "bf16");
+  } else if constexpr (kType == DType::e4m3) {
+    COREX_MMA(32, "e4m3");
   } else {
-    COREX_MMA("f16");
+    COREX_MMA(16, "f16");
   }
 #undef COREX_MMA
 }

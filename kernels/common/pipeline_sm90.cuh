@@ -16,7 +16,8 @@ struct MapDimension {
 };
 
 // For a tensor of 16-bit elements, innermost dimension first. A box has rows of 64 elements, and
-// lands `swizzled` at a multiple of 1024 bytes. What lies outside the tensor arrives as zeros.
+// lands `swizzled` at a multiple of 1024 bytes, or rows of 32 and lands `swizzled_narrow`. What
+// lies outside the tensor arrives as zeros.
 CUtensorMap tensor_map(const void* data, std::initializer_list<MapDimension> dimensions);
 
 // Where `address` in this block's shared memory is in another block of its cluster.

@@ -1,6 +1,7 @@
 // Fetches into L2, while memory would be idle, what will be read later. Hopper and later only.
 #pragma once
 
+#include "common/device.h"  // TUNE
 #include "common/team.cuh"
 
 namespace corex {
@@ -20,7 +21,8 @@ struct Upcoming {
   Upcoming() = default;
 
   Upcoming(const View& weight, int blocks) {
-    constexpr int64_t kMostBytes = 16 << 20;  // about what memory delivers during the routing
+    const int64_t kMostBytes = tune("UPCOMING_MB", 16)
+                               << 20;  // about what memory delivers during the routing
     const int64_t row_bytes = weight.size[1] * size_of(weight.dtype);
     const int64_t all = weight.size[0] * row_bytes;
     if (!weight || !weight.has_aligned_rows() || weight.stride_bytes(0) != row_bytes) return;

@@ -22,11 +22,11 @@
 
 namespace corex {
 
-enum class DType : int32_t { f32, f16, bf16, i32, i64, boolean };
+enum class DType : int32_t { f32, f16, bf16, i32, i64, boolean, e4m3, u8 };
 
 COREX_INLINE int size_of(DType type) {
   if (type == DType::f16 || type == DType::bf16) return 2;
-  return type == DType::i64 ? 8 : type == DType::boolean ? 1 : 4;
+  return type == DType::i64 ? 8 : type >= DType::boolean ? 1 : 4;
 }
 
 COREX_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -80,6 +80,12 @@ COREX_INLINE uint32_t encode_f16(float value) {
   if (magnitude < 0x38800000) return sign | (to_bits(from_bits(magnitude) + 0.5f) - 0x3f000000);
   return sign | (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 #endif
+}
+
+// Its bits, moved into an fp16, are the value over 256.
+COREX_INLINE float decode_e4m3(uint32_t bits) {
+  const uint32_t magnitude = bits & 0x7f;
+  return decode_f16((bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7)) * 256;
 }
 
 COREX_INLINE uint32_t encode_bf16(float value) {

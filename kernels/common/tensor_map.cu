@@ -26,7 +26,8 @@ CUtensorMap tensor_map(const void* data, std::initializer_list<MapDimension> dim
   CUtensorMap map;
   const CUresult status =
       encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), sizes,
-                 strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("corex: CUDA refused a tensor map, with error " +

@@ -6,7 +6,16 @@
 namespace corex {
 namespace stream {
 
-// Block b takes tiles b, b + blocks, and so on, in rounds: the warps leave their chunks' products
+// The tiles first, first + step, and so on, before `end`.
+struct TilesOfBlock {
+  int first, step, count;
+
+  __device__ TilesOfBlock(int first, int step, int end)
+      : first(first), step(step), count(static_cast<uint32_t>(end + step - 1 - first) / step) {}
+  __device__ int operator[](int i) const { return first + i * step; }
+};
+
+// A block takes its tiles in rounds: the warps leave their chunks' products
 // in shared memory, and then add them up in the order of the chunks.
 struct Rounds {
   Divisor chunks;
@@ -21,20 +30,20 @@ struct Rounds {
   }
 
 #if __CUDA_ARCH__ >= 800
-  __device__ int tiles_of_block(int tiles) const {
-    return (tiles + gridDim.x - 1 - blockIdx.x) / gridDim.x;
+  __device__ int tile_of_job(const TilesOfBlock& tiles, int job) const {
+    return tiles[chunks.quotient(job)];
   }
-  __device__ int tile(int i) const { return blockIdx.x + i * gridDim.x; }
-  __device__ int tile_of_job(int job) const { return tile(chunks.quotient(job)); }
   __device__ int chunk_of_job(int job) const { return job - chunks.quotient(job) * chunks.value; }
 
   // A whole warp calls emit(tile, quad, this lane's product).
   template <int kQuads, typename Stream, typename Input, typename Emit>
-  __device__ void run(Stream& stream, char* shared, int tiles, Input input, Emit emit) const {
+  __device__ void run(Stream& stream, char* shared, const TilesOfBlock& tiles, Input input,
+                      Emit emit) const {
     float* products = reinterpret_cast<float*>(shared + products_at) + lane();
     COREX_NO_UNROLL
-    for (int first = 0; first < tiles; first += tiles_per_round) {
-      const int count = smaller(tiles - first, tiles_per_round), first_job = first * chunks.value;
+    for (int first = 0; first < tiles.count; first += tiles_per_round) {
+      const int count = smaller(tiles.count - first, tiles_per_round),
+                first_job = first * chunks.value;
       if (first > 0) __syncthreads();
       stream.template multiply_until<kQuads>(
           first_job + count * chunks.value, input, [&](int job, int quad, float product) {
@@ -53,7 +62,7 @@ struct Rounds {
             product += c < chunks.value ? parts[c * kQuads * kWarpSize] : 0.0f;
           }
         }
-        emit(tile(first + i / kQuads), i % kQuads, product);
+        emit(tiles[first + i / kQuads], i % kQuads, product);
       }
     }
   }

@@ -54,10 +54,10 @@ __device__ __forceinline__ void wait_for_product_groups() {
 }
 
 // Keeps the compiler from moving uses of `sums` across the calls above.
-template <int kCount>
+template <int kUsed = INT32_MAX, int kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   COREX_UNROLL
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < smaller(kUsed, kCount); ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // A whole warpgroup hands registers back, or takes them up.
@@ -126,18 +126,19 @@ __device__ __forceinline__ void raise_registers_to() {
   X(224, 112, 113, 114, 115, 116, 117, 118); \
   X(240, 120, 121, 122, 123, 124, 125, 126); \
   X(256, 128, 129, 130, 131, 132, 133, 134)
-#define COREX_WGMMA_AS(format, n, keep, operands, ...)                             \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #keep                      \
-               ", 0;"                                                              \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." format "." format \
-               " {" COREX_NAMES_##n "}, " operands "; }"                           \
-               : COREX_SUMS_##n                                                    \
+#define COREX_WGMMA_AS(depth, format, n, keep, operands, ...)                              \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #keep                              \
+               ", 0;"                                                                      \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k" #depth ".f32." format "." format \
+               " {" COREX_NAMES_##n "}, " operands "; }"                                   \
+               : COREX_SUMS_##n                                                            \
                : "r"(int{accumulates}), __VA_ARGS__)
-#define COREX_WGMMA(n, ...)                                                              \
-  if constexpr (kN == n && kType == DType::bf16) COREX_WGMMA_AS("bf16", n, __VA_ARGS__); \
-  if constexpr (kN == n && kType == DType::f16) COREX_WGMMA_AS("f16", n, __VA_ARGS__)
+#define COREX_WGMMA(n, ...)                                                                  \
+  if constexpr (kN == n && kType == DType::bf16) COREX_WGMMA_AS(16, "bf16", n, __VA_ARGS__); \
+  if constexpr (kN == n && kType == DType::f16) COREX_WGMMA_AS(16, "f16", n, __VA_ARGS__)
 
-// Uses the first kN / 2 of `sums`. Unless it `accumulates`, it overwrites them.
+// Uses the first kN / 2 of `sums`. Unless it `accumulates`, it overwrites them. In FP8 the
+// products are 32 long, and neither operand may be transposed.
 template <DType kType, int kN, bool kTransposedA = false, bool kTransposedB = false, int kCount>
 __device__ __forceinline__ void group_product(float (&sums)[kCount], SharedOperand a,
                                               SharedOperand b, bool accumulates = true) {
@@ -145,8 +146,13 @@ __device__ __forceinline__ void group_product(float (&sums)[kCount], SharedOpera
 #define COREX_FROM_SHARED(n, keep, i, j, k, l, ...)                                             \
   COREX_WGMMA(n, keep, "%" #i ", %" #j ", keep, 1, 1, %" #k ", %" #l, "l"(a.bits), "l"(b.bits), \
               "n"(int{kTransposedA}), "n"(int{kTransposedB}))
+#define COREX_IN_FP8(n, keep, i, j, ...)         \
+  if constexpr (kN == n && kType == DType::e4m3) \
+  COREX_WGMMA_AS(32, "e4m3", n, keep, "%" #i ", %" #j ", keep, 1, 1", "l"(a.bits), "l"(b.bits))
   COREX_EACH_N(COREX_FROM_SHARED);
+  COREX_EACH_N(COREX_IN_FP8);
 #undef COREX_FROM_SHARED
+#undef COREX_IN_FP8
 }
 
 // With a in registers, laid out as 16 columns of sums are, two to a word.

@@ -3,13 +3,15 @@
 #pragma once
 
 #include "common/device.h"
+#include "common/weight.h"
 
 namespace corex {
 
 struct Product {
-  View x{};       // (rows, H)
-  View weight{};  // (E, N, H); gated: (E, 2N, H), gate rows then up rows
-  View out{};     // (M, N), in x's format, or in fp32 if not gated
+  View x{};         // (rows, H)
+  Weight weight{};  // (E, N, H); gated: (E, 2N, H), gate rows then up rows
+  View out{};       // (M, N), in x's format, or in fp32 if not gated
+  View x_scales{};  // (rows), contiguous fp32: x is in FP8, and so is the weight
 };
 
 struct Products {
@@ -30,6 +32,8 @@ struct GroupedGemmArgs {
   View counters{};
   bool fills_rest = false;   // rows of no group become zeros, and all NaN if `sizes` is impossible
   bool reads_early = false;  // no kernel in flight writes `sizes`, `counters` or the weights
+  bool fp8_inputs = false;   // each row of x may be rounded to FP8, to meet FP8 weights
+  bool invariant = false;  // the order of a sum does not depend on the number of rows
 };
 
 bool grouped_gemm_takes(const GroupedGemmArgs& args, const Cuda& device);
@@ -37,7 +41,5 @@ int64_t grouped_gemm_counters(const GroupedGemmArgs& args, const Cuda& device);
 void grouped_gemm(const GroupedGemmArgs& args, const Cuda& device);
 inline bool grouped_gemm_takes(const GroupedGemmArgs&, const Cpu&) { return false; }
 inline void grouped_gemm(const GroupedGemmArgs&, const Cpu&) {}
-
-inline View as_one_group(const View& weight) { return weight.split(0, 1, weight.size[0]); }
 
 }  // namespace corex

@@ -1,6 +1,7 @@
 // grouped_gemm.h: what the kernel takes, and the shape of its tiles.
 #include "linear/grouped_gemm.h"
 #include "linear/grouped_kernel_sm80.cuh"
+#include "linear/round_to_fp8.h"
 
 namespace corex {
 namespace {
@@ -10,17 +11,22 @@ using namespace gemm;
 constexpr int kMaxGroups = kWarpSize * kWarpSize;
 
 bool takes(const Product& product, const GroupedGemmArgs& a) {
-  const View &x = product.x, &weight = product.weight, &out = product.out;
+  const View &x = product.x, &weight = product.weight.values, &out = product.out;
   const DType type = a.first.grouped.x.dtype;
   const bool takes_out = out.dtype == DType::f32 ? out.stride[1] == 1 && !a.gated && !a.fills_rest
                                                  : out.dtype == type && out.has_aligned_rows();
   // A tensor map takes no stride of zero.
   const bool is_mappable = weight.stride[1] > 0 && (weight.stride[0] > 0 || weight.size[0] == 1);
-  return size_of(type) == 2 && x.dtype == type && weight.dtype == type && x.has_aligned_rows() &&
-         weight.has_aligned_rows() && is_mappable && takes_out &&
-         out.dtype == a.first.grouped.out.dtype && x.stride_bytes(0) <= UINT32_MAX &&
-         x.size[1] > 0 && x.size[1] <= 1 << 24 && out.size[0] > 0 && out.size[0] <= 1 << 28 &&
-         out.size[1] > 0 && out.size[1] <= 1 << 20 && out.size[0] * out.size[1] <= int64_t{1} << 38;
+  const bool is_gated = product.weight.rows() > out.size[1];
+  const bool shares_scales =
+      product.weight.format() != Format::fp8 || !is_gated || out.size[1] % kHalfRows == 0;
+  return x.dtype == type && x.has_aligned_rows() && product.weight.is_aligned_for(type) &&
+         shares_scales && is_mappable && takes_out && out.dtype == a.first.grouped.out.dtype &&
+         larger(x.stride_bytes(0), out.stride_bytes(0)) <= UINT32_MAX && x.size[1] > 0 &&
+         x.size[1] <= 1 << 24 &&
+         product.weight.scales.size[1] * product.weight.scales.size[2] <= INT32_MAX &&
+         out.size[0] > 0 && out.size[0] <= 1 << 28 && out.size[1] > 0 && out.size[1] <= 1 << 20 &&
+         out.size[0] * out.size[1] <= int64_t{1} << 38;
 }
 
 const Product& product_of(const GroupedGemmArgs& a, bool is_second, bool is_plain) {
@@ -28,12 +34,27 @@ const Product& product_of(const GroupedGemmArgs& a, bool is_second, bool is_plai
   return is_plain ? products.plain : products.grouped;
 }
 
+Method method_of(const Product& product) {
+  const Format format = product.weight.format();
+  if (format == Format::fp8) return product.x_scales ? Method::all_fp8 : Method::widen_fp8;
+  return format == Format::int4 ? Method::widen_int4 : Method::plain;
+}
+
+// Of the products that are not plain, which all have the same.
+Method method_of(const GroupedGemmArgs& a) {
+  Method method = Method::plain;
+  for (int i = 0; i < 4; ++i) method = larger(method, method_of(product_of(a, i / 2, i % 2)));
+  return method;
+}
+
 // Narrow tiles spread a dense product over more multiprocessors, if they all fit in one round.
 int boxes_for(const GroupedGemmArgs& a, const Chip& chip) {
   if (a.sizes || a.gated) return 2;
+  if (tune("BOXES", 0)) return tune("BOXES", 0);
   const View &out = a.first.grouped.out, &plain = a.first.plain.out;
   const int64_t columns = ceil_div(out.size[1], kBoxRows) + ceil_div(plain.size[1], kBoxRows);
-  return ceil_div(out.size[0], 8 * kSlab) * columns <= chip.multiprocessors ? 1 : 2;
+  const int rows = (method_of(a) == Method::widen_fp8 ? 6 : 8) * kSlab;
+  return ceil_div(out.size[0], rows) * columns <= chip.multiprocessors ? 1 : 2;
 }
 
 int tile_outputs(const GroupedGemmArgs& a, bool is_second, int boxes) {
@@ -41,11 +62,16 @@ int tile_outputs(const GroupedGemmArgs& a, bool is_second, int boxes) {
 }
 
 // Short tiles leave room for more stages, and spread a small product over more multiprocessors.
-int64_t slabs_wanted(const Tiling& tiling, const Chip& chip) {
+int64_t slabs_wanted(const Tiling& tiling, int most, const Chip& chip) {
+  if (tune("SLABS", 0)) return tune("SLABS", 0);
   const int (&columns)[2] = tiling.columns[0];
   if (!tiling.sizes.data) {
-    const int shares_in_a_round = larger(chip.multiprocessors / (columns[0] + columns[1]), 1);
-    return larger<int64_t>(ceil_div(tiling.rows, shares_in_a_round * kSlab), 2);
+    // As short as they can be without one more round of tiles.
+    const int64_t width = columns[0] + columns[1];
+    const int64_t rounds =
+        ceil_div(ceil_div(tiling.rows, most * kSlab) * width, chip.multiprocessors);
+    return larger<int64_t>(ceil_div(tiling.rows, rounds * chip.multiprocessors / width * kSlab),
+                           tune("FEWEST_SLABS", 1));
   }
   const int64_t work = int64_t{tiling.rows} * columns[0] + int64_t{tiling.plain_rows} * columns[1];
   const int64_t rows = smaller<int64_t>(ceil_div(work, chip.multiprocessors),
@@ -53,9 +79,34 @@ int64_t slabs_wanted(const Tiling& tiling, const Chip& chip) {
   return larger<int64_t>(ceil_div(rows, kSlab), 2);
 }
 
+StageLayout layout_of(const Product& product, int boxes, int rows) {
+  const Method method = method_of(product);
+  const int x_at = boxes * kBoxRows * weight_step_bytes(method), panel_bytes = rows * kStepBytes;
+  return {x_at, panel_bytes, x_at + (widens(method) ? 2 : 1) * panel_bytes};
+}
+
+int stage_bytes(const GroupedGemmArgs& a, int boxes, int rows) {
+  constexpr int kAlignment = 1024;
+  static_assert(kInputScalesAt + most_slabs(Method::all_fp8, true) * kSlab * sizeof(float) <=
+                kAlignment);
+  int most = 0;
+  for (int i = 0; i < 4; ++i) {
+    const Product& product = product_of(a, i / 2, i % 2);
+    if (!product.weight) continue;
+    const Format format = product.weight.format();
+    const int scales = format == Format::int4  ? (128 >> product.weight.group_shift) * kGroupBytes
+                       : format == Format::fp8 ? kAlignment
+                                               : 0;
+    most = larger(most, layout_of(product, boxes, rows).scales_at + scales);
+  }
+  return ceil_div(most, kAlignment) * kAlignment;
+}
+
+int tail_bytes(const Tiling& tiling) { return sizeof(Tail) + tiling.table_bytes(); }
+
 Tiling tiling_for(const GroupedGemmArgs& a, const Chip& chip) {
   const Product &grouped = a.first.grouped, &plain = a.first.plain;
-  Tiling tiling{a.sizes.row(), static_cast<int>(grouped.weight.size[0]),
+  Tiling tiling{a.sizes.row(), static_cast<int>(grouped.weight.matrices()),
                 static_cast<int>(grouped.out.size[0]), static_cast<int>(plain.out.size[0])};
   const int boxes = boxes_for(a, chip);
   for (int i = 0; i < 4; ++i) {
@@ -63,13 +114,19 @@ Tiling tiling_for(const GroupedGemmArgs& a, const Chip& chip) {
         ceil_div(product_of(a, i / 2, i % 2).out.size[1], tile_outputs(a, i / 2, boxes));
   }
 
-  const int64_t slabs = slabs_wanted(tiling, chip);
-  tiling.most_rows =
-      smaller<int64_t>(slabs, chip.has_wgmma ? kSlabsWithWgmma : kSlabsWithMma) * kSlab;
+  int most = most_slabs(method_of(a), chip.has_wgmma);
+  const int room = chip.shared_bytes_per_block - tail_bytes(tiling);
+  while (most > 1 && 2 * stage_bytes(a, boxes, most * kSlab) > room) --most;
+  const int64_t slabs = slabs_wanted(tiling, most, chip);
+  tiling.most_rows = smaller<int64_t>(slabs, most) * kSlab;
 
+  // Where L2 would be the limit, pairs halve the reads of the weights.
   const bool has_long_groups = tiling.rows / tiling.groups >= tiling.most_rows;
-  tiling.partners =
-      chip.has_wgmma && a.sizes && has_long_groups && slabs >= kSlabsWithWgmma ? 2 : 1;
+  const bool is_dense_fp8 =
+      !a.sizes && grouped.x_scales && boxes == 2 && tiling.rows >= 8 * tiling.most_rows;
+  const bool has_tall_tiles = is_dense_fp8 || (a.sizes && slabs >= most && !widens(method_of(a)));
+  tiling.partners = chip.has_wgmma && has_long_groups && has_tall_tiles ? 2 : 1;
+  if (chip.has_wgmma && boxes == 2) tiling.partners = tune("PARTNERS", tiling.partners);
 
   // While one tile of the first product runs, the other blocks must find work that is ready.
   const int64_t second_work = a.second.grouped.x.size[1] * tiling.columns[1][0];
@@ -79,7 +136,8 @@ Tiling tiling_for(const GroupedGemmArgs& a, const Chip& chip) {
 }
 
 Operands operands_of(const Product& product, const Chip& chip) {
-  const View& w = product.weight;
+  const Weight& weight = product.weight;
+  const View& w = weight.values;
   Operands operands{{},
                     w.data,
                     product.x.data,
@@ -88,25 +146,117 @@ Operands operands_of(const Product& product, const Chip& chip) {
                     w.stride_bytes(1),
                     product.x.stride_bytes(0),
                     product.out.stride_bytes(0),
-                    static_cast<int>(w.size[2] * 2),
+                    static_cast<int>(weight.row_bytes()),
+                    static_cast<int>(product.x.size[1] * size_of(product.x.dtype)),
                     static_cast<int>(product.out.size[1]),
                     static_cast<int>(w.size[1])};
+  operands.method = method_of(product);
+  const int step_bytes = weight_step_bytes(operands.method);
+  operands.steps = ceil_div(operands.row_bytes, step_bytes);
+  operands.scales = weight.scales.data;
+  operands.zeros = weight.zeros.data;
+  operands.x_scales = reinterpret_cast<const float*>(product.x_scales.data);
+  operands.group_shift = weight.group_shift;
+  operands.scales_per_matrix = weight.scales.size[1] * weight.scales.size[2];
   if (w && chip.has_wgmma) {
-    operands.map = tensor_map(w.data, {{w.size[2], 0, kStepBytes / 2},
+    operands.map = tensor_map(w.data, {{operands.row_bytes / 2, 0, step_bytes / 2},
                                        {w.size[1], w.stride_bytes(1), operands.box_rows()},
                                        {w.size[0], w.stride_bytes(0), 1}});
   }
   return operands;
 }
 
+template <DType kType>
+auto kernel_for(Method method) {
+  return method == Method::plain       ? grouped_gemm_kernel<kType, Method::plain>
+         : method == Method::all_fp8   ? grouped_gemm_kernel<kType, Method::all_fp8>
+         : method == Method::widen_fp8 ? grouped_gemm_kernel<kType, Method::widen_fp8>
+                                       : grouped_gemm_kernel<kType, Method::widen_int4>;
+}
+
+// `type` is the activations', before any rounding to FP8.
+void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
+  const Chip& chip = device.chip;
+  Params p{};
+  const Tiling& tiling = p.tiling = tiling_for(a, chip);
+  p.boxes = boxes_for(a, chip);
+  int64_t most_tiles = 0;
+  for (int i = 0; i < 4; ++i) {
+    const bool is_second = i / 2, is_plain = i % 2;
+    const Product& product = product_of(a, is_second, is_plain);
+    Operands& operands = p.operands[is_second][is_plain];
+    operands = operands_of(product, chip);
+    operands.gated = a.gated && !is_second;
+    operands.tile_outputs = tile_outputs(a, is_second, p.boxes);
+    operands.layout = layout_of(product, p.boxes, tiling.most_rows);
+    const int64_t shares =
+        is_plain ? tiling.shares(tiling.plain_rows) : tiling.most_grouped_shares();
+    most_tiles += shares * tiling.columns[is_second][is_plain];
+  }
+  p.routes = reinterpret_cast<const int32_t*>(a.routes.data);
+  p.counters = reinterpret_cast<uint32_t*>(a.counters.data);
+  p.slots = a.slots;
+  p.debug = tune("DEBUG", 0);
+  p.has_second = static_cast<bool>(a.second.grouped.weight);
+  p.gives_floats = a.first.grouped.out.dtype == DType::f32;
+  p.fills_rest = a.fills_rest;
+  p.reads_early = a.reads_early;
+
+  constexpr int kWeightBytesInFlight = kMaxStages * kBoxRows * kStepBytes;
+  p.stage_bytes = stage_bytes(a, p.boxes, tiling.most_rows);
+  const int most_stages =
+      smaller(tune("STAGES", kWeightBytesInFlight / p.operands[0][0].layout.x_at), kMaxStages);
+  p.stages =
+      smaller((chip.shared_bytes_per_block - tail_bytes(tiling)) / p.stage_bytes, most_stages);
+  const int blocks =
+      smaller<int64_t>(most_tiles, chip.multiprocessors / tiling.partners) * tiling.partners;
+  // With one box, each scheduler would have one warp, and nothing to hide its waits.
+  const Method method = method_of(a);
+  const bool is_by_warp = method == Method::widen_fp8 || (method != Method::all_fp8 && tiling.most_rows <= kFewSlabs * kSlab);
+  p.takes_turns = p.boxes == 1 && is_by_warp && most_tiles <= blocks && !a.invariant && tune("TURNS", 1);
+  if (p.takes_turns) p.stages &= ~1;
+  const auto kernel = type == DType::bf16 ? kernel_for<DType::bf16>(method_of(a))
+                                          : kernel_for<DType::f16>(method_of(a));
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), chip.shared_bytes_per_block);
+  const size_t shared_bytes = p.stages * p.stage_bytes + tail_bytes(tiling);
+  launch(device, {dim3(blocks), kThreads, shared_bytes, true, tiling.partners}, kernel, p);
+}
+
+// `a` has no second products.
+void launch_with_fp8_inputs(GroupedGemmArgs a, const Cuda& device) {
+  const DType type = a.first.grouped.x.dtype;
+  RoundToFp8Args rounding{};
+  int count = 0;
+  for (Product* product : {&a.first.grouped, &a.first.plain}) {
+    if (product->weight.format() != Format::fp8) continue;
+    const View& x = product->x;
+    if (count == 0 || x.data != rounding.parts[0].x.data) {
+      rounding.parts[count++] = {x, device.host.scratch(DType::e4m3, {x.size[0], x.size[1]}),
+                                 device.host.scratch(DType::f32, {x.size[0]})};
+    }
+    product->x = rounding.parts[count - 1].values;
+    product->x_scales = rounding.parts[count - 1].scales;
+  }
+  a.counters = {};
+  a.reads_early = false;
+  if (count > 0) {
+    a.counters = rounding.cleared = device.host.scratch(DType::i32, {1});
+    round_to_fp8(rounding, device);
+    if (tune("DEALT", 0)) a.counters = {};
+  }
+  launch_gemm(a, type, device);
+}
+
 }  // namespace
 
 bool grouped_gemm_takes(const GroupedGemmArgs& a, const Cuda& device) {
-  const int64_t groups = a.first.grouped.weight.size[0];
+  const int64_t groups = a.first.grouped.weight.matrices();
+  Format format = a.first.grouped.weight.format();
   bool is_taken = device.chip.code_arch >= 80 && groups > 0 && groups <= kMaxGroups &&
                   takes(a.first.grouped, a);
   for (const Product* product : {&a.first.plain, &a.second.grouped, &a.second.plain})
-    is_taken = is_taken && (!product->weight || takes(*product, a));
+    is_taken = is_taken &&
+               (!product->weight || (takes(*product, a) && join_format(format, product->weight)));
   return is_taken;
 }
 
@@ -116,39 +266,13 @@ int64_t grouped_gemm_counters(const GroupedGemmArgs& a, const Cuda& device) {
 }
 
 void grouped_gemm(const GroupedGemmArgs& a, const Cuda& device) {
-  const Chip& chip = device.chip;
-  Params p{};
-  const Tiling& tiling = p.tiling = tiling_for(a, chip);
-  p.boxes = boxes_for(a, chip);
-  int64_t most_tiles = 0;
-  for (int i = 0; i < 4; ++i) {
-    const bool is_second = i / 2, is_plain = i % 2;
-    Operands& operands = p.operands[is_second][is_plain];
-    operands = operands_of(product_of(a, is_second, is_plain), chip);
-    operands.gated = a.gated && !is_second;
-    operands.tile_outputs = tile_outputs(a, is_second, p.boxes);
-    const int64_t shares =
-        is_plain ? tiling.shares(tiling.plain_rows) : tiling.most_grouped_shares();
-    most_tiles += shares * tiling.columns[is_second][is_plain];
-  }
-  p.routes = reinterpret_cast<const int32_t*>(a.routes.data);
-  p.counters = reinterpret_cast<uint32_t*>(a.counters.data);
-  p.slots = a.slots;
-  p.gives_floats = a.first.grouped.out.dtype == DType::f32;
-  p.fills_rest = a.fills_rest;
-  p.reads_early = a.reads_early;
-
-  const int tail_bytes = sizeof(Tail) + tiling.table_bytes();
-  p.stage_bytes = p.boxes * kBoxBytes + tiling.most_rows * kStepBytes;
-  p.stages =
-      smaller((chip.shared_bytes_per_block - tail_bytes) / p.stage_bytes, kMaxStages / p.boxes);
-  const int blocks =
-      smaller<int64_t>(most_tiles, chip.multiprocessors / tiling.partners) * tiling.partners;
-  const auto kernel = a.first.grouped.x.dtype == DType::bf16 ? grouped_gemm_kernel<DType::bf16>
-                                                             : grouped_gemm_kernel<DType::f16>;
-  prefer_shared_memory(reinterpret_cast<const void*>(kernel), chip.shared_bytes_per_block);
-  const size_t shared_bytes = p.stages * p.stage_bytes + tail_bytes;
-  launch(device, {dim3(blocks), kThreads, shared_bytes, true, tiling.partners}, kernel, p);
+  if (!a.fp8_inputs || method_of(a) != Method::widen_fp8 || device.chip.code_arch < 89)
+    return launch_gemm(a, a.first.grouped.x.dtype, device);
+  // A row's scale needs the whole row, so the second products take a launch of their own.
+  GroupedGemmArgs first = a;
+  first.second = {};
+  launch_with_fp8_inputs(first, device);
+  if (a.second.grouped.weight) launch_with_fp8_inputs({a.second, a.sizes}, device);
 }
 
 }  // namespace corex

@@ -1,6 +1,7 @@
 // Several projections of the same few tokens, optionally after a residual addition and norm.
 #pragma once
 
+#include "common/weight.h"
 #include "norm/rms_norm.h"
 
 namespace corex {
@@ -8,7 +9,7 @@ namespace corex {
 constexpr int kMaxProjections = 4;
 
 struct Projection {
-  View weight;         // (N, H); gated: (2N, H), gate rows then up rows
+  Weight weight;       // (N, H); gated: (2N, H), gate rows then up rows
   View out;            // (T, N), in any float format
   bool gated = false;  // out = silu(gate) · up
   View bias{};         // (N), optional
@@ -20,8 +21,9 @@ struct LinearArgs {
   int count;
   bool static_weights;  // no kernel in flight writes the weights, so they may be read early
   InputNorm norm{};
-  View normed{};           // (T, H): receives the normalised input; required with a norm
-  bool invariant = false;  // the weights alone choose the kernel, so a token's bits are its own
+  View normed{};            // (T, H): receives the normalised input; required with a norm
+  bool invariant = false;   // the weights alone choose the kernel, so a token's bits are its own
+  bool fp8_inputs = false;  // x may be rounded to FP8, to meet FP8 weights on tensor cores
 };
 
 void linear(const LinearArgs& args, const Cpu& device);

@@ -27,11 +27,22 @@ struct Segment {
   Row bias;
 };
 
-struct Params {
-  int tiles, row_bytes, pitch;
-  int tokens, all_tokens;      // of a row of blocks, and of the launch
-  int squares_at, buffers_at;  // in shared memory, which starts with the tokens
+// The segments of one format. Their rows differ in length from the other's, so each has its own
+// blocks.
+struct Part {
+  int first_tile, end_tile, first_block, blocks;
   Rounds rounds;
+
+  int tiles() const { return end_tile - first_tile; }
+  int64_t jobs() const { return int64_t{tiles()} * rounds.chunks.value; }
+};
+
+struct Params {
+  int row_bytes, pitch;
+  int tokens, all_tokens;  // of a row of blocks, and of the launch
+  int squares_at;          // in shared memory, which starts with the tokens
+  Buffers buffers;
+  Part parts[2];  // plain, then quantized
   float eps, inverse_hidden;
   const char* norm_weight;
   // With a norm. The last token stands in for those that the launch lacks.
@@ -145,12 +156,14 @@ __device__ void add_and_normalize(const Params& p, char* shared, Words weight) {
 
 #endif
 
-template <DType kType, int kTokens>
-__global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_constant__ Params p) {
+template <DType kType, Format kFormat, int kTokens>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
+    linear_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
   let_next_kernel_start();
-  const Rounds& rounds = p.rounds;
+  const Part& part = p.parts[kFormat != Format::plain && blockIdx.x >= p.parts[1].first_block];
+  const Rounds& rounds = part.rounds;
   const auto segment_of = [&](int tile) -> const Segment& {
     int index = 0;
     COREX_UNROLL
@@ -171,12 +184,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
       reinterpret_cast<float*>(shared + p.squares_at)[threadIdx.x] = 0;
     }
   }
-  const int tiles = rounds.tiles_of_block(p.tiles);
-  auto stream = start_stream<kType>(
-      shared + p.buffers_at, tiles * rounds.chunks.value, p.tokens, [&](int job) {
-        const int tile = rounds.tile_of_job(job);
+  const TilesOfBlock tiles(part.first_tile + blockIdx.x - part.first_block, part.blocks,
+                           part.end_tile);
+  auto stream = start_stream<kType, kFormat>(
+      shared, p.buffers, tiles.count * rounds.chunks.value, p.tokens, [&](int job) {
+        const int tile = rounds.tile_of_job(tiles, job);
         const Segment& segment = segment_of(tile);
-        return segment.matrix.job(tile - segment.first_tile, rounds.chunk_of_job(job));
+        return segment.matrix.template job<kFormat>(tile - segment.first_tile,
+                                                    rounds.chunk_of_job(job));
       });
 
   wait_for_earlier_kernels();
@@ -195,9 +210,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2) linear_kernel(const __grid_con
 
   rounds.run<(kTokens + kQuad - 1) / kQuad>(
       stream, shared, tiles,
-      [&](int job, int quad) {
-        const int token = smaller(quad * kQuad + supplied_token(), tokens - 1);
-        return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * kChunkBytes;
+      [&](int job, int index, int chunk_bytes) {
+        const int token = smaller(index, tokens - 1);
+        return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * chunk_bytes;
       },
       [&](int tile, int quad, float value) {
         const Segment& s = segment_of(tile);
@@ -219,13 +234,14 @@ Rows rows_from(const View& view, int64_t first) {
   return {view ? view.data + first * view.stride_bytes(0) : nullptr, view.stride_bytes(0)};
 }
 
-bool can_take(const LinearArgs& a) {
+bool can_take(const LinearArgs& a, Format& format) {
   const DType type = a.x.dtype;
   int64_t outputs = 0;
   for (int i = 0; i < a.count; ++i) {
     const View& out = a.projections[i].out;
     const bool takes_out = out.stride[1] == 1 && (out.dtype == type || out.dtype == DType::f32);
-    if (!takes_out || !can_stream(a.projections[i].weight, type)) return false;
+    if (!takes_out || !can_stream(a.projections[i].weight, type, format, a.projections[i].gated))
+      return false;
     outputs += out.size[1];
   }
   if (!can_stream(a.x, type) || outputs == 0 || outputs > (1 << 23)) return false;
@@ -238,12 +254,31 @@ bool can_take(const LinearArgs& a) {
 
 int token_capacity(int tokens) { return tokens == 1 ? 1 : tokens <= kQuad ? kQuad : kMaxTokens; }
 
-template <DType kType>
+template <DType kType, Format kFormat>
 auto kernel_for(int tokens) {
   const int capacity = token_capacity(tokens);
-  return capacity == 1       ? linear_kernel<kType, 1>
-         : capacity == kQuad ? linear_kernel<kType, kQuad>
-                             : linear_kernel<kType, kMaxTokens>;
+  return capacity == 1       ? linear_kernel<kType, kFormat, 1>
+         : capacity == kQuad ? linear_kernel<kType, kFormat, kQuad>
+                             : linear_kernel<kType, kFormat, kMaxTokens>;
+}
+
+// Numbers the projections' tiles, the plain ones first. The outputs start at `first_token`.
+void list_segments(Params& p, const LinearArgs& a, int64_t first_token) {
+  int tiles = 0, count = 0;
+  for (Part& part : p.parts) {
+    part.first_tile = tiles;
+    for (int i = 0; i < a.count; ++i) {
+      const Projection& from = a.projections[i];
+      if ((from.weight.format() == Format::plain) != (&part == p.parts)) continue;
+      const TiledMatrix matrix = TiledMatrix::of(from.weight.as_stack(), from.gated);
+      p.segments[count++] = {matrix, tiles, from.out.dtype, rows_from(from.out, first_token),
+                             from.bias.row()};
+      part.rounds.chunks = matrix.chunks();
+      tiles += matrix.tiles();
+    }
+    part.end_tile = tiles;
+  }
+  while (count < kMaxProjections) p.segments[count++].first_tile = INT32_MAX;
 }
 
 // Measured on an H100. Small blocks, several to a multiprocessor, hand over to the next kernel most
@@ -252,50 +287,69 @@ auto kernel_for(int tokens) {
 bool prefers_small_blocks(const Params& p) { return p.tokens <= (p.norm_weight ? 1 : kQuad); }
 
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
-int plan(Params& p, const Chip& chip) {
+int plan(Params& p, Format format, const Chip& chip) {
   const int capacity = token_capacity(p.tokens);
   const bool is_small = prefers_small_blocks(p);
   SharedPlan shared;
   shared.take(int64_t{p.norm_weight ? capacity : p.tokens} * p.pitch);
   p.squares_at = shared.take(kMaxNormTokens * kMaxWarps * sizeof(float));
-  p.rounds.plan(shared, ceil_div(p.row_bytes, kChunkBytes), ceil_div(capacity, kQuad),
-                is_small ? 4 : INT32_MAX);
-  p.buffers_at = shared.used();
-  return shared.warps(chip, is_small ? kSmallBlockWarps : kMaxWarps);
+  for (Part& part : p.parts) {
+    if (part.tiles() == 0) continue;
+    part.rounds.plan(shared, part.rounds.chunks.value, ceil_div(capacity, kQuad),
+                     is_small ? 4 : INT32_MAX);
+  }
+  p.buffers = shared.buffers(format);
+  p.buffers.ahead = tune("LIN_AHEAD", 0);
+  return shared.warps(chip, p.buffers, is_small ? kSmallBlockWarps : kMaxWarps);
 }
 
-dim3 blocks_for(const Params& p, int warps, const Chip& chip) {
-  if (!prefers_small_blocks(p)) {
-    const int rows = ceil_div(p.all_tokens, p.tokens);
-    return dim3(smaller(p.tiles, larger(chip.multiprocessors / rows, 1)), rows);
-  }
-  const int64_t jobs = int64_t{p.tiles} * p.rounds.chunks.value;
+int64_t blocks_wanted(const Params& p, int warps, int rows, const Chip& chip) {
+  if (!prefers_small_blocks(p)) return larger(chip.multiprocessors / rows, 1);
+  const int64_t jobs = p.parts[0].jobs() + p.parts[1].jobs();
   const int64_t jobs_per_warp = ceil_div(jobs, warps * chip.multiprocessors);
   // An LM head is long enough for short-lived blocks to even out the multiprocessors' speeds.
-  if (jobs_per_warp > 64) return ceil_div(p.tiles, ceil_div(warps, p.rounds.chunks.value));
+  if (jobs_per_warp > 64) {
+    const Part& part = p.parts[p.parts[1].jobs() > p.parts[0].jobs()];
+    return ceil_div(p.parts[1].end_tile, ceil_div(warps, part.rounds.chunks.value));
+  }
   constexpr int kReservedPerBlock = 1024;
   const int resident = chip.shared_bytes_per_multiprocessor /
-                       (p.buffers_at + warps * kBufferBytes + kReservedPerBlock);
-  return smaller<int64_t>(
-      p.tiles, smaller<int64_t>(jobs_per_warp, larger(resident, 1)) * chip.multiprocessors);
+                       (p.buffers.at + warps * p.buffers.bytes + kReservedPerBlock);
+  return smaller<int64_t>(jobs_per_warp, tune("RESIDENT", larger(resident, 1))) *
+         chip.multiprocessors;
+}
+
+// Shares the blocks between the parts, by their jobs.
+dim3 deal_blocks(Params& p, int warps, const Chip& chip) {
+  const int rows = ceil_div(p.all_tokens, p.tokens);
+  const int64_t wanted = blocks_wanted(p, warps, rows, chip);
+  auto& [plain, quantized] = p.parts;
+  const int64_t share = ceil_div(wanted * plain.jobs(), plain.jobs() + quantized.jobs());
+  quantized.first_block = plain.blocks = smaller<int64_t>(plain.tiles(), share);
+  quantized.blocks = smaller<int64_t>(quantized.tiles(), larger<int64_t>(wanted - plain.blocks, 1));
+  return dim3(plain.blocks + quantized.blocks, rows);
 }
 
 }  // namespace
 
 bool linear_streamed(const LinearArgs& a, const Cuda& device) {
-  if (device.chip.code_arch < 80 || !can_take(a)) return false;
+  Format format = Format::plain;
+  if (device.chip.code_arch < 80 || !can_take(a, format)) return false;
   Params p{};
   p.row_bytes = a.x.size[1] * 2;
-  p.pitch = token_pitch(p.row_bytes);
+  p.pitch = token_pitch(p.row_bytes, format);
   p.norm_weight = a.norm.weight.data;
   p.eps = a.norm.eps;
   p.inverse_hidden = 1.0 / a.x.size[1];
   p.tokens = smaller<int64_t>(a.x.size[0], kMaxTokens);
-  const int warps = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
+  list_segments(p, a, 0);
+  const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
   if (warps == 0) return false;
 
-  const auto kernel = a.x.dtype == DType::bf16 ? kernel_for<DType::bf16>(p.tokens)
-                                               : kernel_for<DType::f16>(p.tokens);
+  const auto kernel = with_format(format, [&](auto known) {
+    return a.x.dtype == DType::bf16 ? kernel_for<DType::bf16, known>(p.tokens)
+                                    : kernel_for<DType::f16, known>(p.tokens);
+  });
   for (int64_t first = 0; first < a.x.size[0]; first += p.all_tokens) {
     const int most_rows = p.tokens > kQuad ? UINT16_MAX : 1;
     p.all_tokens = smaller<int64_t>(p.tokens * most_rows, a.x.size[0] - first);
@@ -308,18 +362,9 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
     }
     p.sum_out = rows_from(a.norm.sum_out, first);
     p.normed = rows_from(a.normed, first);
-    p.tiles = 0;
-    for (int i = 0; i < kMaxProjections; ++i) {
-      p.segments[i].first_tile = INT32_MAX;
-      if (i >= a.count) continue;
-      const Projection& from = a.projections[i];
-      const TiledMatrix matrix{from.weight.data, from.weight.stride_bytes(0), p.row_bytes,
-                               static_cast<int>(from.out.size[1]), from.gated};
-      p.segments[i] = {matrix, p.tiles, from.out.dtype, rows_from(from.out, first),
-                       from.bias.row()};
-      p.tiles += matrix.tiles();
-    }
-    launch_streamed(device, kernel, p, blocks_for(p, warps, device.chip), warps, a.static_weights);
+    list_segments(p, a, first);
+    const dim3 blocks = deal_blocks(p, warps, device.chip);
+    launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;
 }

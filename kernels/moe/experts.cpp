@@ -19,10 +19,10 @@ void experts_up(const ExpertsUpArgs& a, const Target& device) {
         const int64_t column = task % outputs, slot = task / outputs % slots;
         const int64_t token = task / outputs / slots, id = a.ids.row(token).integer(slot);
         float value = result_without_expert(id);
-        if (id >= 0 && id < a.w13.size[0]) {
-          value = team.dot(a.w13.row(id, column), a.x.row(token));
+        if (id >= 0 && id < a.w13.matrices()) {
+          value = a.w13.row(id, column).dot(team, a.x.row(token));
           if (a.gated)
-            value = silu(value) * team.dot(a.w13.row(id, outputs + column), a.x.row(token));
+            value = silu(value) * a.w13.row(id, outputs + column).dot(team, a.x.row(token));
         }
         if (team.lane == 0) a.out.row(token, slot).set(column, value);
       });
@@ -31,23 +31,24 @@ void experts_up(const ExpertsUpArgs& a, const Target& device) {
 void experts_down(const ExpertsDownArgs& a, const Target& device) {
   if (experts_down_streamed(a, device)) return;
   const int64_t slots = a.ids.size[1], hidden = a.out.size[1];
-  const Tasks tasks{a.out.size[0] * hidden, a.w2.size[2], 0, true};
+  const Weight shared_w2 = a.shared.w2.as_stack();
+  const Tasks tasks{a.out.size[0] * hidden, a.w2.columns(), 0, true};
   for_each_task(
       device, tasks, COREX_TASK(int64_t task, const Team& team) {
         const int64_t token = task / hidden, column = task % hidden;
         float total = 0;
         for (int64_t slot = 0; slot < slots; ++slot) {
           const int64_t id = a.ids.row(token).integer(slot);
-          if (id < 0 || id >= a.w2.size[0]) {
+          if (id < 0 || id >= a.w2.matrices()) {
             total += result_without_expert(id);
             continue;
           }
-          const float product = team.dot(a.w2.row(id, column), a.activated.row(token, slot));
+          const float product = a.w2.row(id, column).dot(team, a.activated.row(token, slot));
           total += route_term(product, a.weights.row(token)[slot], a.out.dtype);
         }
         if (a.shared.activated) {
           total += sigmoid(a.shared.gate.row(token)[0]) *
-                   team.dot(a.shared.w2.row(column), a.shared.activated.row(token));
+                   shared_w2.row(0, column).dot(team, a.shared.activated.row(token));
         }
         if (team.lane == 0) a.out.row(token).set(column, total);
       });

@@ -3,6 +3,7 @@
 // from a GPU without waiting for it, so there it makes the route's result NaN.
 #pragma once
 
+#include "common/weight.h"
 #include "moe/reduce.h"
 #include "moe/topk_softmax.h"
 
@@ -10,7 +11,7 @@ namespace corex {
 
 struct ExpertsUpArgs {
   View x;      // (T, H)
-  View w13;    // (E, 2I, H), gate rows then up rows
+  Weight w13;  // (E, 2I, H), gate rows then up rows
   View ids;    // (T, K)
   View out;    // contiguous (T, K, 2I); gated: (T, K, I). Zero for a skipped route
   bool gated;  // out = silu(gate) · up
@@ -23,19 +24,19 @@ struct ExpertsUpArgs {
   View padding{};        // as in TopkSoftmaxArgs
   int first_expert = 0;  // the logits' column for w13[0]
 
-  OwnExperts own() const { return {first_expert, static_cast<int>(w13.size[0])}; }
+  OwnExperts own() const { return {first_expert, static_cast<int>(w13.matrices())}; }
 };
 
 struct SharedExpertDown {
   View activated{};  // (T, S). Absent: no shared expert
-  View w2{};         // (H, S)
+  Weight w2{};       // (H, S)
   View gate{};       // (T, 1), before the sigmoid
 };
 
 // out = the serial_float sum of the routes' rounded products + sigmoid(gate) · the shared one.
 struct ExpertsDownArgs {
   View activated;     // (T, K, I)
-  View w2;            // (E, H, I)
+  Weight w2;          // (E, H, I)
   View ids, weights;  // (T, K)
   View out;           // (T, H), contiguous
   bool static_weights;

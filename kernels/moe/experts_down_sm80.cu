@@ -12,10 +12,12 @@ constexpr int kMaxTilesPerBlock = 4;
 
 struct Params {
   int tokens, experts, pitch;
-  int routes_at, gates_at, products_at, buffers_at;  // in shared memory, after a row for each route
-  Divisor slots, tiles, chunks;                      // of a token, of a block, of the longer row
+  int routes_at, gates_at, products_at;  // in shared memory, after a row for each route
+  Buffers buffers;
+  Divisor slots, tiles, chunks;  // of a token, of a block, of the longer row
   TiledMatrix routed_w2, shared_w2;
-  int64_t expert_stride, routed_stride, shared_stride;  // bytes
+  int routed_bytes, shared_bytes;        // of a route's activations
+  int64_t routed_stride, shared_stride;  // bytes
   const char *routed, *shared;
   uint16_t* out;
   View ids, weights, gate;
@@ -25,8 +27,8 @@ struct Place {
   int group, tile, chunk;
 };
 
-template <DType kType>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+template <DType kType, Format kFormat>
+__global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
     experts_down_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
@@ -55,12 +57,12 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     const int token = (group - routed_groups) * kQuad + index;
     return token < p.tokens ? routes + token : RouteGroups::kNoRoute;
   };
-  auto stream = start_stream<kType>(shared + p.buffers_at, jobs, p.tokens, [&](int job) {
+  auto stream = start_stream<kType, kFormat>(shared, p.buffers, jobs, p.tokens, [&](int job) {
     const Place at = place_of(job);
-    if (at.group >= routed_groups) return p.shared_w2.job(first_tile + at.tile, at.chunk);
+    if (at.group >= routed_groups) return p.shared_w2.job<kFormat>(first_tile + at.tile, at.chunk);
     const int id = groups.expert(p.tokens, at.group);
     if (id < 0 || id >= p.experts) return Job{};
-    return p.routed_w2.job(first_tile + at.tile, at.chunk, id * p.expert_stride);
+    return p.routed_w2.job<kFormat>(first_tile + at.tile, at.chunk, id);
   });
   const int own_token = p.slots.quotient(threadIdx.x);
   const Row weight = p.weights.row(own_token).slice(threadIdx.x - own_token * p.slots.value, 1);
@@ -73,7 +75,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     copy_row_async(shared_address(shared) + route * p.pitch,
                    is_routed ? p.routed + route * p.routed_stride
                              : p.shared + (route - routes) * p.shared_stride,
-                   is_routed ? p.routed_w2.row_bytes : p.shared_w2.row_bytes, lane(), kWarpSize);
+                   is_routed ? p.routed_bytes : p.shared_bytes, lane(), kWarpSize);
   }
   float* gates = reinterpret_cast<float*>(shared + p.gates_at);
   const float own_weight = threadIdx.x < routes ? weight[0] : 0;
@@ -90,11 +92,11 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   float* products = reinterpret_cast<float*>(shared + p.products_at);  // (route, chunk, column)
   stream.template multiply_until<1>(
       jobs,
-      [&](int job, int) {
+      [&](int job, int index, int chunk_bytes) {
         const Place at = place_of(job);
-        const int route = route_of(at.group, supplied_token());
+        const int route = route_of(at.group, index);
         return shared_address(shared) + (route == RouteGroups::kNoRoute ? 0 : route * p.pitch) +
-               at.chunk * kChunkBytes;
+               at.chunk * chunk_bytes;
       },
       [&](int job, int, float product) {
         const Place at = place_of(job);
@@ -143,55 +145,57 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }
 
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
-int plan(Params& p, const Chip& chip) {
+int plan(Params& p, Format format, const Chip& chip) {
   const int64_t rows = p.tokens * (p.slots.value + (p.shared_w2.row_bytes > 0));
   SharedPlan shared;
   shared.take(rows * p.pitch);
   p.routes_at = shared.take(sizeof(RouteGroups));
   p.gates_at = shared.take(p.tokens * sizeof(float));
   p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
-  p.buffers_at = shared.used();
-  return shared.warps(chip, kMaxWarps);
+  p.buffers = shared.buffers(format, larger(p.routed_w2.row_bytes, p.shared_w2.row_bytes));
+  const bool has_short_rows = p.buffers.row_pitch <= kChunkBytes / 2 + Buffers::kPadding;
+  p.buffers.ahead = tune("DOWN_AHEAD", 0);
+  return shared.warps(chip, p.buffers, tune("DOWN_WARPS", has_short_rows ? 18 : kMaxWarps));
 }
 
-bool can_take(const ExpertsDownArgs& a) {
+bool can_take(const ExpertsDownArgs& a, Format& format) {
   const DType type = a.out.dtype;
   const int64_t tokens = a.out.size[0], slots = a.ids.size[1], hidden = a.out.size[1];
   const bool evenly_spaced = tokens == 1 || a.activated.stride[0] == slots * a.activated.stride[1];
-  const bool takes_shared = !a.shared.activated ||
-                            (can_stream(a.shared.activated, type) && can_stream(a.shared.w2, type));
-  return can_stream(a.activated, type) && can_stream(a.w2, type) && evenly_spaced && takes_shared &&
-         tokens * slots * hidden > 0 && slots <= kMaxRoutes && hidden <= (1 << 23) &&
-         a.w2.size[0] <= kMaxExperts;
+  const bool takes_shared = !a.shared.activated || (can_stream(a.shared.activated, type) &&
+                                                    can_stream(a.shared.w2, type, format));
+  return can_stream(a.activated, type) && can_stream(a.w2, type, format) && evenly_spaced &&
+         takes_shared && tokens * slots * hidden > 0 && slots <= kMaxRoutes &&
+         hidden <= (1 << 23) && a.w2.matrices() <= kMaxExperts;
 }
 
 }  // namespace
 
 bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
-  if (device.chip.code_arch < 80 || !can_take(a)) return false;
+  Format format = Format::plain;
+  if (device.chip.code_arch < 80 || !can_take(a, format)) return false;
   const int64_t tokens = a.out.size[0];
-  const auto matrix = [&](const View& w2, int dim) {
-    return TiledMatrix{w2.data, w2.stride_bytes(dim), static_cast<int>(w2.size[dim + 1] * 2),
-                       static_cast<int>(a.out.size[1]), false};
-  };
   Params p{};
   p.slots = a.ids.size[1];
-  p.experts = a.w2.size[0];
-  p.routed_w2 = matrix(a.w2, 1);
-  p.shared_w2 = matrix(a.shared.w2, 0);
+  p.experts = a.w2.matrices();
+  p.routed_w2 = TiledMatrix::of(a.w2, false);
+  p.shared_w2 = TiledMatrix::of(a.shared.w2.as_stack(), false);
   p.chunks = larger(p.routed_w2.chunks(), p.shared_w2.chunks());
-  p.pitch = token_pitch(larger(p.routed_w2.row_bytes, p.shared_w2.row_bytes));
-  p.expert_stride = a.w2.stride_bytes(0);
+  p.routed_bytes = a.w2.columns() * 2;
+  p.shared_bytes = a.shared.w2.columns() * 2;
+  p.pitch = token_pitch(larger(p.routed_bytes, p.shared_bytes), format);
   p.routed_stride = a.activated.stride_bytes(1);
   p.shared_stride = a.shared.activated.stride_bytes(0);
   const int tiles = p.routed_w2.tiles();
   p.tiles = smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
   p.tokens = tokens_per_launch(tokens, p.slots.value);
-  const int warps = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
+  const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
   if (warps == 0) return false;
 
-  const auto kernel = a.out.dtype == DType::bf16 ? experts_down_kernel<DType::bf16>
-                                                 : experts_down_kernel<DType::f16>;
+  const auto kernel = with_format(format, [&](auto known) {
+    return a.out.dtype == DType::bf16 ? experts_down_kernel<DType::bf16, known>
+                                      : experts_down_kernel<DType::f16, known>;
+  });
   for (int64_t first = 0; first < tokens; first += p.tokens) {
     p.tokens = smaller<int64_t>(p.tokens, tokens - first);
     p.routed = a.activated.row(first).data;

@@ -16,12 +16,14 @@ struct Params {
   int tokens, experts, pitch;
   int scored;  // the experts of all ranks
   OwnExperts own;
-  int routes_at, buffers_at;  // in shared memory, which starts with the tokens
+  int routes_at;  // in shared memory, which starts with the tokens
+  Buffers buffers;
+  int x_bytes;
   Divisor slots, tiles_per_expert;
   Rounds rounds;
   bool renormalize;
   TiledMatrix matrix;
-  int64_t expert_stride, x_stride;  // bytes
+  int64_t x_stride;  // bytes
   Upcoming upcoming[2];
   const char* x;
   uint16_t* out;
@@ -47,7 +49,7 @@ __device__ void fetch_likeliest_expert(const Params& p) {
   if (id < 0 || blockIdx.x >= p.tiles_per_expert.value || lane() % 8 >= 2) return;
   COREX_NO_UNROLL
   for (int chunk = 0; chunk < p.rounds.chunks.value; ++chunk) {
-    const Job job = p.matrix.job(blockIdx.x, chunk, id * p.expert_stride);
+    const Job job = p.matrix.job<Format::plain>(blockIdx.x, chunk, id);
     fetch_into_l2(lane() % 2 ? job.rows[1] : job.rows[0], job.bytes);
   }
 }
@@ -69,8 +71,8 @@ __device__ void route_in_registers(const Params& p, int token, RouteGroups& grou
 
 #endif
 
-template <DType kType>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+template <DType kType, Format kFormat>
+__global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
     experts_up_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
@@ -87,8 +89,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   // The last warp copies the first token, while the first routes it.
   COREX_NO_UNROLL
   for (int t = warps() - 1 - warp(); t < p.tokens; t += warps()) {
-    copy_row_async(shared_address(shared) + t * p.pitch, p.x + t * p.x_stride, p.matrix.row_bytes,
-                   lane(), kWarpSize);
+    copy_row_async(shared_address(shared) + t * p.pitch, p.x + t * p.x_stride, p.x_bytes, lane(),
+                   kWarpSize);
   }
   if (p.logits) {
     if (p.tokens == 1 && warp() == 1) fetch_likeliest_expert(p);
@@ -105,15 +107,15 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   }
   wait_for_copies();
   __syncthreads();
-  const int tiles =
-      rounds.tiles_of_block(groups.build(p.tokens, routes) * p.tiles_per_expert.value);
-  auto stream = start_stream<kType>(
-      shared + p.buffers_at, tiles * rounds.chunks.value, p.tokens, [&](int job) {
-        const int tile = rounds.tile_of_job(job), group = p.tiles_per_expert.quotient(tile);
+  const TilesOfBlock tiles(blockIdx.x, gridDim.x,
+                           groups.build(p.tokens, routes) * p.tiles_per_expert.value);
+  auto stream = start_stream<kType, kFormat>(
+      shared, p.buffers, tiles.count * rounds.chunks.value, p.tokens, [&](int job) {
+        const int tile = rounds.tile_of_job(tiles, job), group = p.tiles_per_expert.quotient(tile);
         const int id = groups.expert(p.tokens, group);
         if (id < 0 || id >= p.experts) return Job{};
-        return p.matrix.job(tile - group * p.tiles_per_expert.value, rounds.chunk_of_job(job),
-                            id * p.expert_stride);
+        return p.matrix.job<kFormat>(tile - group * p.tiles_per_expert.value,
+                                     rounds.chunk_of_job(job), id);
       });
   if (p.logits && blockIdx.x == 0 && threadIdx.x < routes) {
     reinterpret_cast<int32_t*>(p.ids.data)[threadIdx.x] = groups.ids[threadIdx.x];
@@ -121,16 +123,16 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   }
 
   // The next kernel's weights should queue behind this one's, and arrive while it finishes.
-  const int last_jobs = tiles * rounds.chunks.value - 2 * warps();
+  const int last_jobs = tiles.count * rounds.chunks.value - 2 * warps();
   if (warp() >= last_jobs) let_next_kernel_start();
   rounds.run<1>(
       stream, shared, tiles,
-      [&](int job, int) {
+      [&](int job, int index, int chunk_bytes) {
         if (job >= last_jobs) let_next_kernel_start();
-        const int group = p.tiles_per_expert.quotient(rounds.tile_of_job(job));
-        const int route = groups.member(p.tokens, group, supplied_token());
+        const int group = p.tiles_per_expert.quotient(rounds.tile_of_job(tiles, job));
+        const int route = groups.member(p.tokens, group, index);
         const int token = route == RouteGroups::kNoRoute ? 0 : p.slots.quotient(route);
-        return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * kChunkBytes;
+        return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * chunk_bytes;
       },
       [&](int tile, int, float value) {
         const int group = p.tiles_per_expert.quotient(tile);
@@ -144,13 +146,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }
 
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
-int plan(Params& p, const Chip& chip) {
+int plan(Params& p, Format format, const Chip& chip) {
   SharedPlan shared;
   shared.take(int64_t{p.tokens} * p.pitch);
   p.routes_at = shared.take(sizeof(RouteGroups));
   p.rounds.plan(shared, p.matrix.chunks(), 1, INT32_MAX);
-  p.buffers_at = shared.used();
-  return shared.warps(chip, kSmallBlockWarps);
+  p.buffers = shared.buffers(format, p.matrix.row_bytes);
+  p.buffers.ahead = tune("UP_AHEAD", 0);
+  return shared.warps(chip, p.buffers, tune("UP_WARPS", kSmallBlockWarps));
 }
 
 // Blocks that start early crowd onto whichever multiprocessors are free. In a long launch that
@@ -158,16 +161,16 @@ int plan(Params& p, const Chip& chip) {
 int blocks_for(const Params& p, int warps, const Chip& chip) {
   const int tiles = p.tokens * p.slots.value * p.tiles_per_expert.value;
   const bool is_long = int64_t{tiles} * p.rounds.chunks.value > 24 * warps * chip.multiprocessors;
-  return smaller(tiles, (is_long ? 2 : 1) * chip.multiprocessors);
+  return smaller(tiles, tune("UP_BLOCKS", is_long ? 2 : 1) * chip.multiprocessors);
 }
 
-bool can_take(const ExpertsUpArgs& a) {
-  const int64_t slots = a.ids.size[1], outputs = a.out.size[2], experts = a.w13.size[0];
+bool can_take(const ExpertsUpArgs& a, Format& format) {
+  const int64_t slots = a.ids.size[1], outputs = a.out.size[2], experts = a.w13.matrices();
   const int64_t scored = a.logits.size[1];
   const bool takes_logits = a.logits.dtype == DType::f32 && scored <= kMaxRoutedExperts &&
                             scored % kPack == 0 && a.logits.stride[0] == scored;
   // The bound on the outputs keeps a Divisor exact for every tile of a launch.
-  return can_stream(a.x, a.out.dtype) && can_stream(a.w13, a.out.dtype) &&
+  return can_stream(a.x, a.out.dtype) && can_stream(a.w13, a.out.dtype, format, a.gated) &&
          a.x.size[0] * slots * outputs > 0 && slots <= kMaxRoutes && experts <= kMaxExperts &&
          outputs <= (a.gated ? 13000 : 26000) &&
          (!a.logits || (takes_logits && a.logits.has_aligned_rows()));
@@ -176,26 +179,28 @@ bool can_take(const ExpertsUpArgs& a) {
 }  // namespace
 
 bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
-  if (device.chip.code_arch < 80 || !can_take(a)) return false;
+  Format format = Format::plain;
+  if (device.chip.code_arch < 80 || !can_take(a, format)) return false;
   const int64_t tokens = a.x.size[0];
   Params p{};
   p.slots = a.ids.size[1];
-  p.experts = a.w13.size[0];
+  p.experts = a.w13.matrices();
   p.scored = a.logits.size[1];
   p.own = a.own();
   p.renormalize = a.renormalize;
-  p.matrix = {a.w13.data, a.w13.stride_bytes(1), static_cast<int>(a.x.size[1] * 2),
-              static_cast<int>(a.out.size[2]), a.gated};
-  p.pitch = token_pitch(p.matrix.row_bytes);
+  p.matrix = TiledMatrix::of(a.w13, a.gated);
+  p.x_bytes = a.x.size[1] * 2;
+  p.pitch = token_pitch(p.x_bytes, format);
   p.tiles_per_expert = p.matrix.tiles();
-  p.expert_stride = a.w13.stride_bytes(0);
   p.x_stride = a.x.stride_bytes(0);
   p.tokens = tokens_per_launch(tokens, p.slots.value);
-  const int warps = fit_tokens(p.tokens, [&] { return plan(p, device.chip); });
+  const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
   if (warps == 0) return false;
 
-  const auto kernel =
-      a.x.dtype == DType::bf16 ? experts_up_kernel<DType::bf16> : experts_up_kernel<DType::f16>;
+  const auto kernel = with_format(format, [&](auto known) {
+    return a.x.dtype == DType::bf16 ? experts_up_kernel<DType::bf16, known>
+                                    : experts_up_kernel<DType::f16, known>;
+  });
   for (int64_t first = 0; first < tokens; first += p.tokens) {
     p.tokens = smaller<int64_t>(p.tokens, tokens - first);
     p.x = a.x.row(first).data;

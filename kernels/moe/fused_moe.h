@@ -8,17 +8,18 @@
 namespace corex {
 
 struct FusedMoeArgs {
-  View x, out;  // (T, H)
-  View router;  // (E, H)
-  View w13, w2;
-  View shared_gate, shared_w13, shared_w2;  // (1, H), (2S, H), (H, S); all three or none
+  View x, out;    // (T, H)
+  Weight router;  // (E, H)
+  Weight w13, w2;
+  Weight shared_gate, shared_w13, shared_w2;  // (1, H), (2S, H), (H, S); all three or none
   int64_t top_k;
   bool renormalize, static_weights;
   InputNorm norm{};
-  View upcoming{};         // the next projection's weight, optional
-  View padding{};          // as in TopkSoftmaxArgs
-  int first_expert = 0;    // the router's row for w13[0]
-  bool invariant = false;  // the weights alone choose the kernels
+  View upcoming{};          // the next projection's weight, optional
+  View padding{};           // as in TopkSoftmaxArgs
+  int first_expert = 0;     // the router's row for w13[0]
+  bool invariant = false;   // the weights alone choose the kernels
+  bool fp8_inputs = false;  // the experts' inputs may be rounded to FP8, to meet FP8 weights
 };
 
 // Measured on an H100: beyond this many tokens, sorting them by expert pays.
@@ -35,14 +36,14 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   const DType type = a.x.dtype;
   const int64_t tokens = a.x.size[0], hidden = a.x.size[1];
 
-  const View logits = host.scratch(DType::f32, {tokens, a.router.size[0]});
+  const View logits = host.scratch(DType::f32, {tokens, a.router.rows()});
   LinearArgs front{a.x, {{a.router, logits}}, 1, a.static_weights, a.norm};
   front.invariant = a.invariant;
   if (a.norm.weight) front.normed = host.scratch(type, {tokens, hidden});
   SharedExpertDown shared;
   if (a.shared_w2) {
     // The shared expert needs no routing, so its weights load while the router is waited for.
-    shared = {host.scratch(type, {tokens, a.shared_w2.size[1]}), a.shared_w2,
+    shared = {host.scratch(type, {tokens, a.shared_w2.columns()}), a.shared_w2,
               host.scratch(DType::f32, {tokens, 1})};
     front.projections[front.count++] = {a.shared_gate, shared.gate};
     front.projections[front.count++] = {a.shared_w13, shared.activated, true};
@@ -51,11 +52,11 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
 
   const View ids = host.scratch(DType::i32, {tokens, a.top_k});
   const View weights = host.scratch(DType::f32, {tokens, a.top_k});
-  const View activated = host.scratch(type, {tokens, a.top_k, a.w2.size[2]});
+  const View activated = host.scratch(type, {tokens, a.top_k, a.w2.columns()});
   const View input = a.norm.weight ? front.normed : a.x;
   ExpertsUpArgs up{input, a.w13, ids, activated, true, a.static_weights, logits, weights};
   up.renormalize = a.renormalize;
-  up.upcoming[0] = a.shared_w2;
+  up.upcoming[0] = a.shared_w2.values;
   up.upcoming[1] = a.upcoming;
   up.padding = a.padding;
   up.first_expert = a.first_expert;

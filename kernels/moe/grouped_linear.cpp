@@ -26,7 +26,7 @@ COREX_DEVICE int64_t expert_of(int64_t row, const int64_t* firsts, int64_t exper
 }  // namespace
 
 void grouped_linear(const GroupedLinearArgs& a, const Target& device) {
-  const int64_t rows = a.out.size[0], columns = a.out.size[1], experts = a.weight.size[0];
+  const int64_t rows = a.out.size[0], columns = a.out.size[1], experts = a.weight.matrices();
   if (rows * columns == 0) return;
   GroupedGemmArgs tuned{{{a.x, a.weight, a.out}}, a.sizes};
   tuned.fills_rest = true;
@@ -53,7 +53,7 @@ void grouped_linear(const GroupedLinearArgs& a, const Target& device) {
         const int64_t expert = row < total ? expert_of(row, firsts, experts) : -1;
         for (int64_t column = first; column < end; ++column) {
           float value = total == kBadSizes ? not_a_number() : 0.0f;
-          if (expert >= 0) value = team.dot(a.weight.row(expert, column), a.x.row(row));
+          if (expert >= 0) value = a.weight.row(expert, column).dot(team, a.x.row(row));
           if (team.lane == 0) a.out.row(row).set(column, value);
         }
       });

@@ -4,14 +4,15 @@
 #pragma once
 
 #include "common/device.h"
+#include "common/weight.h"
 
 namespace corex {
 
 struct GroupedLinearArgs {
-  View x;       // (M, H)
-  View weight;  // (E, N, H)
-  View sizes;   // (E)
-  View out;     // (M, N)
+  View x;         // (M, H)
+  Weight weight;  // (E, N, H)
+  View sizes;     // (E)
+  View out;       // (M, N)
 };
 
 void grouped_linear(const GroupedLinearArgs& args, const Cpu& device);

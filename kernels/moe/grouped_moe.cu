@@ -12,13 +12,13 @@ namespace corex {
 bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   Host& host = device.host;
   const DType type = a.x.dtype;
-  const int64_t tokens = a.x.size[0], hidden = a.x.size[1], experts = a.w13.size[0];
+  const int64_t tokens = a.x.size[0], hidden = a.x.size[1], experts = a.w13.matrices();
   const int64_t routes = tokens * a.top_k;
   if (tokens <= (a.invariant ? 0 : kMostDirectTokens) || size_of(type) != 2) return false;
 
   const View input = a.norm.weight ? host.scratch(type, {tokens, hidden}) : a.x;
-  const View logits = host.scratch(DType::f32, {tokens, a.router.size[0]});
-  const View activated = host.scratch(type, {routes, a.w2.size[2]});
+  const View logits = host.scratch(DType::f32, {tokens, a.router.rows()});
+  const View activated = host.scratch(type, {routes, a.w2.columns()});
   const View outputs = host.scratch(type, {routes, hidden});
   const View integers = host.scratch(DType::i32, {3 * routes + experts});
   SortRoutesArgs sort{integers.narrow(0, 0, routes), integers.narrow(0, routes, routes),
@@ -26,12 +26,13 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
                       integers.narrow(0, 3 * routes, experts)};
   GroupedGemmArgs gemm{{{input, a.w13, activated}}, sort.sizes, true, sort.routes, a.top_k,
                        {{activated, a.w2, outputs}}};
+  gemm.fp8_inputs = a.fp8_inputs && !a.invariant;
   View gate;
   if (a.shared_w2) {
     gate = host.scratch(DType::f32, {tokens, 1});
-    const View shared = host.scratch(type, {tokens, a.shared_w2.size[1]});
-    gemm.first.plain = {input, as_one_group(a.shared_w13), shared};
-    gemm.second.plain = {shared, as_one_group(a.shared_w2), host.scratch(type, {tokens, hidden})};
+    const View shared = host.scratch(type, {tokens, a.shared_w2.columns()});
+    gemm.first.plain = {input, a.shared_w13.as_stack(), shared};
+    gemm.second.plain = {shared, a.shared_w2.as_stack(), host.scratch(type, {tokens, hidden})};
   }
   if (!grouped_gemm_takes(gemm, device)) return false;
   gemm.counters = sort.cleared = host.scratch(DType::i32, {grouped_gemm_counters(gemm, device)});
@@ -52,6 +53,14 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
                 a.padding,
                 {a.first_expert, static_cast<int>(experts)}},
                device);
+  if (tokens <= tune("AHEAD_TOKENS", 128)) {
+    if (tune("AHEAD_SHARED", 1)) sort.upcoming[0] = a.shared_w13.values;
+    sort.upcoming[1] = a.upcoming;
+    if (const int n = tune("AHEAD_EXPERTS", 0)) {
+      const View& w = a.w13.values;
+      sort.upcoming[1] = {w.data, w.dtype, 2, {n * w.size[1], w.size[2]}, {w.stride[1], 1}};
+    }
+  }
   sort_routes(sort, device);
   grouped_gemm(gemm, device);
   sum_routes({outputs, sort.positions, weights, a.out, gemm.second.plain.out, gate}, device);

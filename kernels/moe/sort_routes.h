@@ -12,6 +12,7 @@ struct SortRoutesArgs {
   View routes;     // (M): the route at each position, and -1 after the last
   View sizes;      // (E)
   View cleared{};  // (N): becomes zeros, which spares the GEMM that follows a launch
+  View upcoming[2] = {};  // weights that a GPU fetches into L2 meanwhile, optional
 };
 
 void sort_routes(const SortRoutesArgs& args, const Cpu& device);

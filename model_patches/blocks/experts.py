@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import corex_ops
+from corex_ops.quantized import Weight, dequantize
 from corex_ops.reference.linear import swiglu
 from corex_ops.reference.moe import split_for_gathering
 from model_patches import paths
@@ -19,13 +20,13 @@ _EXPERTS_AT_ONCE = 16
 
 
 def expert_outputs(
-    path: paths.Path, site: paths.Site, x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor
+    path: paths.Path, site: paths.Site, x: Tensor, w13: Weight, w2: Weight, ids: Tensor
 ) -> Tensor:
     if path == paths.DIRECT_ROUTED:
         return _direct(x, w13, w2, ids)
     if path == paths.GROUPED_GEMM:
         return _grouped(site, x, w13, w2, ids)
-    if path == paths.WEIGHT_GATHER:
+    if path == paths.WEIGHT_GATHER and isinstance(w13, Tensor) and isinstance(w2, Tensor):
         token_bytes = ids.shape[1] * (w13[0].numel() + w2[0].numel()) * x.element_size()
         parts = split_for_gathering(token_bytes, x, ids)
         return torch.cat([_gathered(tokens, w13, w2, chosen) for tokens, chosen in parts])
@@ -34,14 +35,14 @@ def expert_outputs(
     return torch_loops.each_expert(x, w13, w2, ids)
 
 
-def _direct(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor) -> Tensor:
+def _direct(x: Tensor, w13: Weight, w2: Weight, ids: Tensor) -> Tensor:
     # To the down projection, each route is a token with one expert.
     activated, routes = corex_ops.experts_up(x, w13, ids).flatten(0, 1), ids.view(-1, 1)
     ones = torch.ones_like(routes, dtype=torch.float32)
     return corex_ops.experts_down(activated[:, None], w2, routes, ones).unflatten(0, ids.shape)
 
 
-def _grouped(site: paths.Site, x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor) -> Tensor:
+def _grouped(site: paths.Site, x: Tensor, w13: Weight, w2: Weight, ids: Tensor) -> Tensor:
     positions, routes, sizes = ops_for("sorting", site).sort_routes(ids.flatten(), w2.shape[0])
     rows = corex_ops.gather_rows(x[:, None], routes // ids.shape[1])[:, 0]
     gate, up = corex_ops.grouped_linear(rows, w13, sizes)[:, None].chunk(2, dim=2)
@@ -58,12 +59,13 @@ def _gathered(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor) -> Tensor:
     return outputs[:, :, 0].unflatten(0, ids.shape)
 
 
-def _masked(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor) -> Tensor:
+def _masked(x: Tensor, w13: Weight, w2: Weight, ids: Tensor) -> Tensor:
     outputs = x.new_zeros((*ids.shape, x.shape[1]))
     tokens = torch.arange(x.shape[0], device=x.device)[:, None]
     for first in range(0, w2.shape[0], _EXPERTS_AT_ONCE):
         some = slice(first, first + _EXPERTS_AT_ONCE)
-        products = swiglu(x @ w13[some].mT) @ w2[some].mT
+        up, down = dequantize(w13[some], x.dtype), dequantize(w2[some], x.dtype)
+        products = swiglu(x @ up.mT) @ down.mT
         index = (ids.long() - first).clamp(0, products.shape[0] - 1)
         outputs = torch.where((ids == first + index)[..., None], products[index, tokens], outputs)
     return outputs

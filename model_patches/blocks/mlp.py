@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from corex_ops.quantized import formats_of
+from corex_ops.reference.linear import product
 from model_patches.blocks.projection import (
     EngineLinear,
     InputNorm,
@@ -26,14 +27,14 @@ class MlpWeights(NamedTuple):
 def _activations(
     x: Tensor, weight: Weight, norm: InputNorm | None, static_weights: bool
 ) -> tuple[Tensor, Tensor]:
-    site = site_of(x, outputs=(weight.shape[0],))
+    site = site_of(x, outputs=(weight.shape[0],), formats=formats_of([weight]))
     if isinstance(weight, EngineLinear):
         (both,), residual = project(x, [weight], norm, step="gate and up")
-    elif choose("gate and up", site) == LINEAR:
+    elif (path := choose("gate and up", site)) == LINEAR:
         x, residual = normalize(x, norm)
-        both = F.linear(x, weight)
+        both = product(x, weight)
     else:
-        return on_our_kernel(x, [weight], norm, static_weights, gated=True)
+        return on_our_kernel(path, x, [weight], norm, static_weights, gated=True)
     gate, up = both[:, None].chunk(2, dim=2)
     return ops_for("activation", site).silu_gate(up, gate)[:, 0], residual
 

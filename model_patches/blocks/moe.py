@@ -6,32 +6,33 @@ from typing import NamedTuple
 from torch import Tensor
 
 import corex_ops
+from corex_ops.quantized import Weight, formats_of
 from corex_ops.reference.moe import own_ids
 from model_patches import flags
 from model_patches.blocks.experts import expert_outputs
 from model_patches.blocks.mlp import MlpWeights, mlp_block
 from model_patches.blocks.projection import InputNorm, normalize, ops_for, project, site_of
-from model_patches.paths import ENGINE, STEPS, Site, choose
+from model_patches.paths import ENGINE, FP8_MOE, STEPS, Site, choose
 
 
 class MoeWeights(NamedTuple):
-    router: Tensor  # (E, H)
-    w13: Tensor  # (E, 2I, H), gate rows then up rows
-    w2: Tensor  # (E, H, I)
+    router: Weight  # (E, H)
+    w13: Weight  # (E, 2I, H), gate rows then up rows
+    w2: Weight  # (E, H, I)
     top_k: int
-    shared: tuple[Tensor, ...] = ()  # the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S)
+    shared: tuple[Weight, ...] = ()  # the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S)
     renormalize: bool = True
     first_expert: int | None = None  # if w13 and w2 hold one rank's experts, the first one's id
 
     def site(self, x: Tensor, engine_has_kernel: bool) -> Site:
         experts, (_, hidden, width) = self.router.shape[0], self.w2.shape
         widths = (width, self.shared[2].shape[1]) if self.shared else (width,)
-        return Site(
-            x.device, x.dtype, x.shape[0], hidden, experts, 0, engine_has_kernel, self.top_k, widths
-        )
+        sizes = x.shape[0], hidden, experts, 0, engine_has_kernel, self.top_k, widths
+        formats = formats_of([self.router, self.w13, self.w2, *self.shared])
+        return Site(x.device, x.dtype, *sizes, formats=formats)
 
 
-def shared_expert(x: Tensor, weights: tuple[Tensor, ...]) -> Tensor:
+def shared_expert(x: Tensor, weights: tuple[Weight, ...]) -> Tensor:
     """Its gated output for a normalised x (T, H)."""
     (gate,), _ = project(x, weights[:1])
     out = mlp_block(x, MlpWeights(*weights[1:]))[0][:, None]
@@ -45,7 +46,7 @@ def moe_block(
     *,
     engine: Callable[[Tensor], Tensor] | None = None,
     static_weights: bool = False,
-    upcoming: Tensor | None = None,
+    upcoming: Weight | None = None,
     padding: Tensor | None = None,
     sum_ranks: Callable[[Tensor], Tensor] = lambda part: part,
 ) -> tuple[Tensor, Tensor]:
@@ -57,9 +58,9 @@ def moe_block(
     output, which `engine` does by itself.
     """
     w, site = weights, weights.site(x, engine is not None)
-    if choose("MoE block", site) != STEPS:
+    if (path := choose("MoE block", site)) != STEPS:
         arguments = w.router, w.w13, w.w2, w.shared, w.top_k, w.renormalize, static_weights
-        options = w.first_expert, flags._BATCH_INVARIANT
+        options = w.first_expert, flags._BATCH_INVARIANT, path == FP8_MOE
         if norm is None:
             return sum_ranks(corex_ops.fused_moe(x, *arguments, *options)), x
         out, residual = corex_ops.norm_fused_moe(

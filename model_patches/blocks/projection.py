@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 import corex_ops
-from corex_ops import reference
+from corex_ops import quantized, reference
+from corex_ops.quantized import formats_of
+from corex_ops.reference.linear import product
 from model_patches import flags
-from model_patches.paths import ENGINE, LINEAR, TORCH, Site, choose, count
+from model_patches.paths import ENGINE, FP8_LINEAR, LINEAR, TORCH, Path, Site, choose, count
 
 
 class InputNorm(NamedTuple):
@@ -28,7 +29,7 @@ class EngineLinear(NamedTuple):
     apply: Callable[[Tensor], Tensor]
 
 
-Weight = Tensor | EngineLinear
+Weight = quantized.Weight | EngineLinear
 
 
 def ops_for(step: str, site: Site) -> ModuleType:
@@ -59,10 +60,11 @@ def project(
         x, residual = normalize(x, norm)
         return [_project_one(x, weight, static_weights, step) for weight in weights], residual
     outputs = tuple(weight.shape[0] for weight in tensors)
-    if choose(step, site_of(x, outputs=outputs)) == LINEAR:
+    path = choose(step, site_of(x, outputs=outputs, formats=formats_of(tensors)))
+    if path == LINEAR:
         x, residual = normalize(x, norm)
-        return [F.linear(x, weight) for weight in tensors], residual
-    out, residual = on_our_kernel(x, tensors, norm, static_weights)
+        return [product(x, weight) for weight in tensors], residual
+    out, residual = on_our_kernel(path, x, tensors, norm, static_weights)
     return [out] if len(tensors) == 1 else out.split(outputs, dim=1), residual
 
 
@@ -74,9 +76,14 @@ def _project_one(x: Tensor, weight: Weight, static_weights: bool, step: str) -> 
 
 
 def on_our_kernel(
-    x: Tensor, weights: Sequence[Tensor], norm: InputNorm | None, static: bool, gated: bool = False
+    path: Path,
+    x: Tensor,
+    weights: Sequence[quantized.Weight],
+    norm: InputNorm | None,
+    static: bool,
+    gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    options = static, gated, flags._BATCH_INVARIANT
+    options = static, gated, flags._BATCH_INVARIANT, path == FP8_LINEAR
     if norm is None:
         return corex_ops.linear(x, weights, None, *options), x
     return corex_ops.norm_linear(x, *norm, weights, *options)

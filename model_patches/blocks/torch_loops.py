@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from corex_ops import reference
+from corex_ops.quantized import QuantizedWeight, Weight, parts_of
+from corex_ops.reference.linear import swiglu
 from corex_ops.reference.moe import routed_linear
 
 
@@ -27,8 +29,16 @@ def _opaque(
     return call
 
 
-def _each_expert(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor) -> Tensor:
-    return routed_linear(reference.experts_up(x, w13, ids), w2, ids)
+def _routed_linear(
+    inputs: Tensor, ids: Tensor, values: Tensor, scales: Tensor | None, zeros: Tensor | None
+) -> Tensor:
+    weight = values if scales is None else QuantizedWeight(values, scales, zeros)
+    return routed_linear(inputs, weight, ids)
+
+
+def each_expert(x: Tensor, w13: Weight, w2: Weight, ids: Tensor) -> Tensor:
+    both = _routed(x[:, None].expand(-1, ids.shape[1], -1), ids, *parts_of(w13))
+    return _routed(swiglu(both), ids, *parts_of(w2))
 
 
 def _fake_delta_rule(
@@ -38,6 +48,6 @@ def _fake_delta_rule(
     return qkv.new_empty((*b.shape, state.shape[2]), dtype=wide)
 
 
-each_expert = _opaque(_each_expert, lambda x, w13, w2, ids: x.new_empty((*ids.shape, x.shape[1])))
+_routed = _opaque(_routed_linear, lambda x, ids, w, *_: x.new_empty((*ids.shape, w.shape[1])))
 gdn_conv = _opaque(reference.gdn_conv, lambda x, *_: x.new_empty(x.shape), "state")
 gdn_delta_rule = _opaque(reference.gdn_delta_rule, _fake_delta_rule, "state")

@@ -26,6 +26,12 @@ def add_parser(commands: Any) -> None:
         "--tokens", type=arguments.counts, default=[1], metavar="N,N", help="default: 1"
     )
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    parser.add_argument(
+        "--weights",
+        choices=("plain", "fp8", "int4"),
+        default="plain",
+        help="the format of projections and experts",
+    )
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: a GPU if there is one")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.set_defaults(run=run)
@@ -57,19 +63,23 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from corex_ops.support import why_no_kernels
-    from model_patches.op_bench.cases import CASES, applies
+    from model_patches.op_bench.cases import CASES, QUANTIZED_CASES, applies
     from model_patches.op_bench.inputs import Inputs
     from model_patches.op_bench.measure import Bench
 
-    if unknown := [op for op in args.ops if op not in CASES]:
-        raise CommandError(f"there is no op {', '.join(unknown)}; choose from {', '.join(CASES)}")
+    known = list(CASES if args.weights == "plain" else QUANTIZED_CASES)
+    weights = "" if args.weights == "plain" else f" with {args.weights} weights"
+    if unknown := [op for op in args.ops if op not in known]:
+        raise CommandError(
+            f"there is no op {', '.join(unknown)}{weights}; choose from {', '.join(known)}"
+        )
     if args.device == "cuda" and not torch.cuda.is_available():
         raise CommandError("--device is cuda, but torch finds no GPU")
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if reason := why_no_kernels(device):
         raise CommandError(f"{reason}. `corex-ops doctor` says how to mend it")
 
-    chosen = [op for op in CASES if op in (args.ops or CASES)]
+    chosen = [op for op in known if op in (args.ops or known)]
     jobs = [(op, tokens) for op in chosen for tokens in args.tokens if applies(op, tokens)]
     if not jobs:
         raise CommandError(
@@ -77,12 +87,13 @@ def run(args: argparse.Namespace) -> int:
         )
 
     progress("Measuring the memory's speed")
-    bench = Bench(Inputs(config, args.tp, device, getattr(torch, args.dtype)))
+    bench = Bench(Inputs(config, args.tp, device, getattr(torch, args.dtype), args.weights))
     cpu = f"CPU, threads: {torch.get_num_threads()}"
     report: dict[str, Any] = {
         "model": args.model,
         "ranks": args.tp,
         "dtype": args.dtype,
+        "weights": args.weights,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else cpu,
         "torch": str(torch.__version__),
         "bytes_per_second": bench.bytes_per_second,
@@ -111,9 +122,10 @@ def _text(report: dict[str, Any]) -> str:
                 notes.setdefault(f"{title}: {timing['reason']}", {})[result["op"]] = None
         rows.append(row)
     rank = f", one rank of {report['ranks']}" if report["ranks"] > 1 else ""
+    weights = "" if report["weights"] == "plain" else f" with {report['weights']} weights"
     return "\n".join(
         [
-            f"\n{report['model']}{rank}, {report['dtype']}, on {report['device']}.",
+            f"\n{report['model']}{rank}, {report['dtype']}{weights}, on {report['device']}.",
             f"Floor: an op's bytes at the measured {report['bytes_per_second'] / 1e9:.0f} GB/s.",
             format_table(rows),
             *(f"{note} ({', '.join(ops)})" for note, ops in notes.items()),

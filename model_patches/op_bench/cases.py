@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from corex_ops import reference
+from corex_ops.quantized import QuantizedWeight, parts_of
 from model_patches.op_bench.inputs import Inputs
+from model_patches.paths import FEWEST_FP8_MOE_TOKENS, FEWEST_FP8_TOKENS
 
 _EPS = 1e-6
 _CONTEXT, _BLOCK, _MOST_SEQUENCES = 2048, 16, 256
@@ -25,7 +27,24 @@ OP_OF_CASE = {
 }
 
 
+# The cases whose weights can be quantized.
+QUANTIZED_CASES = (
+    "linear",
+    "norm_linear",
+    "fused_moe",
+    "norm_fused_moe",
+    "skewed_moe",
+    "one_expert_moe",
+    "direct_routed",
+    "experts_up",
+    "experts_down",
+    "grouped_linear",
+)
+
+
 def _bytes(value: Any) -> int:
+    if isinstance(value, QuantizedWeight):
+        return _bytes(parts_of(value))
     if isinstance(value, (list, tuple)):
         return sum(map(_bytes, value))
     return value.nbytes if isinstance(value, Tensor) else 0
@@ -86,16 +105,26 @@ def _input_norm(m: Inputs, tokens: int) -> tuple[Any, ...]:
     return m.random(tokens, m.hidden), m.random(tokens, m.hidden), m.random(m.hidden), _EPS
 
 
+def _options(m: Inputs, tokens: int, fewest_fp8_tokens: int) -> dict[str, bool]:
+    return _STATIC | {"fp8_inputs": m.weights == "fp8" and tokens >= fewest_fp8_tokens}
+
+
 @_case
 def linear(m: Inputs, tokens: int) -> Case:
-    weight = m.weight("linear_attn.out_proj.weight")
-    return Case((m.random(tokens, weight.shape[1]), [weight]), options=_STATIC)
+    weight = m.projection("linear_attn.out_proj.weight")
+    return Case(
+        (m.random(tokens, weight.shape[1]), [weight]),
+        options=_options(m, tokens, FEWEST_FP8_TOKENS),
+    )
 
 
 @_case
 def norm_linear(m: Inputs, tokens: int) -> Case:
-    weights = [m.weight(f"linear_attn.in_proj_{part}.weight") for part in ("qkvz", "ba")]
-    return Case((*_input_norm(m, tokens), weights), options=_STATIC)
+    weights = [
+        m.projection("linear_attn.in_proj_qkvz.weight"),
+        m.weight("linear_attn.in_proj_ba.weight"),
+    ]
+    return Case((*_input_norm(m, tokens), weights), options=_options(m, tokens, FEWEST_FP8_TOKENS))
 
 
 @_case
@@ -125,11 +154,15 @@ def _moe_block(
     top_k = only_experts or m.top_k
     if only_experts:
         router.zero_()  # Ties go to the lowest ids.
-    parts = ("_gate", ".gate_up_proj", ".down_proj")
-    shared = [m.weight(f"mlp.shared_expert{part}.weight") for part in parts]
+    parts = [m.projection(f"mlp.shared_expert.{part}_proj.weight") for part in ("gate_up", "down")]
+    shared = [m.weight("mlp.shared_expert_gate.weight"), *parts]
     _, ids = reference.topk_softmax(routed.float() @ router.float().T, top_k, True)
     arguments = (*inputs, router, *experts, shared, top_k, True)
-    return Case(arguments, [(experts, _share_of_experts(m, ids))], _STATIC)
+    return Case(
+        arguments,
+        [(experts, _share_of_experts(m, ids))],
+        _options(m, len(routed), FEWEST_FP8_MOE_TOKENS),
+    )
 
 
 @_case

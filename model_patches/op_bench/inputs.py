@@ -8,16 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corex_ops.quantized import FP8_BLOCK, QuantizedWeight, Weight
 from model_patches.doctor.shapes import weight_shapes
 
 _NOISE = 1_000_003  # a prime, so that the rows of a matrix filled with it differ
 _GPU_EXPERT_BYTES, _MOST_LAYERS = 4 << 30, 16
+_INT4_GROUP = 128
 
 
 class Inputs:
     def __init__(
-        self, config: dict[str, Any], ranks: int, device: torch.device, dtype: torch.dtype
+        self,
+        config: dict[str, Any],
+        ranks: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        weights: str = "plain",
     ) -> None:
+        self.weights = weights
         self.config, self.device, self.dtype = config, device, dtype
         self.shapes = weight_shapes(config, ranks)
         self.hidden, self.top_k = config["hidden_size"], config["num_experts_per_tok"]
@@ -31,7 +39,7 @@ class Inputs:
         self.kv_heads = max(1, config["num_key_value_heads"] // ranks)
         self._generator = torch.Generator().manual_seed(0)
         self._noise = torch.randn(_NOISE, generator=self._generator).to(device)
-        self._layers: Iterator[tuple[Tensor, Tensor]] | None = None
+        self._layers: Iterator[tuple[Weight, Weight]] | None = None
         self._unused_experts: list[int] = []
 
     def random(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
@@ -54,10 +62,28 @@ class Inputs:
         shape = self.shapes[name]
         return self.random(*shape, scale=shape[-1] ** -0.5)
 
+    def projection(self, name: str) -> Weight:
+        """A weight of the kind that checkpoints quantize."""
+        *outer, rows, columns = shape = self.shapes[name]
+        if self.weights == "fp8":
+            blocks = math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK)
+            values = self.random(*shape, scale=64, dtype=torch.float8_e4m3fn)
+            return QuantizedWeight(values, self._scales(*outer, *blocks) / (64 * columns**0.5))
+        if self.weights == "int4":
+            codes = torch.randint(
+                256, (*outer, rows, columns // 2), dtype=torch.uint8, device=self.device
+            )
+            scales = self._scales(*outer, columns // _INT4_GROUP, rows) / (4 * columns**0.5)
+            return QuantizedWeight(codes, scales.to(self.dtype))
+        return self.weight(name)
+
+    def _scales(self, *shape: int) -> Tensor:
+        return self.floats(*shape, scale=0.1).exp()
+
     def ints(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def expert_weights(self) -> tuple[Tensor, Tensor]:
+    def expert_weights(self) -> tuple[Weight, Weight]:
         """The next layer's w13 and w2. They are too large to make anew, so the routes vary too."""
         if self._layers is None:
             size = 3 * self.experts * self.width * self.hidden * self.dtype.itemsize
@@ -66,7 +92,10 @@ class Inputs:
             )
             name = "mlp.experts.routed_experts.{}_weight".format
             self._layers = cycle(
-                [(self.weight(name("w13")), self.weight(name("w2"))) for _ in range(max(1, count))]
+                [
+                    (self.projection(name("w13")), self.projection(name("w2")))
+                    for _ in range(max(1, count))
+                ]
             )
         return next(self._layers)
 

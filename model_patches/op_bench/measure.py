@@ -41,7 +41,9 @@ class Bench:
             results.append(self._ours_and_torch(op, tokens))
 
         # vLLM goes last, because a kernel that faults takes the process's CUDA context with it.
-        kernels = vllm_kernels.on_device(self._inputs.device)
+        kernels = (
+            vllm_kernels.on_device(self._inputs.device) if self._inputs.weights == "plain" else {}
+        )
         rivals = [result for result in results if result["op"] in kernels and result["bytes"]]
         for name, value in QUIET_VLLM.items() if rivals else ():
             os.environ.setdefault(name, value)

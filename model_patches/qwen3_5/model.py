@@ -159,7 +159,7 @@ class _WithOurLayers:
         layers = [module for module in self.modules() if isinstance(module, CorexDecoderLayer)]
         for layer, following in pairwise(layers):
             layer.upcoming_weight = following.first_weight
-        if vllm_config.speculative_config and not is_drafter:
+        if vllm_config.device_config.device.type == "cuda" and not is_drafter:
             # The runner takes its state's class from any model that has this attribute.
             from model_patches.qwen3_5.model_state import CorexModelState
 

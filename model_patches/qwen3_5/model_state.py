@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+from model_patches.qwen3_5.steady_steps import SteadyModelState
 
 
-class CorexModelState(MambaHybridModelState):
+class CorexModelState(SteadyModelState):
     """Verifies the padded prompt as a decode instead, from a state of zeros."""
 
     def preprocess_state(

@@ -20,7 +20,8 @@ BEHIND = {
     "_USE_COREX_GDN_BETA_DECAY": ["_USE_COREX_GDN_PACKED_DECODE"],
     "_USE_COREX_GDN_QK_MAP": ["_USE_COREX_GDN_PACKED_DECODE"],
 }
-OF_THE_BLOCKS = [name for name in FEATURES if "PAGED" not in name and "KV" not in name]
+ELSEWHERE = "PAGED", "KV", "FP8", "STEADY"
+OF_THE_BLOCKS = [name for name in FEATURES if not any(part in name for part in ELSEWHERE)]
 EVERY_PATH = {(step, path.name): path for step, options in paths.PATHS.items() for path in options}
 
 

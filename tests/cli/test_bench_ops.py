@@ -68,6 +68,16 @@ def test_the_report(device, capsys, monkeypatch):
             assert side["us"] > 0 and side["share_of_floor"] == pytest.approx(floor / side["us"])
 
 
+@pytest.mark.parametrize(("weights", "share"), [("fp8", 0.5), ("int4", 0.25)])
+def test_quantized_weights(capsys, weights, share):
+    def bytes_of_linear(*options):
+        (result,) = json.loads(bench(capsys, "--json", "--device", "cpu", *options, "linear").out)["results"]
+        assert result["corex"]["us"] > 0 and result["torch"]["us"] > 0
+        return result["bytes"]
+
+    assert bytes_of_linear("--weights", weights) / bytes_of_linear() == pytest.approx(share, abs=0.02)
+
+
 def test_the_floor_counts_only_the_experts_in_use():
     case = CASES["experts_up"](inputs(), 1)
     x, out, ids, two_experts = 256 * 2, 2 * 64 * 2, 2 * 4, 2 * 128 * 256 * 2

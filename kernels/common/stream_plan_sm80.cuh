@@ -1,0 +1,82 @@
+// The host's side of the weight stream: shared memory, warps and the launch.
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/stream_formats_sm80.cuh"
+
+namespace corex {
+namespace stream {
+
+constexpr int kMinWarps = 6, kSmallBlockWarps = 8, kMaxWarps = 12, kMaxTokens = 4 * kQuad;
+
+// Launch bounds. Short quantized rows need many warps to keep as many bytes in flight.
+constexpr int most_threads(Format format) {
+  return (format == Format::plain ? kMaxWarps : 32) * kWarpSize;
+}
+constexpr int fewest_blocks(Format format) { return format == Format::plain ? 2 : 1; }
+
+// Division by a multiplication, exact while dividend · value < 2^31.
+struct Divisor {
+  int value;
+  uint32_t magic;
+
+  Divisor(int64_t divisor = 1) : value(divisor), magic(ceil_div(int64_t{1} << 31, divisor)) {}
+  __device__ int quotient(int dividend) const { return __umulhi(2 * dividend, magic); }
+};
+
+// How far apart tokens lie in shared memory.
+inline int token_pitch(int row_bytes, Format format) {
+  return with_format(format, [&](auto known) {
+    return (row_bytes + 127) / 128 * 128 + Policy<known>::kTokenPadding;
+  });
+}
+
+// Each warp has one in shared memory: a tile's rows, a barrier, and the scales.
+struct Buffers {
+  static constexpr int kPadding = 16, kFullPitch = kChunkBytes + kPadding;
+  int at, row_pitch, bytes, ahead;
+};
+
+// Lays out a block's shared memory: what `take` hands out, then the buffers.
+class SharedPlan {
+ public:
+  int take(int64_t bytes) {
+    const int64_t offset = used_;
+    used_ += ceil_div(bytes, 128) * 128;
+    return static_cast<int>(offset);
+  }
+
+  Buffers buffers(Format format, int longest_row = kChunkBytes) const {
+    const int row = format == Format::plain ? kChunkBytes : smaller(longest_row, +kChunkBytes);
+    const int pitch = (row + 127) / 128 * 128 + Buffers::kPadding;
+    const int scales = with_format(format, [](auto known) { return +Policy<known>::kScaleBytes; });
+    return {static_cast<int>(used_), pitch, kTileRows * pitch + Buffers::kPadding + scales};
+  }
+
+  // As many as `wanted`, if their buffers fit. Zero if too few do to cover memory's latency.
+  int warps(const Chip& chip, const Buffers& buffers, int wanted) const {
+    const int64_t room = (chip.shared_bytes_per_block - used_) / buffers.bytes;
+    return room >= kMinWarps ? smaller<int64_t>(room, wanted) : 0;
+  }
+
+ private:
+  int64_t used_ = 0;
+};
+
+// Halves the tokens of a launch until `plan`, which gives the warps, finds room for them.
+template <typename Plan>
+int fit_tokens(int& tokens, Plan plan) {
+  while (plan() == 0 && tokens > 1) tokens = (tokens + 1) / 2;
+  return plan();
+}
+
+template <typename Params>
+void launch_streamed(const Cuda& device, void (*kernel)(Params), const Params& params, dim3 blocks,
+                     int warps, bool starts_early) {
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), device.chip.shared_bytes_per_block);
+  const size_t shared_bytes = params.buffers.at + warps * params.buffers.bytes;
+  launch(device, {blocks, warps * kWarpSize, shared_bytes, starts_early}, kernel, params);
+}
+
+}  // namespace stream
+}  // namespace corex

@@ -1,0 +1,60 @@
+"""Each path of the blocks gives, with quantized weights, what float64 does with their values."""
+
+import pytest
+import torch
+
+from corex_ops import reference, support
+from model_patches import blocks, flags, paths
+from tests.ops.quantized import FP8, INT4_FORMATS, moe_weights, several, weight
+from tests.tensors import Maker, assert_close
+
+pytestmark = pytest.mark.parametrize("form", [FP8, INT4_FORMATS[3]], ids=["fp8", "int4"])
+
+DIRECT, GROUPED = "_USE_COREX_MOE_DIRECT_ROUTED", "_USE_COREX_BATCHED_GEMM"
+
+
+@pytest.mark.parametrize(
+    ("changes", "path"),
+    [
+        ({}, paths.DIRECT_MOE),
+        ({"_USE_IX_FUSED_MOE": False}, paths.DIRECT_ROUTED),
+        ({DIRECT: False}, paths.GROUPED_GEMM),
+        ({DIRECT: False, GROUPED: False, "_USE_NAIVE_BATCHED_MOE": True}, paths.EVERY_EXPERT),
+        ({DIRECT: False, GROUPED: False}, paths.EXPERT_LOOP),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_experts(device, form, changes, path):
+    vars(flags).update(changes, _COREX_STRICT=True)
+    make = Maker(device, torch.float16)
+    x, (given, exact) = make(3, 256), moe_weights(make, form, 256, 128, 6, 128)
+    out, _ = blocks.moe_block(x, blocks.MoeWeights(*given[:3], 2, tuple(given[3])))
+    assert_close(out, reference.fused_moe(x.double(), *exact, 2, True))
+    assert f"{path.name} [{form.name}]" in {name for _, name in paths.taken}
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_the_mlp(device, form, tokens):
+    make = Maker(device, torch.float16)
+    given, exact = several([weight(make, form, 512, 128), weight(make, form, 128, 256)])
+    x = make(tokens, 128)
+    out, _ = blocks.mlp_block(x, blocks.MlpWeights(*given))
+    assert_close(out, reference.linear(x.double(), exact[:1], gated=True) @ exact[1].T)
+    many = paths.TILED_GATED if support.has_tensor_cores(device, x.dtype) else paths.LINEAR
+    path = paths.STREAMED_LINEAR if tokens == 1 else many
+    assert paths.taken["gate and up", f"{path.name} [{form.name}]"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_on", [True, False])
+def test_inputs_are_rounded_only_with_the_flag(form, is_on):
+    flags._USE_COREX_FP8_INPUTS = is_on
+    make = Maker("cuda", torch.float16)
+    x, (given, exact) = make(paths.FEWEST_FP8_MOE_TOKENS, 256), moe_weights(make, form, 256, 128, 6, 0)
+    out, _ = blocks.moe_block(x, blocks.MoeWeights(*given[:3], 2))
+    expected = reference.fused_moe(x.double(), *exact, 2, True)
+    rounds = is_on and form == FP8 and support.has_fp8_tensor_cores(x.device, x.dtype)
+    error = (out - expected).norm() / expected.norm()
+    assert 0.01 < error < 0.06 if rounds else error < 0.002
+    path = paths.FP8_MOE if rounds else paths.GROUPED_MOE
+    assert list(paths.taken) == [("MoE block", f"{path.name} [{form.name}]")]

@@ -1,0 +1,208 @@
+"""Quantized weights and many tokens, at sizes that take the grouped GEMM."""
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import corex_ops
+from corex_ops import reference, support
+from model_patches import paths
+from model_patches.blocks.projection import site_of
+from tests.ops.quantized import (
+    FORMATS,
+    FP8,
+    INT4,
+    INT4_FORMATS,
+    PLAIN,
+    moe_weights,
+    row_length,
+    several,
+    weight,
+)
+from tests.tensors import Maker, assert_close, assert_same_bits, kernels_of
+
+pytestmark = pytest.mark.gpu
+
+HALVES = st.sampled_from([torch.bfloat16, torch.float16])
+SIXTEENS = st.integers(1, 40).map(lambda n: 16 * n)
+
+
+@pytest.fixture
+def fp8_tensor_cores():
+    if not support.has_fp8_tensor_cores(torch.device("cuda"), torch.bfloat16):
+        pytest.skip("needs FP8 tensor cores")
+
+
+def in_fp8(x):
+    """Each row, rounded as `fp8_inputs` rounds it."""
+    largest = x.float().abs().amax(-1, keepdim=True).clamp(min=2**-60)
+    factor = torch.full_like(largest, 448) / largest
+    return (x.float() * factor).to(torch.float8_e4m3fn).float().double() * largest / 448
+
+
+@given(
+    FORMATS,
+    st.lists(st.integers(0, 3) | st.integers(0, 300), min_size=1, max_size=20),
+    SIXTEENS,
+    SIXTEENS,
+    HALVES,
+)
+@example(FP8, list(range(1, 140, 7)), 272, 304, torch.bfloat16)
+@example(INT4_FORMATS[1], list(range(1, 140, 7)), 288, 264, torch.float16)
+def test_grouped_linear(form, sizes, hidden, outputs, dtype):
+    make, hidden = Maker("cuda", dtype), row_length(form, hidden)
+    x, pair = make(sum(sizes) + 1, hidden), weight(make, form, len(sizes), outputs, hidden)
+    groups = zip(x[:-1].split(sizes), pair.exact, strict=True)
+    expected = torch.cat([rows.double() @ matrix.T for rows, matrix in groups])
+    assert_close(corex_ops.grouped_linear(x, pair.given, make.ints(sizes))[:-1], expected)
+
+
+@given(
+    FORMATS,
+    st.integers(17, 400),
+    SIXTEENS,
+    SIXTEENS,
+    st.sampled_from([None, PLAIN, "same"]),
+    st.booleans(),
+    HALVES,
+)
+@example(FP8, 64, 2048, 4096, PLAIN, False, torch.bfloat16)
+def test_projections(form, tokens, hidden, extra, second, gated, dtype):
+    make, hidden = Maker("cuda", dtype, "padded"), row_length(form, hidden)
+    pairs = [weight(make, form, 4096 + extra << gated, hidden)]
+    if second:
+        pairs.append(weight(make, form if second == "same" else second, 64, hidden))
+    x, weights = make(tokens, hidden), several(pairs)
+    expected = reference.linear(x.double(), weights.exact, gated=gated)
+    assert_close(corex_ops.linear(x, weights.given, gated=gated), expected, scale=1 + 3 * gated)
+
+
+@given(
+    FORMATS,
+    st.integers(6, 600),
+    st.tuples(SIXTEENS, SIXTEENS, st.just(0) | SIXTEENS),
+    st.integers(1, 20),
+    st.booleans(),
+    HALVES,
+)
+@example(FP8, 16, (2048, 128, 128), 16, False, torch.bfloat16)
+@example(FP8, 64, (1024, 256, 512), 16, True, torch.bfloat16)
+@example(INT4, 16, (2048, 512, 512), 16, True, torch.bfloat16)
+def test_fused_moe(form, tokens, sizes, experts, has_plain_shared, dtype):
+    make, (hidden, width, shared) = Maker("cuda", dtype), [row_length(form, n) for n in sizes]
+    shared_form = PLAIN if has_plain_shared else form
+    weights = moe_weights(make, form, hidden, width, experts, shared, shared_form)
+    x, routing = make(tokens, hidden), (min(4, experts), True)
+    expected = reference.fused_moe(x.double(), *weights.exact, *routing)
+    assert_close(corex_ops.fused_moe(x, *weights.given, *routing), expected)
+
+
+@pytest.mark.usefixtures("fp8_tensor_cores")
+@given(st.integers(17, 700), SIXTEENS, SIXTEENS, st.sampled_from([None, PLAIN, FP8]), HALVES)
+@example(2100, 2048, 4096, PLAIN, torch.bfloat16)
+@example(130, 9232, 16, None, torch.float16)
+def test_projections_of_fp8_inputs(tokens, hidden, extra, second, dtype):
+    make = Maker("cuda", dtype, "padded")
+    x, sizes = make(tokens, hidden), 2.0 ** make.ids(6, tokens, 1, low=-6)
+    x *= sizes
+    x[0] = 0
+    pairs = {FP8: [weight(make, FP8, 4096 + extra, hidden)], PLAIN: []}
+    if second:
+        pairs[second].append(weight(make, second, 64, hidden))
+    inputs = {FP8: in_fp8(x), PLAIN: x.double()}
+    expected = torch.cat([inputs[form] @ pair.exact.T for form in pairs for pair in pairs[form]], 1)
+    out = corex_ops.linear(x, several(pairs[FP8] + pairs[PLAIN]).given, fp8_inputs=True)
+    # Hopper's FP8 tensor cores keep about 14 bits of a sum, so fp16 does no better than bf16.
+    assert_close(out.double() / sizes, expected / sizes, torch.bfloat16)
+
+
+@pytest.mark.usefixtures("fp8_tensor_cores")
+@given(
+    st.integers(6, 900),
+    st.tuples(SIXTEENS, SIXTEENS, st.just(0) | SIXTEENS),
+    st.integers(1, 20),
+    st.booleans(),
+    HALVES,
+)
+@example(2000, (2048, 512, 512), 8, False, torch.bfloat16)
+def test_fused_moe_of_fp8_inputs(tokens, sizes, experts, has_plain_shared, dtype):
+    make, (hidden, width, shared) = Maker("cuda", dtype), [size + 112 for size in sizes]
+    weights = moe_weights(
+        make,
+        FP8,
+        hidden,
+        width,
+        experts,
+        shared * bool(sizes[2]),
+        PLAIN if has_plain_shared else FP8,
+    )
+    x, routing = make(tokens, hidden), (min(4, experts), True)
+    expected = reference.fused_moe(x.double(), *weights.exact, *routing)
+    out = corex_ops.fused_moe(x, *weights.given, *routing, fp8_inputs=True)
+    # Rounding to FP8 is out by 2.7%, and a result goes through it three times.
+    errors = (out - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 0.12 and 0.005 < errors.mean() < 0.055
+    assert_same_bits(corex_ops.fused_moe(x, *weights.given, *routing, fp8_inputs=True), out)
+
+
+@pytest.mark.parametrize(("form", "fp8_inputs"), [(FP8, False), (FP8, True), (INT4, False)])
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_a_bad_token_shows_and_leaves_its_neighbours_alone(form, fp8_inputs, poison):
+    make = Maker("cuda", torch.bfloat16)
+    x, weights = make(200, 256), [weight(make, form, 1024, 256).given]
+    clean = corex_ops.linear(x, weights, fp8_inputs=fp8_inputs)
+    x[0, 5] = poison
+    out = corex_ops.linear(x, weights, fp8_inputs=fp8_inputs)
+    assert not out[0].isfinite().any()
+    assert_same_bits(out[1:], clean[1:])
+
+
+@pytest.mark.overlapping
+@pytest.mark.parametrize("form", [FP8, INT4], ids=str)
+@pytest.mark.parametrize("tokens", [1, 4, 40, 600])
+def test_a_graph_gives_the_same_bits(form, tokens):
+    make = Maker("cuda", torch.bfloat16)
+    experts = moe_weights(make, form, 512, 256, 64, 256).given
+    projection = [weight(make, form, 512, 512).given]
+    options = {"static_weights": True, "fp8_inputs": tokens > 100}
+
+    def three_layers(x, between=lambda: None):
+        for _ in range(3):
+            x = corex_ops.linear(x, projection, **options)
+            between()
+            x = corex_ops.fused_moe(x, *experts, 8, True, **options)
+            between()
+        return x
+
+    x = make(tokens, 512)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = three_layers(x)
+    for _ in range(10):
+        x.copy_(make(tokens, 512, scale=3))
+        graph.replay()
+        assert_same_bits(out, three_layers(x, torch.cuda.synchronize))
+
+
+@pytest.mark.profiled
+@pytest.mark.parametrize("form", [FP8, INT4], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "kernel"), [(1, "experts_down_kernel"), (17, "grouped_gemm_kernel")]
+)
+def test_the_tuned_kernels_run(form, tokens, kernel):
+    make = Maker("cuda", torch.bfloat16)
+    x, weights = make(tokens, 128), moe_weights(make, form, 128, 128, 8, 128).given
+    assert kernel in kernels_of(lambda: corex_ops.fused_moe(x, *weights, 2, True))
+
+
+@pytest.mark.profiled
+@pytest.mark.parametrize(
+    ("tokens", "outputs"), [(4, 8192), (5, 8192), (16, 2048), (17, 64), (200, 2048)]
+)
+def test_projections_take_tiles_where_the_path_table_says(tokens, outputs):
+    make = Maker("cuda", torch.bfloat16)
+    x, weights = make(tokens, 128), [weight(make, FP8, outputs, 128).given]
+    path, _ = paths.explain("projections", site_of(x, outputs=(outputs,), formats=("fp8",)))
+    names = kernels_of(lambda: corex_ops.linear(x, weights, fp8_inputs=path is paths.FP8_LINEAR))
+    assert ("grouped_gemm_kernel" in names) == (path is not paths.STREAMED_LINEAR)
+    assert ("round_to_fp8_kernel" in names) == (path is paths.FP8_LINEAR)
