@@ -49,6 +49,6 @@ sanitize-gpu: install
 		--requirements pyproject.toml --extra vllm --extra dev
 	touch $@
 
-corex_ops/libcorex.so: .venv/ready setup.py $(KERNELS)
+corex_ops/libcorex.so: .venv/ready setup.py $(wildcard kernel_build/*.py) $(KERNELS)
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --no-build-isolation --reinstall --editable .
 	touch $@

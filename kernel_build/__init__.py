@@ -1,0 +1,1 @@
+"""What setup.py needs to compile kernels/. It is not installed."""
