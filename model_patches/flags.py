@@ -89,7 +89,7 @@ _USE_COREX_FP8_INPUTS = _flag(
     "_USE_COREX_FP8_INPUTS", "FP8 weights meet many tokens on FP8 tensor cores, which rounds those"
 )
 _USE_COREX_STEADY_STEPS = _flag(
-    "_USE_COREX_STEADY_STEPS", "On a GPU, a decode step reuses the last one's metadata if it holds"
+    "_USE_COREX_STEADY_STEPS", "On a GPU, a decode step reuses the host's work on the last one"
 )
 _USE_COREX_BLOCK_MAJOR_KV_TRANSFER = _flag(
     "_USE_COREX_BLOCK_MAJOR_KV_TRANSFER", "The copies of KV offloading, where that is turned on"

@@ -30,6 +30,7 @@ def register() -> None:
     from model_patches import flags, vllm_names
     from model_patches.kv_offload import selection
     from model_patches.quantization import admission
+    from model_patches.steady import selection as worker_selection
 
     # Known variables draw no warning from vLLM, and they enter its compile cache's key.
     for name, flag in flags.FLAGS.items():
@@ -46,6 +47,7 @@ def register() -> None:
         return
     selection.install()
     admission.install()
+    worker_selection.install()
     for architecture in ARCHITECTURES + _DRAFTERS:
         vllm.ModelRegistry.register_model(
             architecture, f"model_patches.qwen3_5.model:{architecture}"

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-from model_patches.qwen3_5.steady_steps import SteadyModelState
+from model_patches.steady.model_state import SteadyModelState
 
 
 class CorexModelState(SteadyModelState):

@@ -50,7 +50,10 @@ def test_the_mlp(device, form, tokens):
 def test_inputs_are_rounded_only_with_the_flag(form, is_on):
     flags._USE_COREX_FP8_INPUTS = is_on
     make = Maker("cuda", torch.float16)
-    x, (given, exact) = make(paths.FEWEST_FP8_MOE_TOKENS, 256), moe_weights(make, form, 256, 128, 6, 0)
+    x, (given, exact) = (
+        make(paths.FEWEST_FP8_MOE_TOKENS, 256),
+        moe_weights(make, form, 256, 128, 6, 0),
+    )
     out, _ = blocks.moe_block(x, blocks.MoeWeights(*given[:3], 2))
     expected = reference.fused_moe(x.double(), *exact, 2, True)
     rounds = is_on and form == FP8 and support.has_fp8_tensor_cores(x.device, x.dtype)

@@ -71,11 +71,15 @@ def test_the_report(device, capsys, monkeypatch):
 @pytest.mark.parametrize(("weights", "share"), [("fp8", 0.5), ("int4", 0.25)])
 def test_quantized_weights(capsys, weights, share):
     def bytes_of_linear(*options):
-        (result,) = json.loads(bench(capsys, "--json", "--device", "cpu", *options, "linear").out)["results"]
+        (result,) = json.loads(bench(capsys, "--json", "--device", "cpu", *options, "linear").out)[
+            "results"
+        ]
         assert result["corex"]["us"] > 0 and result["torch"]["us"] > 0
         return result["bytes"]
 
-    assert bytes_of_linear("--weights", weights) / bytes_of_linear() == pytest.approx(share, abs=0.02)
+    assert bytes_of_linear("--weights", weights) / bytes_of_linear() == pytest.approx(
+        share, abs=0.02
+    )
 
 
 def test_the_floor_counts_only_the_experts_in_use():

@@ -1,4 +1,4 @@
-"""Decode steps that reuse the last one's metadata give the bits of steps that do not."""
+"""Decode steps that reuse the host's work on the last one give the bits of steps that do not."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -11,7 +11,11 @@ ROOT = Path(__file__).parents[2]
 def test_the_ops_page_lists_every_op_and_its_example_runs():
     page = (ROOT / "docs" / "ops.md").read_text(encoding="utf-8")
     table = page[page.index("| Family |") : page.index("## What all")]
-    assert set(re.findall(r"`(\w+)`", table)) == set(corex_ops.__all__) - {"why_not", "QuantizedWeight", "pack_int4"}
+    assert set(re.findall(r"`(\w+)`", table)) == set(corex_ops.__all__) - {
+        "why_not",
+        "QuantizedWeight",
+        "pack_int4",
+    }
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     assert names["ids"].shape == (2, 3)
 

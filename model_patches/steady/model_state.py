@@ -21,7 +21,7 @@ _OUR_BUILDERS = CorexAttentionMetadataBuilder, CorexGdnMetadataBuilder
 class SteadyModelState(MambaHybridModelState):
     _shape: tuple[Any, ...] | None = None  # of this step, if it only decodes
     _built: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # a shape, and its metadata
-    _is_steady = False
+    is_steady = False  # whether this step reuses that metadata
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)
@@ -34,14 +34,17 @@ class SteadyModelState(MambaHybridModelState):
     def _shape_of(self, batch: Any) -> tuple[Any, ...] | None:
         # A pipeline ends a step after later ones have begun.
         is_piped = self.vllm_config.parallel_config.pipeline_parallel_size > 1
-        if batch.has_prefill or is_piped or not flags._USE_COREX_STEADY_STEPS:
+        if batch.has_prefill or is_piped:
             return None
         # A request's table of blocks only ever grows.
         arrays = batch.idx_mapping_np, batch.num_scheduled_tokens, self._tables.num_blocks.np
         padded = batch.num_reqs_after_padding, batch.num_tokens_after_padding
         return *padded, *[array.tobytes() for array in arrays]
 
-    def _is_far_from_block_ends(self, batch: Any) -> bool:
+    def can_stay_steady(self, batch: Any) -> bool:
+        """Whether every request is far from the end of a block."""
+        if not flags._USE_COREX_STEADY_STEPS:
+            return False
         # The host counts the drafts of steps in flight as accepted.
         drafts = self.vllm_config.num_speculative_tokens
         doubt = drafts * (self.vllm_config.max_concurrent_batches + 1)
@@ -52,8 +55,8 @@ class SteadyModelState(MambaHybridModelState):
     def preprocess_state(self, input_batch: Any, *rest: Any) -> None:
         self._shape = self._shape_of(input_batch)
         repeats = self._built is not None and self._built[0] == self._shape
-        self._is_steady = repeats and self._is_far_from_block_ends(input_batch)
-        if not self._is_steady:
+        self.is_steady = repeats and self.can_stay_steady(input_batch)
+        if not self.is_steady:
             super().preprocess_state(input_batch, *rest)
 
     def prepare_attn(
@@ -68,10 +71,9 @@ class SteadyModelState(MambaHybridModelState):
     ) -> dict[str, Any]:
         # A dummy run comes straight here, and so has no shape.
         shape, self._shape = self._shape, None
-        if shape and self._is_steady and self._built:
+        if shape and self.is_steady and self._built:
             paths.count("runner's state", "reused")
-            if self.vllm_config.num_speculative_tokens:
-                self._pass_on_accepted(input_batch)
+            self.pass_on_accepted(input_batch)
             return self._built[1]
         batch = input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups
         metadata = super().prepare_attn(*batch, *rest, **options)
@@ -82,7 +84,9 @@ class SteadyModelState(MambaHybridModelState):
         self._built = (shape, metadata) if shape and is_reusable else None
         return metadata
 
-    def _pass_on_accepted(self, batch: Any) -> None:
+    def pass_on_accepted(self, batch: Any) -> None:
+        if not self.vllm_config.num_speculative_tokens:
+            return
         assert self._built
         each = [getattr(part, "num_accepted_tokens", None) for part in self._built[1].values()]
         for accepted in {id(tensor): tensor for tensor in each if tensor is not None}.values():
@@ -92,7 +96,7 @@ class SteadyModelState(MambaHybridModelState):
     def postprocess_state(
         self, idx_mapping: Tensor, num_sampled: Any, num_computed_tokens: Tensor | None = None
     ) -> None:
-        if not self._is_steady:
+        if not self.is_steady:
             super().postprocess_state(idx_mapping, num_sampled, num_computed_tokens)
         elif self.vllm_config.num_speculative_tokens:
             super().postprocess_state(idx_mapping, num_sampled)  # Only counts the accepted.
