@@ -1,1 +1,1 @@
-"""Cuts the host's work in a decode step whose batch is the last step's. See docs/steady-steps.md."""
+"""Cuts the host's work in a decode step with the last step's batch. See docs/steady-steps.md."""

@@ -1,4 +1,4 @@
-"""vLLM's GPU runner, which plays a decode step from tapes for as long as its batch stays the same."""
+"""vLLM's GPU runner, which plays a decode step from tapes while its batch stays the same."""
 
 import copy
 from collections import defaultdict

@@ -18,6 +18,15 @@ class BatchProbe(Probe):
         )
         return [answer_of(output) for output in outputs]
 
+    def sampled(self, prompts, options):
+        """Answers as one batch, each with sampling options of its own."""
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            [SamplingParams(logprobs=0, ignore_eos=True, **each) for each in options],
+            use_tqdm=False,
+        )
+        return [answer_of(output) for output in outputs]
+
     def rescore(self, prompt, new):
         """A greedy answer, and the log-probabilities that its tokens get as a prompt."""
         (answer,) = self.answers([prompt], new)

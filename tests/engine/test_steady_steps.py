@@ -1,12 +1,14 @@
 """Decode steps that reuse the host's work on the last one give the bits of steps that do not."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from tests.engine.harness import BATCH_PROBE, run_engine, sequences
+from model_patches.compare.process import plugin_report
+from tests.engine.harness import BATCH_PROBE, IMAGE_PROMPT, run_engine, sequences, write_image
 from tests.engine.variants import write_drafter
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -15,26 +17,39 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 PROMPTS, NEW = sequences(5, 130, 333), 700
 (FORCED,) = sequences(NEW, seed=1)
 ANSWERS = [("answers", {"prompts": batch, "new": NEW}) for batch in (PROMPTS, PROMPTS[:1])]
+# Each ends at another step, and so changes the batch under a recording.
+SAMPLING = [
+    {"seed": 1, "max_tokens": 90, "top_k": 20, "top_p": 0.9, "logit_bias": {7: 2.0}},
+    {"seed": 2, "max_tokens": 150, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
+    {"temperature": 0, "max_tokens": 200, "min_tokens": 40, "stop_token_ids": list(range(99))},
+]
+ANSWERS += [("sampled", {"prompts": PROMPTS, "options": SAMPLING})]
 # The second finds in the cache a state that the first saved while it decoded.
 CONTINUED = [
     ("answer", {"prompt": PROMPTS[0], "new": NEW, "forced": FORCED}),
     ("answer", {"prompt": PROMPTS[0] + FORCED, "new": 4}),
 ]
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
-ENGINES = {
-    "plain": (ANSWERS + CONTINUED, {}),
-    "mtp": (ANSWERS, MTP | {"enable_trace_replay": False}),
-}
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """For each engine, with the flag on and then off: the answers, and how many steps reused."""
+    """For each engine, with the flag on and then off: the answers, and the steps spared work."""
     root = tmp_path_factory.mktemp("steady")
-    source = write_random_checkpoint(root / "model", text_config("tiny"), dtype=torch.bfloat16)
-    folder = write_drafter(source, root / "drafter")
 
-    def start(calls, options):
+    def write(name, **more):
+        config = text_config("tiny")
+        return write_random_checkpoint(root / name, config, dtype=torch.bfloat16, **more)
+
+    text = write("text")
+    seen = {"prompt": IMAGE_PROMPT, "new": NEW, "image": write_image(root / "image.png")}
+    engines = {
+        "plain": (text, ANSWERS + CONTINUED, {}),
+        "mtp": (write_drafter(text, root / "mtp"), ANSWERS, MTP | {"enable_trace_replay": False}),
+        "vision": (write("vision", vision=True), [("answer", seen)], {}),
+    }
+
+    def start(folder, calls, options):
         both = []
         for is_on in (True, False):
             both += [
@@ -42,26 +57,26 @@ def runs(tmp_path_factory):
                 *calls,
                 ("paths_taken", {}),
             ]
-        results, _, _ = run_engine(folder, both, engine=BATCH_PROBE, max_num_seqs=4, **options)
+        results, _, log = run_engine(folder, both, engine=BATCH_PROBE, max_num_seqs=4, **options)
         halves = results[1 : len(both) // 2], results[len(both) // 2 + 1 :]
+        assert "is not played from a recording" not in log, plugin_report(log)
         return [
-            (answers, sum(n for _, name, n in taken if name == "reused"))
+            (answers, Counter({step: n for step, path, n in taken if path in ("reused", "played")}))
             for *answers, (taken,) in halves
         ]
 
     with ThreadPoolExecutor() as pool:
-        return dict(
-            zip(ENGINES, pool.map(start, *zip(*ENGINES.values(), strict=True)), strict=True)
-        )
+        return {name: pool.submit(start, *engine) for name, engine in engines.items()}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["plain", "mtp", "vision"])
 def test_the_same_bits(runs, engine):
-    (answers, reused), (expected, never) = runs[engine]
-    assert reused > 100 and never == 0
+    (answers, spared), (expected, never) = runs[engine].result()
+    assert spared["runner's state"] > 0 and not never
+    assert spared["step's preparation"] > 100 and spared["step's sampling"] > 100
     assert answers == expected
 
 
 def test_a_state_saved_while_decoding_is_found(runs):
-    (answers, _), _ = runs["plain"]
+    (answers, _), _ = runs["plain"].result()
     assert answers[-1]["cached"] > len(PROMPTS[0])
