@@ -50,7 +50,8 @@ COREX_FOR_EACH_ISA float dot_contiguous(const void* a, const void* b, int64_t wo
 COREX_INLINE float widen_e4m3(uint32_t bits) {
   const int32_t magnitude = bits & 0x7f, is_small = -(magnitude < 8);
   const uint32_t normal = ((magnitude << 20) + (120 << 23)) | (magnitude == 0x7f ? 0x7fc00000 : 0);
-  return from_bits((bits & 0x80) << 24 | (to_bits(magnitude * 0x1p-9f) & is_small) | (normal & ~is_small));
+  return from_bits((bits & 0x80) << 24 | (to_bits(magnitude * 0x1p-9f) & is_small) |
+                   (normal & ~is_small));
 }
 
 struct Group {
@@ -77,7 +78,8 @@ COREX_INLINE void add_group(float (&sums)[kSums], const Group& group) {
     for (int a = 0; a < 4; ++a) {
 #pragma omp simd
       for (int b = 0; b < 8; ++b)
-        sums[8 * a + b] += ((codes[b] >> 4 * a & 15) - group.zero) * group.scale * decode(x[8 * a + b], kType);
+        sums[8 * a + b] +=
+            ((codes[b] >> 4 * a & 15) - group.zero) * group.scale * decode(x[8 * a + b], kType);
     }
   }
 }
@@ -99,7 +101,10 @@ float WeightRow::dot_whole_groups(const Row& x, int64_t& done) const {
   float sums[kSums] = {};
   for (int64_t group = 0; group < x.size >> group_shift; ++group, done += 1 << group_shift) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(values.data) + (done >> is_int4);
-    add_group(sums, {bytes, x.address(done), 1 << group_shift, is_int4 ? zero_of(group) : -1, scales[group]}, x.dtype);
+    add_group(
+        sums,
+        {bytes, x.address(done), 1 << group_shift, is_int4 ? zero_of(group) : -1, scales[group]},
+        x.dtype);
   }
   return total_of(sums);
 }

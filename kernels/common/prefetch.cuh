@@ -1,7 +1,6 @@
 // Fetches into L2, while memory would be idle, what will be read later. Hopper and later only.
 #pragma once
 
-#include "common/device.h"  // TUNE
 #include "common/team.cuh"
 
 namespace corex {
@@ -12,22 +11,26 @@ __device__ __forceinline__ void fetch_into_l2(const char* from, int bytes) {
 #endif
 }
 
-// Each block's share of the last rows of a later kernel's weight, which that kernel cannot start on
-// before its input exists.
+// Each block's share of the first or last rows of a later kernel's weight, which that kernel cannot
+// start on before its input exists.
 struct Upcoming {
+  enum End { first_rows, last_rows };
+
   const char* data = nullptr;
   int share = 0;  // bytes
 
   Upcoming() = default;
 
-  Upcoming(const View& weight, int blocks) {
-    const int64_t kMostBytes = tune("UPCOMING_MB", 16)
-                               << 20;  // about what memory delivers during the routing
-    const int64_t row_bytes = weight.size[1] * size_of(weight.dtype);
-    const int64_t all = weight.size[0] * row_bytes;
-    if (!weight || !weight.has_aligned_rows() || weight.stride_bytes(0) != row_bytes) return;
-    share = smaller(all, kMostBytes) / blocks / 16 * 16;
-    data = weight.data + all - int64_t{share} * blocks;
+  Upcoming(const View& weight, End end, int blocks) {
+    // About what memory delivers during the routing.
+    const int64_t most_bytes = size_of(weight.dtype) == 1 ? 12 << 20 : 16 << 20;
+    if (!weight || !weight.has_aligned_rows()) return;
+    int64_t all = size_of(weight.dtype);
+    for (int d = weight.rank - 1; d >= 0; all *= weight.size[d--]) {
+      if (weight.stride_bytes(d) != all) return;
+    }
+    share = smaller(all, most_bytes) / blocks / 16 * 16;
+    data = weight.data + (end == last_rows ? all - int64_t{share} * blocks : 0);
   }
 
   // By whole warps, of whose `threads` this is number `thread`.

@@ -34,7 +34,7 @@ inline int token_pitch(int row_bytes, Format format) {
 // Each warp has one in shared memory: a tile's rows, a barrier, and the scales.
 struct Buffers {
   static constexpr int kPadding = 16, kFullPitch = kChunkBytes + kPadding;
-  int at, row_pitch, bytes, ahead;
+  int at, row_pitch, bytes;
 };
 
 // Lays out a block's shared memory: what `take` hands out, then the buffers.

@@ -40,7 +40,7 @@ class WeightStream {
         pitch_(kFormat == Format::plain ? Buffers::kFullPitch : buffers.row_pitch),
         job_(warp()),
         jobs_(jobs),
-        ahead_(buffers.ahead), describe_(describe) {
+        describe_(describe) {
 #if __CUDA_ARCH__ >= 900
     if (lane() == 0) barrier().init(1);
     publish_to_async_units();
@@ -56,6 +56,13 @@ class WeightStream {
     __syncwarp();
     jobs_ = jobs;
     start();
+  }
+
+  // Brings the job after the one in the buffer as far as L2.
+  __device__ void look_ahead() const {
+    if (next_.bytes > 0 && lane() % 8 < 2)
+      fetch_into_l2(lane() % 2 ? next_.rows[1] : next_.rows[0], next_.bytes);
+    __syncwarp();
   }
 
   // Multiplies this warp's jobs before `end` with kQuads quads of tokens. `input(j, token, bytes)`
@@ -78,7 +85,6 @@ class WeightStream {
       COREX_UNROLL
       for (int q = 0; q < kQuads; ++q) take(job, q, products[q]);
       next_ = job_or_nothing(job_ + warps());
-      if (ahead_ & 1) look_ahead(next_);
     }
   }
 
@@ -108,14 +114,6 @@ class WeightStream {
   __device__ void start() {
     fetch(job_or_nothing(job_));
     next_ = job_or_nothing(job_ + warps());
-    if (ahead_ & 2) look_ahead(next_);
-    COREX_NO_UNROLL
-    for (int i = 2; i < 2 + ahead_ / 4; ++i) look_ahead(job_or_nothing(job_ + i * warps()));
-  }
-
-  __device__ void look_ahead(const Job& job) const {
-    if (job.bytes > 0 && lane() % 8 < 2) fetch_into_l2(lane() % 2 ? job.rows[1] : job.rows[0], job.bytes);
-    __syncwarp();
   }
 
   __device__ Job job_or_nothing(int job) const { return job < jobs_ ? describe_(job) : Job{}; }
@@ -172,7 +170,6 @@ class WeightStream {
   uint32_t buffer_;
   int pitch_, job_, jobs_;
   int bytes_, group_shift_, zero_shift_;  // of the job in the buffer
-  int ahead_;
   Describe describe_;
   Job next_;
 };

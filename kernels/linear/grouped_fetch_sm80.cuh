@@ -32,7 +32,8 @@ class WeightFetch {
       scale_ = before + row;
       scales_end_ = row < from_.weight_rows ? before + from_.scales_per_matrix : 0;
     } else if (method_ != Method::plain) {
-      scale_ = before + (smaller(row_of(lane, 0), from_.weight_rows - 1) >> kFp8BlockShift) * from_.steps;
+      scale_ = before +
+               (smaller(row_of(lane, 0), from_.weight_rows - 1) >> kFp8BlockShift) * from_.steps;
     }
   }
 
@@ -90,10 +91,12 @@ class WeightFetch {
     const int lane = threadIdx.x;
     if (method_ == Method::widen_int4) {
       COREX_NO_UNROLL
-      for (int left = 128 >> from_.group_shift; left > 0; --left, to += kGroupBytes, scale_ += from_.weight_rows) {
+      for (int left = 128 >> from_.group_shift; left > 0;
+           --left, to += kGroupBytes, scale_ += from_.weight_rows) {
         const bool is_live = scale_ < scales_end_;
         copy_async(to + lane * 16, from_.scales + scale_ * 2, is_live);
-        if (from_.zeros) copy_few_async<4>(to + kZerosAt + lane * 4, from_.zeros + (scale_ >> 1), is_live);
+        if (from_.zeros)
+          copy_few_async<4>(to + kZerosAt + lane * 4, from_.zeros + (scale_ >> 1), is_live);
       }
     } else if (method_ != Method::plain && lane < 2 * kMultiplyingWarps) {
       copy_few_async<4>(to + lane * 4, from_.scales + scale_++ * sizeof(float));
@@ -132,64 +135,65 @@ constexpr int kRowsAtOnce = kGatherThreads / kPieces;
 static_assert(2 * kRowsAtOnce % 8 == 0, "every other pass must be swizzled alike");
 
 template <Method kMethod, int kSlabs>
-__device__ __forceinline__ void gather_tile(const Params& p, const Tile& tile, const Queue& queue, Ring& ring) {
+__device__ __forceinline__ void gather_tile(const Params& p, const Tile& tile, const Queue& queue,
+                                            Ring& ring) {
   constexpr int kPasses = (kSlabs * kSlab + kRowsAtOnce - 1) / kRowsAtOnce;
   const int piece = threadIdx.x % kPieces, own_row = (threadIdx.x - kWarpSize) / kPieces;
   uint32_t places[] = {swizzled(own_row, piece), swizzled(own_row + kRowsAtOnce, piece)};
   // Recomputed at each use, these would make the copies the limit.
   asm volatile("" : "+r"(places[0]), "+r"(places[1]));
-    const Operands& from = p.of(tile);
-    uint32_t sources[kPasses];
+  const Operands& from = p.of(tile);
+  uint32_t sources[kPasses];
+  COREX_UNROLL
+  for (int i = 0; i < kPasses; ++i)
+    sources[i] = tile.first_row + smaller(own_row + i * kRowsAtOnce, tile.rows - 1);
+  if (tile.is_second) {
+    const int blocks = p.tiling.columns[0][tile.is_plain] * p.tiling.partners;
+    queue.wait_for_reports(tile, blocks * p.multiplying_warps());
+  } else if (p.routes && !tile.is_plain) {
+    COREX_UNROLL
+    for (uint32_t& source : sources) source = __ldcg(p.routes + source);
+    COREX_UNROLL
+    for (uint32_t& source : sources) source /= p.slots;
+  }
+  const int own_rows = tile.rows - own_row, own_bytes = piece * sizeof(Words);
+  const uint32_t stride = from.x_stride;
+  const char* x = from.x + own_bytes;
+  if (kMethod != Method::plain) ring.layout = from.layout;
+  const int panels = widens(kMethod) && from.method == kMethod ? 2 : 1;
+  const float* const scales = kMethod == Method::all_fp8 && piece == 0 ? from.x_scales : nullptr;
+  COREX_NO_UNROLL
+  for (int left = from.x_bytes, panel = 0; left > 0 || panel > 0;
+       left -= kStepBytes, x += kStepBytes) {
+    // Left to itself the compiler passes all the addresses through one pair of registers, so that
+    // each copy waits for the one before, and the copies become the limit.
+    const char* rows[kPasses];
     COREX_UNROLL
     for (int i = 0; i < kPasses; ++i)
-      sources[i] = tile.first_row + smaller(own_row + i * kRowsAtOnce, tile.rows - 1);
-    if (tile.is_second) {
-      const int blocks = p.tiling.columns[0][tile.is_plain] * p.tiling.partners;
-      queue.wait_for_reports(tile, blocks * p.multiplying_warps());
-    } else if (p.routes && !tile.is_plain) {
-      COREX_UNROLL
-      for (uint32_t& source : sources) source = __ldcg(p.routes + source);
-      COREX_UNROLL
-      for (uint32_t& source : sources) source /= p.slots;
+      asm volatile("mad.wide.u32 %0, %1, %2, %3;"
+                   : "=l"(rows[i])
+                   : "r"(sources[i]), "r"(stride), "l"(x));
+    const uint32_t first = ring.x() + panel * ring.layout.panel_bytes;
+    const uint32_t to[] = {first + places[0], first + places[1]};
+    if (panel == 0) ring.empty().wait(ring.parity ^ 1);
+    COREX_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      if (i * kRowsAtOnce < own_rows)
+        copy_async(to[i % 2] + i / 2 * 2 * kRowsAtOnce * kStepBytes, rows[i], own_bytes < left);
     }
-    const int own_rows = p.debug & 8 ? 0 : tile.rows - own_row, own_bytes = piece * sizeof(Words);
-    const uint32_t stride = from.x_stride;
-    const char* x = from.x + own_bytes;
-    if (kMethod != Method::plain) ring.layout = from.layout;
-    const int panels = widens(kMethod) && from.method == kMethod ? 2 : 1;
-    const float* const scales = kMethod == Method::all_fp8 && piece == 0 ? from.x_scales : nullptr;
-    COREX_NO_UNROLL
-    for (int left = from.x_bytes, panel = 0; left > 0 || panel > 0;
-         left -= kStepBytes, x += kStepBytes) {
-      // Left to itself the compiler passes all the addresses through one pair of registers, so that
-      // each copy waits for the one before, and the copies become the limit.
-      const char* rows[kPasses];
-      COREX_UNROLL
-      for (int i = 0; i < kPasses; ++i)
-        asm volatile("mad.wide.u32 %0, %1, %2, %3;"
-                     : "=l"(rows[i])
-                     : "r"(sources[i]), "r"(stride), "l"(x));
-      const uint32_t first = ring.x() + panel * ring.layout.panel_bytes;
-      const uint32_t to[] = {first + places[0], first + places[1]};
-      if (panel == 0) ring.empty().wait(ring.parity ^ 1);
+    if (scales && left <= kStepBytes) {
       COREX_UNROLL
       for (int i = 0; i < kPasses; ++i) {
+        const uint32_t place = kInputScalesAt + (own_row + i * kRowsAtOnce) * sizeof(float);
         if (i * kRowsAtOnce < own_rows)
-          copy_async(to[i % 2] + i / 2 * 2 * kRowsAtOnce * kStepBytes, rows[i], own_bytes < left);
+          copy_few_async<4>(ring.scales() + place, scales + sources[i]);
       }
-      if (scales && left <= kStepBytes) {
-        COREX_UNROLL
-        for (int i = 0; i < kPasses; ++i) {
-          const uint32_t place = kInputScalesAt + (own_row + i * kRowsAtOnce) * sizeof(float);
-          if (i * kRowsAtOnce < own_rows)
-            copy_few_async<4>(ring.scales() + place, scales + sources[i]);
-        }
-      }
-      if (widens(kMethod) && ++panel < panels) continue;
-      panel = 0;
-      ring.full().arrive_after_copies();
-      ring.advance();
     }
+    if (widens(kMethod) && ++panel < panels) continue;
+    panel = 0;
+    ring.full().arrive_after_copies();
+    ring.advance();
+  }
 }
 
 template <Method kMethod>

@@ -25,7 +25,6 @@ class UnitChange {
       const float given = h ? both.y : both.x, unit = fabsf(given) < kSmallest ? kSmallest : given;
       ratios_[h] = __fdividef(sums.units[h], unit);
       sums.units[h] = unit;
-      if (work.debug & 2) ratios_[h] = 1;
     }
   }
 
@@ -46,11 +45,11 @@ class UnitChange {
 using Fragments = uint32_t[2][2][4];
 
 struct InputsInOrder {
-static __device__ void inputs(uint32_t (&to)[4], const Ring& ring, int part, int eight) {
-  const int lane = threadIdx.x % kWarpSize;
-  const uint32_t panel = ring.x() + part / 2 * ring.layout.panel_bytes;
-  load_matrices(to, panel + swizzled(lane % 8, part % 2 * 4 + lane / 8) + eight * 8 * kStepBytes);
-}
+  static __device__ void inputs(uint32_t (&to)[4], const Ring& ring, int part, int eight) {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t panel = ring.x() + part / 2 * ring.layout.panel_bytes;
+    load_matrices(to, panel + swizzled(lane % 8, part % 2 * 4 + lane / 8) + eight * 8 * kStepBytes);
+  }
 };
 
 // Weights and x are both in kType.
@@ -109,7 +108,9 @@ class Fp8Reader {
 
  private:
   static __device__ int own_row() { return threadIdx.x % kWarpSize / 4; }
-  static __device__ int piece(int part) { return threadIdx.x % 4 * 2 + (part / 2 ^ threadIdx.x % 4 / 2); }
+  static __device__ int piece(int part) {
+    return threadIdx.x % 4 * 2 + (part / 2 ^ threadIdx.x % 4 / 2);
+  }
 
   const Work& work_;
   Words pieces_[4];

@@ -33,7 +33,7 @@ struct GroupedGemmArgs {
   bool fills_rest = false;   // rows of no group become zeros, and all NaN if `sizes` is impossible
   bool reads_early = false;  // no kernel in flight writes `sizes`, `counters` or the weights
   bool fp8_inputs = false;   // each row of x may be rounded to FP8, to meet FP8 weights
-  bool invariant = false;  // the order of a sum does not depend on the number of rows
+  bool invariant = false;    // the order of a sum does not depend on the number of rows
 };
 
 bool grouped_gemm_takes(const GroupedGemmArgs& args, const Cuda& device);

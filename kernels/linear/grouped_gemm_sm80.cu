@@ -50,7 +50,6 @@ Method method_of(const GroupedGemmArgs& a) {
 // Narrow tiles spread a dense product over more multiprocessors, if they all fit in one round.
 int boxes_for(const GroupedGemmArgs& a, const Chip& chip) {
   if (a.sizes || a.gated) return 2;
-  if (tune("BOXES", 0)) return tune("BOXES", 0);
   const View &out = a.first.grouped.out, &plain = a.first.plain.out;
   const int64_t columns = ceil_div(out.size[1], kBoxRows) + ceil_div(plain.size[1], kBoxRows);
   const int rows = (method_of(a) == Method::widen_fp8 ? 6 : 8) * kSlab;
@@ -63,15 +62,13 @@ int tile_outputs(const GroupedGemmArgs& a, bool is_second, int boxes) {
 
 // Short tiles leave room for more stages, and spread a small product over more multiprocessors.
 int64_t slabs_wanted(const Tiling& tiling, int most, const Chip& chip) {
-  if (tune("SLABS", 0)) return tune("SLABS", 0);
   const int (&columns)[2] = tiling.columns[0];
   if (!tiling.sizes.data) {
     // As short as they can be without one more round of tiles.
     const int64_t width = columns[0] + columns[1];
     const int64_t rounds =
         ceil_div(ceil_div(tiling.rows, most * kSlab) * width, chip.multiprocessors);
-    return larger<int64_t>(ceil_div(tiling.rows, rounds * chip.multiprocessors / width * kSlab),
-                           tune("FEWEST_SLABS", 1));
+    return ceil_div(tiling.rows, rounds * chip.multiprocessors / width * kSlab);
   }
   const int64_t work = int64_t{tiling.rows} * columns[0] + int64_t{tiling.plain_rows} * columns[1];
   const int64_t rows = smaller<int64_t>(ceil_div(work, chip.multiprocessors),
@@ -126,7 +123,6 @@ Tiling tiling_for(const GroupedGemmArgs& a, const Chip& chip) {
       !a.sizes && grouped.x_scales && boxes == 2 && tiling.rows >= 8 * tiling.most_rows;
   const bool has_tall_tiles = is_dense_fp8 || (a.sizes && slabs >= most && !widens(method_of(a)));
   tiling.partners = chip.has_wgmma && has_long_groups && has_tall_tiles ? 2 : 1;
-  if (chip.has_wgmma && boxes == 2) tiling.partners = tune("PARTNERS", tiling.partners);
 
   // While one tile of the first product runs, the other blocks must find work that is ready.
   const int64_t second_work = a.second.grouped.x.size[1] * tiling.columns[1][0];
@@ -196,7 +192,6 @@ void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
   p.routes = reinterpret_cast<const int32_t*>(a.routes.data);
   p.counters = reinterpret_cast<uint32_t*>(a.counters.data);
   p.slots = a.slots;
-  p.debug = tune("DEBUG", 0);
   p.has_second = static_cast<bool>(a.second.grouped.weight);
   p.gives_floats = a.first.grouped.out.dtype == DType::f32;
   p.fills_rest = a.fills_rest;
@@ -204,16 +199,16 @@ void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
 
   constexpr int kWeightBytesInFlight = kMaxStages * kBoxRows * kStepBytes;
   p.stage_bytes = stage_bytes(a, p.boxes, tiling.most_rows);
-  const int most_stages =
-      smaller(tune("STAGES", kWeightBytesInFlight / p.operands[0][0].layout.x_at), kMaxStages);
+  const int most_stages = smaller(kWeightBytesInFlight / p.operands[0][0].layout.x_at, +kMaxStages);
   p.stages =
       smaller((chip.shared_bytes_per_block - tail_bytes(tiling)) / p.stage_bytes, most_stages);
   const int blocks =
       smaller<int64_t>(most_tiles, chip.multiprocessors / tiling.partners) * tiling.partners;
   // With one box, each scheduler would have one warp, and nothing to hide its waits.
   const Method method = method_of(a);
-  const bool is_by_warp = method == Method::widen_fp8 || (method != Method::all_fp8 && tiling.most_rows <= kFewSlabs * kSlab);
-  p.takes_turns = p.boxes == 1 && is_by_warp && most_tiles <= blocks && !a.invariant && tune("TURNS", 1);
+  const bool is_by_warp = method == Method::widen_fp8 ||
+                          (method != Method::all_fp8 && tiling.most_rows <= kFewSlabs * kSlab);
+  p.takes_turns = p.boxes == 1 && is_by_warp && most_tiles <= blocks && !a.invariant;
   if (p.takes_turns) p.stages &= ~1;
   const auto kernel = type == DType::bf16 ? kernel_for<DType::bf16>(method_of(a))
                                           : kernel_for<DType::f16>(method_of(a));
@@ -242,7 +237,6 @@ void launch_with_fp8_inputs(GroupedGemmArgs a, const Cuda& device) {
   if (count > 0) {
     a.counters = rounding.cleared = device.host.scratch(DType::i32, {1});
     round_to_fp8(rounding, device);
-    if (tune("DEALT", 0)) a.counters = {};
   }
   launch_gemm(a, type, device);
 }

@@ -42,35 +42,36 @@ __device__ __forceinline__ void multiply_by_method(const Operands& of, Sums<kMos
 }
 
 template <DType kType, Method kMethod, int kMost>
-__device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile, Ring& ring, int warp, char* staging) {
-    const Operands& of = p.of(tile);
-    Sums<kMost> sums;
-    // mma needs this. So does ptxas, which would keep undefined sums through the other kind of tile.
-    if (kUsesMma<kMethod>) sums = {};
-    ring.at = uniform(ring.at);
-    constexpr bool kMayTakeTurns = kMost == kFewSlabs || kMethod == Method::widen_fp8;
-    const bool takes_turns = kMayTakeTurns && kMethod != Method::all_fp8 && p.takes_turns;
-    const Work work{takes_turns ? warp % 4 : warp, tile.rows, uniform(of.steps),
-                    uniform(of.gated) != 0, takes_turns, takes_turns && warp >= 4, p.debug};
-    multiply_by_method<kType, kMethod>(of, sums, ring, work);
-    if (takes_turns) join_turns(sums, ring, work);
-    if (work.is_second_turn) return;
-    const int first = tile.column * of.tile_outputs;
-    const Destination to{of.out + tile.first_row * of.out_stride + first * (p.gives_floats ? 4 : 2),
-                         static_cast<uint32_t>(of.out_stride), tile.rows, of.outputs - first};
-    if (p.debug & 4) {} else
-    if (of.gated) {
-      store_gated<kType>(sums, to, warp, staging);
-    } else if (p.gives_floats) {
-      store_floats(sums, to, warp);
-    } else {
-      store_rounded<kType>(sums, to, warp, staging);
-    }
-    if (sums.input_scales) release(sums.held, ring.partners);
+__device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile, Ring& ring,
+                                              int warp, char* staging) {
+  const Operands& of = p.of(tile);
+  Sums<kMost> sums;
+  // mma needs this. So does ptxas, which would keep undefined sums through the other kind of tile.
+  if (kUsesMma<kMethod>) sums = {};
+  ring.at = uniform(ring.at);
+  constexpr bool kMayTakeTurns = kMost == kFewSlabs || kMethod == Method::widen_fp8;
+  const bool takes_turns = kMayTakeTurns && kMethod != Method::all_fp8 && p.takes_turns;
+  const Work work{takes_turns ? warp % 4 : warp, tile.rows,   uniform(of.steps),
+                  uniform(of.gated) != 0,        takes_turns, takes_turns && warp >= 4};
+  multiply_by_method<kType, kMethod>(of, sums, ring, work);
+  if (takes_turns) join_turns(sums, ring, work);
+  if (work.is_second_turn) return;
+  const int first = tile.column * of.tile_outputs;
+  const Destination to{of.out + tile.first_row * of.out_stride + first * (p.gives_floats ? 4 : 2),
+                       static_cast<uint32_t>(of.out_stride), tile.rows, of.outputs - first};
+  if (of.gated) {
+    store_gated<kType>(sums, to, warp, staging);
+  } else if (p.gives_floats) {
+    store_floats(sums, to, warp);
+  } else {
+    store_rounded<kType>(sums, to, warp, staging);
+  }
+  if (sums.input_scales) release(sums.held, ring.partners);
 }
 
 template <DType kType, Method kMethod>
-__device__ __forceinline__ void multiply_tiles(const Params& p, Tiles tiles, Queue queue, Ring ring, int warp, char* staging) {
+__device__ __forceinline__ void multiply_tiles(const Params& p, Tiles tiles, Queue queue, Ring ring,
+                                               int warp, char* staging) {
   for (Tile tile; tiles.find(queue.take(), tile);) {
     if (!kUsesMma<kMethod> || tile.rows > kFewSlabs * kSlab) {
       multiply_tile<kType, kMethod, kMostSlabs<kMethod>>(p, tile, ring, warp, staging);
@@ -143,10 +144,6 @@ __device__ __forceinline__ void run_block(const Params& p) {
     raise_registers_to<208>();
 #endif
     wait_for_earlier_kernels();
-    if (kMethod == Method::all_fp8 && p.debug >= 16 && warp >= 4) {
-      const auto until = clock64() + p.debug;
-      while (clock64() < until) {}
-    }
     if (warp < p.multiplying_warps() || p.takes_turns)
       multiply_tiles<kType, kMethod>(p, tiles, queue, ring, warp, tail.staging[warp]);
     if (p.fills_rest) fill_rest<kType>(p, tiles);

@@ -30,7 +30,6 @@ struct Params {
   const int32_t* routes;
   uint32_t* counters;
   uint32_t slots;
-  int debug;  // TUNE
   int boxes;  // of weights in a stage, and as many warpgroups multiply
   int stages, stage_bytes;
   bool takes_turns;  // with one box, one tile a block and an even number of stages

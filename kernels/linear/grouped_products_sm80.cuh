@@ -11,7 +11,8 @@ namespace gemm {
 
 // For up to kEights eights of rows of x.
 template <int kEights, int kMost, typename Reader>
-__device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, const Work& work, Reader& reader) {
+__device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, const Work& work,
+                                                 Reader& reader) {
   constexpr Method kMethod = Reader::kMethod;
   if (work.is_second_turn) ring.advance();
   COREX_NO_UNROLL
@@ -34,7 +35,8 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, 
         COREX_UNROLL
         for (int i = 0; i < 4; ++i) {
           float (&four)[4] = reinterpret_cast<float (&)[4]>(sums.half[i % 2][eight * 4]);
-          warp_product<Reader::kOperand>(four, weights[i / 2][i % 2], x[i / 2 * 2], x[i / 2 * 2 + 1]);
+          warp_product<Reader::kOperand>(four, weights[i / 2][i % 2], x[i / 2 * 2],
+                                         x[i / 2 * 2 + 1]);
         }
       }
     }
@@ -43,10 +45,10 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, 
     if (work.takes_turns) ++step, ring.advance();
   }
   if constexpr (kMethod == Method::widen_fp8) {
-  COREX_UNROLL
-  for (int i = 0; i < kEights * 8; ++i) sums.half[i % 2][i / 2] *= kFp8Boost<Reader::kOperand>;
-  COREX_UNROLL
-  for (float& unit : sums.units) unit *= kFp8Boost<Reader::kOperand>;
+    COREX_UNROLL
+    for (int i = 0; i < kEights * 8; ++i) sums.half[i % 2][i / 2] *= kFp8Boost<Reader::kOperand>;
+    COREX_UNROLL
+    for (float& unit : sums.units) unit *= kFp8Boost<Reader::kOperand>;
   }
 }
 
@@ -57,11 +59,13 @@ __device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, 
     COREX_UNROLL
     for (int eight = 0; eight < 2 * kMost; ++eight) {
       if (eight * 8 >= work.rows) break;
-      visit(eight, ring.first_stage + (eight * kWarpgroup + threadIdx.x % kWarpgroup) * sizeof(Pack));
+      visit(eight,
+            ring.first_stage + (eight * kWarpgroup + threadIdx.x % kWarpgroup) * sizeof(Pack));
     }
   };
   sync_threads(1, 2 * kWarpgroup);
-  if (work.is_second_turn) each_eight([&](int eight, uint32_t at) { store_shared(at, sums.results(eight)); });
+  if (work.is_second_turn)
+    each_eight([&](int eight, uint32_t at) { store_shared(at, sums.results(eight)); });
   sync_threads(1, 2 * kWarpgroup);
   each_eight([&](int eight, uint32_t at) {
     const Pack own = sums.results(eight), other = load_shared<Pack>(at);
@@ -73,7 +77,8 @@ __device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, 
 
 // kMethod is the launch's. The order in which FP8 is widened does not suit wgmma.
 template <Method kMethod, int kMost, typename Reader>
-__device__ __forceinline__ void multiply(Sums<kMost>& sums, Ring& ring, const Work& work, Reader reader) {
+__device__ __forceinline__ void multiply(Sums<kMost>& sums, Ring& ring, const Work& work,
+                                         Reader reader) {
   if constexpr (kMost == kFewSlabs) {
     if (work.rows <= 8) return multiply_by_warp<1>(sums, ring, work, reader);
     if (work.rows <= 16) return multiply_by_warp<2>(sums, ring, work, reader);

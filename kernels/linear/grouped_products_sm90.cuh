@@ -46,12 +46,14 @@ __device__ __forceinline__ void multiply_plain(Sums<kMost>& sums, Ring& ring, co
   for (int step = 0; step < work.steps; ++step, ring.advance()) {
     const StepOperands of(ring, work);
     ring.full().wait(ring.parity);
-    if (!(work.debug & 1)) publish_to_async_units();
+    publish_to_async_units();
     begin_products();
     COREX_UNROLL
     for (int at = 0; at < kStepBytes; at += 32) {
-      group_product<kType, kSlabs * kSlab>(sums.half[0], of.weights[0] + at, of.x + at, step + at > 0);
-      group_product<kType, kSlabs * kSlab>(sums.half[1], of.weights[1] + at, of.x + at, step + at > 0);
+      group_product<kType, kSlabs * kSlab>(sums.half[0], of.weights[0] + at, of.x + at,
+                                           step + at > 0);
+      group_product<kType, kSlabs * kSlab>(sums.half[1], of.weights[1] + at, of.x + at,
+                                           step + at > 0);
     }
     close_product_group();
     wait_for_product_groups<kOverlaps<kSlabs>>();
@@ -73,7 +75,7 @@ template <int kSlabs, int kMost>
 __device__ __forceinline__ void multiply_in_fp8(Sums<kMost>& sums, Ring& ring, const Work& work) {
   const auto arrive = [&] {
     ring.full().wait(ring.parity);
-    if (!(work.debug & 1)) publish_to_async_units();
+    publish_to_async_units();
     return UnitChange<kSlabs * 8>(sums, ring, work);
   };
   UnitChange<kSlabs * 8> change = arrive();
@@ -86,7 +88,8 @@ __device__ __forceinline__ void multiply_in_fp8(Sums<kMost>& sums, Ring& ring, c
       begin_products();
       COREX_UNROLL
       for (int at = 0; at < kStepBytes; at += 32)
-        group_product<DType::e4m3, kSlabs * kSlab>(sums.half[h], of.weights[h] + at, of.x + at, step + at > 0);
+        group_product<DType::e4m3, kSlabs * kSlab>(sums.half[h], of.weights[h] + at, of.x + at,
+                                                   step + at > 0);
       close_product_group();
     }
     sums.hold(ring);
@@ -114,12 +117,12 @@ __device__ __forceinline__ void multiply_in_fp8(Sums<kMost>& sums, Ring& ring, c
 
 // A part is widened while the tensor cores have the one before.
 template <int kSlabs, typename Reader, int kMost>
-__device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring,
-                                                       const Work& work, Reader& reader) {
+__device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring, const Work& work,
+                                                 Reader& reader) {
   COREX_NO_UNROLL
   for (int step = 0; step < work.steps; ++step, ring.advance()) {
     ring.full().wait(ring.parity);
-    if (!(work.debug & 1)) publish_to_async_units();
+    publish_to_async_units();
     COREX_UNROLL
     for (int part = 0; part < 4; ++part) {
       Fragments weights;
@@ -129,7 +132,7 @@ __device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring,
       COREX_UNROLL
       for (int i = 0; i < 4; ++i) {
         group_product<Reader::kOperand, kSlabs * kSlab>(sums.half[i % 2], weights[i / 2][i % 2],
-                                             x + (part % 2 * 64 + i / 2 * 32));
+                                                        x + (part % 2 * 64 + i / 2 * 32));
       }
       close_product_group();
       wait_for_product_groups<1>();
@@ -142,7 +145,8 @@ __device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring,
 }
 
 template <int kFewest, int kMost, typename Reader>
-__device__ __forceinline__ void multiply_by_warpgroup(Sums<kMost>& sums, Ring& ring, const Work& work, Reader& reader) {
+__device__ __forceinline__ void multiply_by_warpgroup(Sums<kMost>& sums, Ring& ring,
+                                                      const Work& work, Reader& reader) {
   with_slabs<kFewest, kMost>((work.rows + kSlab - 1) / kSlab, [&](auto slabs) {
     constexpr int kSlabs = decltype(slabs)::value;
     if constexpr (Reader::kMethod == Method::all_fp8) {

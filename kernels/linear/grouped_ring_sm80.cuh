@@ -113,7 +113,6 @@ struct Work {
   int warp, rows, steps;  // rows of x
   bool gated;
   bool takes_turns, is_second_turn;  // the warpgroups have the same rows, and every other step
-  int debug;  // TUNE
 
   __device__ int row(int half, int row) const { return weight_row(gated, warp, half, row); }
 };

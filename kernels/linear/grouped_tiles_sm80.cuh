@@ -30,7 +30,9 @@ struct Tiling {
   COREX_INLINE int shares(int count) const {
     return (count + partners * most_rows - 1) / (partners * most_rows);
   }
-  int most_grouped_shares() const { return sizes.data ? rows / (partners * most_rows) + smaller(groups, rows) : shares(rows); }
+  int most_grouped_shares() const {
+    return sizes.data ? rows / (partners * most_rows) + smaller(groups, rows) : shares(rows);
+  }
   int table_bytes() const { return (groups + 1) * sizeof(int2); }
 };
 

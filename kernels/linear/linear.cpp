@@ -25,8 +25,7 @@ void project(const View& x, const Projection& p, const Target& device) {
 // in tiles so large that it fills the chip only if there are many.
 bool multiply_in_tiles(const LinearArgs& a, const Target& device) {
   // Measured on an H100. The outputs are counted over all the passes.
-  constexpr int kFewestTiledTokens = 5, kFewestInvariantOutputs = 2048;
-  const int kFewestTiledOutputs = tune("TILED_OUTPUTS", 8192);
+  constexpr int kFewestTiledTokens = 5, kFewestTiledOutputs = 8192, kFewestInvariantOutputs = 2048;
   const bool gated = a.projections[0].gated;
   if (a.norm.weight || a.count > 2) return false;
   // With plain weights, a library's GEMM serves gated projections of many tokens.
@@ -42,7 +41,7 @@ bool multiply_in_tiles(const LinearArgs& a, const Target& device) {
   }
   const bool is_wide = a.invariant ? outputs >= kFewestInvariantOutputs
                                    : ceil_div(a.x.size[0], 16) * outputs >= kFewestTiledOutputs ||
-                                         (!is_plain && a.x.size[0] > tune("STREAMED", 16));
+                                         (!is_plain && a.x.size[0] > 16);
   GroupedGemmArgs args{{products[0], products[1]}, {}, gated};
   args.reads_early = a.static_weights;
   args.invariant = a.invariant;

@@ -284,7 +284,10 @@ void list_segments(Params& p, const LinearArgs& a, int64_t first_token) {
 // Measured on an H100. Small blocks, several to a multiprocessor, hand over to the next kernel most
 // smoothly. But each block prepares all the tokens, so where that is much work one large block
 // wins.
-bool prefers_small_blocks(const Params& p) { return p.tokens <= (p.norm_weight ? 1 : kQuad); }
+bool prefers_small_blocks(const Params& p) {
+  return p.tokens <= (p.norm_weight ? (p.parts[1].tiles() > tune("SMALL_FROM", 1 << 30) ? kQuad : 1)
+                                    : tune("SMALL_TO", kQuad));
+}
 
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
 int plan(Params& p, Format format, const Chip& chip) {
@@ -299,12 +302,13 @@ int plan(Params& p, Format format, const Chip& chip) {
                      is_small ? 4 : INT32_MAX);
   }
   p.buffers = shared.buffers(format);
-  p.buffers.ahead = tune("LIN_AHEAD", 0);
   return shared.warps(chip, p.buffers, is_small ? kSmallBlockWarps : kMaxWarps);
 }
 
 int64_t blocks_wanted(const Params& p, int warps, int rows, const Chip& chip) {
-  if (!prefers_small_blocks(p)) return larger(chip.multiprocessors / rows, 1);
+  if (!prefers_small_blocks(p))
+    return larger(chip.multiprocessors / rows, 1) *
+           (p.parts[1].tiles() > 1000 ? tune("LARGE_BLOCKS", 1) : 1);
   const int64_t jobs = p.parts[0].jobs() + p.parts[1].jobs();
   const int64_t jobs_per_warp = ceil_div(jobs, warps * chip.multiprocessors);
   // An LM head is long enough for short-lived blocks to even out the multiprocessors' speeds.
@@ -315,8 +319,7 @@ int64_t blocks_wanted(const Params& p, int warps, int rows, const Chip& chip) {
   constexpr int kReservedPerBlock = 1024;
   const int resident = chip.shared_bytes_per_multiprocessor /
                        (p.buffers.at + warps * p.buffers.bytes + kReservedPerBlock);
-  return smaller<int64_t>(jobs_per_warp, tune("RESIDENT", larger(resident, 1))) *
-         chip.multiprocessors;
+  return smaller<int64_t>(jobs_per_warp, larger(resident, 1)) * chip.multiprocessors;
 }
 
 // Shares the blocks between the parts, by their jobs.

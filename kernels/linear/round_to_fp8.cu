@@ -19,7 +19,7 @@ struct Part {
 struct Params {
   Part parts[2];
   int width_shift;  // of the team that takes a row
-  int first_blocks, reversed;
+  int first_blocks;
   int32_t* cleared;
 };
 
@@ -43,13 +43,12 @@ __global__ void __launch_bounds__(kMaxTeamWidth, 6)
 #if __CUDA_ARCH__ >= 890
   constexpr float kLargestFp8 = 448, kLeastRange = 0x1p-60f;
   // Last rows first: those were written last, and are still in L2.
-  const int block = p.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int block = gridDim.x - 1 - blockIdx.x;
   const bool is_second = block >= p.first_blocks;
   const Part& part = p.parts[is_second];
   const int width = 1 << p.width_shift;
   const GpuTeam team{static_cast<int>(threadIdx.x & (width - 1)), width, nullptr, true};
-  const int64_t thread =
-      int64_t{block - is_second * p.first_blocks} * blockDim.x + threadIdx.x;
+  const int64_t thread = int64_t{block - is_second * p.first_blocks} * blockDim.x + threadIdx.x;
   const int64_t row = thread >> p.width_shift;
   const int packs = row < part.rows ? part.packs : 0;
   const Words* x = reinterpret_cast<const Words*>(part.x + row * part.stride);
@@ -108,7 +107,6 @@ void round_to_fp8(const RoundToFp8Args& a, const Cuda& device) {
                   static_cast<int>(x.size[1] / kPack)};
   }
   p.cleared = reinterpret_cast<int32_t*>(a.cleared.data);
-  p.reversed = tune("REVERSED", 1);
   int width = 1;
   for (; width < kMaxTeamWidth && width * kHeld < p.parts[0].packs; width *= 2) ++p.width_shift;
   const int threads = width > kWarpSize ? width : kSmallBlock;

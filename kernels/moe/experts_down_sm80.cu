@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
     if (id < 0 || id >= p.experts) return Job{};
     return p.routed_w2.job<kFormat>(first_tile + at.tile, at.chunk, id);
   });
+  if (kFormat != Format::plain) stream.look_ahead();
   const int own_token = p.slots.quotient(threadIdx.x);
   const Row weight = p.weights.row(own_token).slice(threadIdx.x - own_token * p.slots.value, 1);
   const Row gate = p.gate.row(threadIdx.x);
@@ -154,8 +155,7 @@ int plan(Params& p, Format format, const Chip& chip) {
   p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
   p.buffers = shared.buffers(format, larger(p.routed_w2.row_bytes, p.shared_w2.row_bytes));
   const bool has_short_rows = p.buffers.row_pitch <= kChunkBytes / 2 + Buffers::kPadding;
-  p.buffers.ahead = tune("DOWN_AHEAD", 0);
-  return shared.warps(chip, p.buffers, tune("DOWN_WARPS", has_short_rows ? 18 : kMaxWarps));
+  return shared.warps(chip, p.buffers, has_short_rows ? 18 : kMaxWarps);
 }
 
 bool can_take(const ExpertsDownArgs& a, Format& format) {

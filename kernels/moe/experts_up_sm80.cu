@@ -152,16 +152,15 @@ int plan(Params& p, Format format, const Chip& chip) {
   p.routes_at = shared.take(sizeof(RouteGroups));
   p.rounds.plan(shared, p.matrix.chunks(), 1, INT32_MAX);
   p.buffers = shared.buffers(format, p.matrix.row_bytes);
-  p.buffers.ahead = tune("UP_AHEAD", 0);
-  return shared.warps(chip, p.buffers, tune("UP_WARPS", kSmallBlockWarps));
+  return shared.warps(chip, p.buffers, kSmallBlockWarps);
 }
 
 // Blocks that start early crowd onto whichever multiprocessors are free. In a long launch that
-// costs more than a second block on each does.
-int blocks_for(const Params& p, int warps, const Chip& chip) {
+// costs more than a second block on each does. Widening weights takes a second block's warps.
+int blocks_for(const Params& p, Format format, int warps, const Chip& chip) {
   const int tiles = p.tokens * p.slots.value * p.tiles_per_expert.value;
   const bool is_long = int64_t{tiles} * p.rounds.chunks.value > 24 * warps * chip.multiprocessors;
-  return smaller(tiles, tune("UP_BLOCKS", is_long ? 2 : 1) * chip.multiprocessors);
+  return smaller(tiles, (is_long || format != Format::plain ? 2 : 1) * chip.multiprocessors);
 }
 
 bool can_take(const ExpertsUpArgs& a, Format& format) {
@@ -210,8 +209,8 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.padding = a.padding.narrow(0, first, p.tokens).data;
     p.padding_stride = a.padding.stride[0];
     p.ids = a.ids.narrow(0, first, p.tokens);
-    const int blocks = blocks_for(p, warps, device.chip);
-    for (int i = 0; i < 2; ++i) p.upcoming[i] = {a.upcoming[i], blocks};
+    const int blocks = blocks_for(p, format, warps, device.chip);
+    for (int i = 0; i < 2; ++i) p.upcoming[i] = {a.upcoming[i], Upcoming::last_rows, blocks};
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

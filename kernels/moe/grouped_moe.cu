@@ -53,14 +53,8 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
                 a.padding,
                 {a.first_expert, static_cast<int>(experts)}},
                device);
-  if (tokens <= tune("AHEAD_TOKENS", 128)) {
-    if (tune("AHEAD_SHARED", 1)) sort.upcoming[0] = a.shared_w13.values;
-    sort.upcoming[1] = a.upcoming;
-    if (const int n = tune("AHEAD_EXPERTS", 0)) {
-      const View& w = a.w13.values;
-      sort.upcoming[1] = {w.data, w.dtype, 2, {n * w.size[1], w.size[2]}, {w.stride[1], 1}};
-    }
-  }
+  // The GEMM starts with the first experts. With few tokens, few of those are in use.
+  if (2 * routes >= experts && tokens <= tune("AHEAD_TOKENS", 512)) sort.upcoming = a.w13.values;
   sort_routes(sort, device);
   grouped_gemm(gemm, device);
   sum_routes({outputs, sort.positions, weights, a.out, gemm.second.plain.out, gate}, device);

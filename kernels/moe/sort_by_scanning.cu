@@ -13,7 +13,7 @@ struct Params {
   const uint32_t* ids;
   int32_t *positions, *routes, *sizes, *cleared;
   int count, experts, words_per_warp, cleared_count;
-  Upcoming upcoming[2];
+  Upcoming upcoming;
 };
 
 __device__ int sum_so_far(int value) {
@@ -34,8 +34,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sort_kernel(const Params
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const int first = warp * p.words_per_warp, end = first + p.words_per_warp;
   const uint32_t expert = blockIdx.x;
-  COREX_UNROLL
-  for (const Upcoming& part : p.upcoming) part.fetch(threadIdx.x, blockDim.x);
+  p.upcoming.fetch(threadIdx.x, blockDim.x);
   wait_for_earlier_kernels();
   for (int i = threadIdx.x * gridDim.x + expert; i < p.cleared_count; i += blockDim.x * gridDim.x)
     p.cleared[i] = 0;
@@ -98,7 +97,8 @@ bool sort_by_scanning(const SortRoutesArgs& a, const Cuda& device) {
                  static_cast<int>(count),
                  static_cast<int>(experts),
                  words_per_warp,
-                 static_cast<int>(a.cleared.size[0]), {{a.upcoming[0], static_cast<int>(experts + 1)}, {a.upcoming[1], static_cast<int>(experts + 1)}}};
+                 static_cast<int>(a.cleared.size[0]),
+                 {a.upcoming, Upcoming::first_rows, static_cast<int>(experts + 1)}};
   const size_t shared_bytes = warps * words_per_warp * sizeof(uint32_t);
   launch(device, {dim3(experts + 1), warps * kWarpSize, shared_bytes, true}, sort_kernel, p);
   return true;

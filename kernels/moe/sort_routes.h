@@ -7,12 +7,12 @@ namespace corex {
 
 // The outputs are contiguous int32.
 struct SortRoutesArgs {
-  View ids;        // (M)
-  View positions;  // (M): where each route goes, or -1
-  View routes;     // (M): the route at each position, and -1 after the last
-  View sizes;      // (E)
-  View cleared{};  // (N): becomes zeros, which spares the GEMM that follows a launch
-  View upcoming[2] = {};  // weights that a GPU fetches into L2 meanwhile, optional
+  View ids;         // (M)
+  View positions;   // (M): where each route goes, or -1
+  View routes;      // (M): the route at each position, and -1 after the last
+  View sizes;       // (E)
+  View cleared{};   // (N): becomes zeros, which spares the GEMM that follows a launch
+  View upcoming{};  // a weight whose first rows a GPU fetches into L2 meanwhile, optional
 };
 
 void sort_routes(const SortRoutesArgs& args, const Cpu& device);

@@ -18,25 +18,29 @@ struct Params {
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 8) sum_routes_kernel(const Params p) {
   let_next_kernel_start();
-  wait_for_earlier_kernels();
   const int pack = blockIdx.y * kThreads + threadIdx.x, first = blockIdx.x * p.slots;
   if (pack >= p.packs) return;
   const int64_t own = int64_t{blockIdx.x} * p.packs + pack;
-  const Words shared = p.shared ? p.shared[own] : Words{};
   const float gate = p.shared ? p.gates[blockIdx.x] : 0.0f;
+  Words shared{};
   Pack total{};
   COREX_NO_UNROLL
   for (int done = 0; done < p.slots; done += kSlotsAtOnce) {
     Words values[kSlotsAtOnce];
     float weights[kSlotsAtOnce];
+    int positions[kSlotsAtOnce];
     COREX_UNROLL
     for (int s = 0; s < kSlotsAtOnce; ++s) {
       const int route = first + smaller(done + s, p.slots - 1), position = p.positions[route];
       const float weight = p.weights[route];
-      const bool counts = done + s < p.slots && position >= 0;
-      weights[s] = counts ? weight : 0.0f;
-      values[s] = counts ? p.outputs[int64_t{position} * p.packs + pack] : Words{};
+      positions[s] = done + s < p.slots ? position : -1;
+      weights[s] = positions[s] >= 0 ? weight : 0.0f;
     }
+    wait_for_earlier_kernels();
+    if (p.shared) shared = p.shared[own];
+    COREX_UNROLL
+    for (int s = 0; s < kSlotsAtOnce; ++s)
+      values[s] = positions[s] >= 0 ? p.outputs[int64_t{positions[s]} * p.packs + pack] : Words{};
     COREX_UNROLL
     for (int s = 0; s < kSlotsAtOnce; ++s) {
       Pack terms = decode_pack(values[s], kType);

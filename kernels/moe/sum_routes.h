@@ -1,5 +1,7 @@
 // reduce.h's serial_float sum for expert outputs that lie sorted by expert, and then
-// sigmoid(shared_gate) · shared. Everything is contiguous, and rows are whole packs.
+// sigmoid(shared_gate) · shared. Everything is contiguous, and rows are whole packs. The
+// routing is read early, so the kernel before must have waited for it before letting this one
+// start.
 #pragma once
 
 #include "common/device.h"

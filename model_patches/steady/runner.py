@@ -95,6 +95,14 @@ class CorexModelRunner(stock.GPUModelRunner):
             _say("a decode step", reason)
         return reason is None
 
+    def add_requests(self, step: Any) -> None:
+        super().add_requests(step)
+        states = getattr(self.sampler, "sampling_states", None)
+        if states and step.scheduled_new_reqs:
+            # vLLM leaves these in host memory, where each block of its sampler waits for them.
+            for values in states.temperature, states.seeds:
+                values.gpu = values.gpu.clone()
+
     def prepare_inputs(self, step: Any, requests: Any, graph: Any, *rest: Any) -> Any:
         self._graph = graph
         return super().prepare_inputs(step, requests, graph, *rest)
