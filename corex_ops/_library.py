@@ -21,6 +21,7 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
         # torch hides the loader's message, which names the cause.
         handle = ctypes.CDLL(str(PATH))
         handle.corex_cuda_archs.restype = ctypes.c_char_p
+        handle.corex_instruction_sets.restype = ctypes.c_char_p
         torch.ops.load_library(str(PATH))
     except (OSError, AttributeError) as error:
         return None, f"the kernel library does not load under torch {torch.__version__}: {error}"
@@ -36,6 +37,15 @@ if LOAD_ERROR:
 
 CUDA_ARCHS: tuple[str, ...] = tuple(_handle.corex_cuda_archs().decode().split()) if _handle else ()
 MAX_GPU_ROW: int = _handle.corex_max_gpu_scratch_floats() if _handle else 0
+INSTRUCTION_SETS: tuple[str, ...] = (  # that this CPU has, best first
+    tuple(_handle.corex_instruction_sets().decode().split()) if _handle else ("portable",)
+)
+INSTRUCTION_SET = os.environ.get("COREX_CPU_ISA", "").strip().lower() or INSTRUCTION_SETS[0]
+if _handle and not _handle.corex_use_instruction_set(INSTRUCTION_SET.encode()):
+    raise ValueError(
+        f"COREX_CPU_ISA is {INSTRUCTION_SET!r}; expected one that this CPU has: "
+        + ", ".join(INSTRUCTION_SETS)
+    )
 
 
 class _Missing:

@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+from kernel_build.cpu_targets import instruction_sets
 from kernel_build.framework import binding_flags, framework_libraries
 from kernel_build.gpu_compiler import cuda_archs, gencode_flags
 
@@ -29,14 +30,20 @@ def ninja_file(nvcc: Path | None) -> str:
     # Contraction would change the roundings that the reductions promise to the bit.
     host = [*cxx, *common, "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ffp-contract=off"]
     host += ["-fno-math-errno", "-fno-strict-aliasing", "-Wall", "-Wextra"]
+    sets = instruction_sets(cxx)
+    host += [f"-DCOREX_WITH_{name.upper()}" for name in sets]
     binding = [*host, "-O1", *binding_flags(), f'-DCOREX_ARCHS="{" ".join(archs)}"']
     compile_tail = "-MD -MF $out.d -c $in -o $out"
     text = rule("cpu", *host, tail=compile_tail) + rule("binding", *binding, tail=compile_tail)
 
     bindings = sorted(KERNELS.glob("bindings/*.cpp"))
-    host_sources = sorted(set(KERNELS.glob("*/*.cpp")) - set(bindings))
+    for_each_set = sorted(KERNELS.glob("*/*_isa.cpp"))
+    host_sources = sorted(set(KERNELS.glob("*/*.cpp")) - {*bindings, *for_each_set})
     jobs = [("binding", source) for source in bindings]
     jobs += [("cpu", source) for source in host_sources]
+    for name, flags in sets.items():
+        text += rule(name, *host, *flags, f"-DCOREX_ISA_KERNELS={name}_kernels", tail=compile_tail)
+        jobs += [(name, source) for source in for_each_set]
     linker, libraries = [*cxx], [*framework_libraries(), "-ldl"]
     if nvcc:
         cuda = [nvcc, *common, *gencode_flags(archs), "-x", "cu", "--extended-lambda", "-lineinfo"]

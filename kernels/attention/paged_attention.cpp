@@ -5,12 +5,6 @@
 
 #include "common/tasks.h"
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__CUDACC__)
-#define COREX_TILE_FUNCTION __attribute__((target_clones("avx512f", "avx2", "default"), flatten))
-#else
-#define COREX_TILE_FUNCTION COREX_DEVICE
-#endif
-
 #ifdef __CUDACC__
 #define COREX_VECTORISE COREX_UNROLL
 #else
@@ -317,7 +311,7 @@ COREX_DEVICE void store(const PagedAttentionArgs& a, const Tile& tile, const Scr
   }
 }
 
-COREX_TILE_FUNCTION void attend(const PagedAttentionArgs& a, const Tile& tile, const Team& team) {
+COREX_DEVICE void attend(const PagedAttentionArgs& a, const Tile& tile, const Team& team) {
   Scratch& s = scratch_of(team);
   const int64_t size = a.query.size[2];
   if (size <= kSlab) load_queries(a, tile, 0, s, team);
@@ -362,7 +356,7 @@ void fill_outputs(const PagedAttentionArgs& a, const Target& device) {
 void paged_attention(const PagedAttentionArgs& a, const Target& device) {
   if (attend_on_tensor_cores(a, device)) return;
   fill_outputs(a, device);
-  if (a.query.size[0] == 0 || a.sequences() == 0) return;
+  if (a.query.size[0] == 0 || a.sequences() == 0 || attend_in_vectors(a, device)) return;
   const int64_t kv_heads = a.key_cache.view.size[1], group = a.query.size[1] / kv_heads;
   const int64_t tiles = tiles_before(a.sequences(), a.query.size[0], group);
   const int64_t slabs = ceil_div(a.query.size[2], kSlab);

@@ -35,4 +35,8 @@ void paged_attention(const PagedAttentionArgs& args, const Cuda& device);
 bool attend_on_tensor_cores(const PagedAttentionArgs& args, const Cuda& device);
 inline bool attend_on_tensor_cores(const PagedAttentionArgs&, const Cpu&) { return false; }
 
+// Likewise on the CPU's vector kernels, which leave the queries of no sequence alone.
+bool attend_in_vectors(const PagedAttentionArgs& args, const Cpu& device);
+inline bool attend_in_vectors(const PagedAttentionArgs&, const Cuda&) { return false; }
+
 }  // namespace corex

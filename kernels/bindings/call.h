@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "bindings/host.h"
+#include "cpu/instruction_sets.h"
 
 namespace corex {
 
@@ -67,7 +68,7 @@ class Call final : public Host {
   // Calls `kernel` with a Cpu or a Cuda.
   template <typename Kernel>
   void run(const Kernel& kernel) {
-    if (on_cpu()) return kernel(Cpu{*this});
+    if (on_cpu()) return kernel(Cpu{*this, vector_kernels()});
 #ifdef COREX_WITH_CUDA
     const Chip chip = describe_chip(device_);
     if (chip.code_arch != 0) {

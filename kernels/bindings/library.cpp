@@ -2,6 +2,7 @@
 #include <exception>
 
 #include "common/tasks.h"
+#include "cpu/instruction_sets.h"
 
 namespace {
 
@@ -23,6 +24,12 @@ corex::Chip chip_of([[maybe_unused]] int device) {
 #define COREX_EXPORT extern "C" __attribute__((visibility("default")))
 
 COREX_EXPORT const char* corex_cuda_archs() { return COREX_ARCHS; }
+
+COREX_EXPORT const char* corex_instruction_sets() { return corex::instruction_sets().c_str(); }
+
+COREX_EXPORT int corex_use_instruction_set(const char* name) {
+  return corex::use_instruction_set(name);
+}
 
 COREX_EXPORT int corex_max_gpu_scratch_floats() { return corex::kMaxGpuScratchFloats; }
 

@@ -26,8 +26,11 @@ class Host {
   ~Host() = default;
 };
 
+struct VectorKernels;
+
 struct Cpu {
   Host& host;
+  const VectorKernels* vectors;  // null: the portable kernels alone
 };
 
 struct Chip {

@@ -20,13 +20,9 @@ struct WeightRow {
   template <typename Team>
   COREX_INLINE float dot(const Team& team, const Row& x) const {
     if (!scales.data) return team.dot(values, x);
-    int64_t done = 0;
     float total = 0;
-#ifndef __CUDACC__
-    total = dot_whole_groups(x, done);
-#endif
     COREX_NO_UNROLL
-    for (int64_t i = done + team.lane * kPack; i < x.size; i += team.width * kPack) {
+    for (int64_t i = team.lane * kPack; i < x.size; i += team.width * kPack) {
       const Pack left = values.dtype == DType::u8 ? int4_pack(i) : fp8_pack(i), right = x.load(i);
       float sum = 0;
       COREX_UNROLL
@@ -36,14 +32,11 @@ struct WeightRow {
     return team.sum(total);
   }
 
- private:
-  // On a CPU, in vectors. `done` gets how many elements that covers.
-  float dot_whole_groups(const Row& x, int64_t& done) const;
-
   COREX_INLINE int zero_of(int64_t group) const {
     return zeros.data ? byte(zeros, group) >> zero_shift & 15 : kSymmetricZero;
   }
 
+ private:
   static COREX_INLINE uint32_t byte(const Row& row, int64_t i) {
     return static_cast<uint8_t>(row.data[i * row.stride]);
   }

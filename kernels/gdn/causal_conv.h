@@ -28,6 +28,10 @@ void advance_conv_states(const CausalConvArgs& args, const Cuda& device);
 bool convolve_four_taps(const CausalConvArgs& args, const Cuda& device);
 inline bool convolve_four_taps(const CausalConvArgs&, const Cpu&) { return false; }
 
+// Likewise on the CPU's vector kernels.
+bool convolve_in_vectors(const CausalConvArgs& args, const Cpu& device);
+inline bool convolve_in_vectors(const CausalConvArgs&, const Cuda&) { return false; }
+
 // A sequence's input at `token`, which before its first token comes from the state.
 COREX_INLINE float input_at(const CausalConvArgs& a, const Sequence& sequence, int64_t token,
                             int64_t channel) {

@@ -40,6 +40,7 @@ void gdn_qk_map(const QkMapArgs& a, const Target& device) {
 
 // Each row of S evolves on its own, so a task keeps one in scratch through a whole sequence.
 void gdn_recurrence(const RecurrenceArgs& a, const Target& device) {
+  if (gdn_recurrence_in_vectors(a, device)) return;
   const int64_t heads = a.state.size[1], rows = a.state.size[2], size = a.state.size[3];
   const Tasks tasks{a.sequences.count * heads * rows, size, size, true};
   for_each_task(

@@ -42,6 +42,10 @@ void gdn_recurrence(const RecurrenceArgs& args, const Cuda& device);
 bool gdn_recurrence_head128(const RecurrenceArgs& args, const Cuda& device);
 inline bool gdn_recurrence_head128(const RecurrenceArgs&, const Cpu&) { return false; }
 
+// Likewise for the recurrence alone on the CPU's vector kernels.
+bool gdn_recurrence_in_vectors(const RecurrenceArgs& args, const Cpu& device);
+inline bool gdn_recurrence_in_vectors(const RecurrenceArgs&, const Cuda&) { return false; }
+
 // Writes the rows of `out` that the recurrence leaves alone: those of no live sequence.
 void fill_idle_tokens(const View& out, const Sequences& sequences, const Cpu& device);
 void fill_idle_tokens(const View& out, const Sequences& sequences, const Cuda& device);

@@ -7,6 +7,7 @@ namespace corex {
 namespace {
 
 void project(const View& x, const Projection& p, const Target& device) {
+  if (project_in_vectors(x, p, device)) return;
   const int64_t tokens = x.size[0], outputs = p.out.size[1];
   const Weight weight = p.weight.as_stack();
   // Tokens vary fastest, so that a weight row comes from memory once.

@@ -33,4 +33,8 @@ void linear(const LinearArgs& args, const Cuda& device);
 bool linear_streamed(const LinearArgs& args, const Cuda& device);
 inline bool linear_streamed(const LinearArgs&, const Cpu&) { return false; }
 
+// Likewise for one projection on the CPU's vector kernels.
+bool project_in_vectors(const View& x, const Projection& projection, const Cpu& device);
+inline bool project_in_vectors(const View&, const Projection&, const Cuda&) { return false; }
+
 }  // namespace corex

@@ -12,6 +12,7 @@ void experts_up(const ExpertsUpArgs& a, const Target& device) {
     routed.logits = {};
     return experts_up(routed, device);
   }
+  if (experts_up_in_vectors(a, device)) return;
   const int64_t slots = a.ids.size[1], outputs = a.out.size[2];
   const Tasks tasks{a.x.size[0] * slots * outputs, a.x.size[1], 0, true};
   for_each_task(
@@ -29,7 +30,7 @@ void experts_up(const ExpertsUpArgs& a, const Target& device) {
 }
 
 void experts_down(const ExpertsDownArgs& a, const Target& device) {
-  if (experts_down_streamed(a, device)) return;
+  if (experts_down_streamed(a, device) || experts_down_in_vectors(a, device)) return;
   const int64_t slots = a.ids.size[1], hidden = a.out.size[1];
   const Weight shared_w2 = a.shared.w2.as_stack();
   const Tasks tasks{a.out.size[0] * hidden, a.w2.columns(), 0, true};

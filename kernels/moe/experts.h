@@ -54,6 +54,12 @@ bool experts_down_streamed(const ExpertsDownArgs& args, const Cuda& device);
 inline bool experts_up_streamed(const ExpertsUpArgs&, const Cpu&) { return false; }
 inline bool experts_down_streamed(const ExpertsDownArgs&, const Cpu&) { return false; }
 
+// Likewise for the CPU's vector kernels.
+bool experts_up_in_vectors(const ExpertsUpArgs& args, const Cpu& device);
+bool experts_down_in_vectors(const ExpertsDownArgs& args, const Cpu& device);
+inline bool experts_up_in_vectors(const ExpertsUpArgs&, const Cuda&) { return false; }
+inline bool experts_down_in_vectors(const ExpertsDownArgs&, const Cuda&) { return false; }
+
 // What stands for the result of a route whose id is no expert's.
 COREX_INLINE float result_without_expert(int64_t id) { return id < 0 ? 0.0f : not_a_number(); }
 

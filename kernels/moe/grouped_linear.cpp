@@ -27,7 +27,7 @@ COREX_DEVICE int64_t expert_of(int64_t row, const int64_t* firsts, int64_t exper
 
 void grouped_linear(const GroupedLinearArgs& a, const Target& device) {
   const int64_t rows = a.out.size[0], columns = a.out.size[1], experts = a.weight.matrices();
-  if (rows * columns == 0) return;
+  if (rows * columns == 0 || grouped_linear_in_vectors(a, device)) return;
   GroupedGemmArgs tuned{{{a.x, a.weight, a.out}}, a.sizes};
   tuned.fills_rest = true;
   if (grouped_gemm_takes(tuned, device)) return grouped_gemm(tuned, device);

@@ -18,4 +18,8 @@ struct GroupedLinearArgs {
 void grouped_linear(const GroupedLinearArgs& args, const Cpu& device);
 void grouped_linear(const GroupedLinearArgs& args, const Cuda& device);
 
+// The CPU's vector kernel. Returns false, having written nothing, for what it cannot take.
+bool grouped_linear_in_vectors(const GroupedLinearArgs& args, const Cpu& device);
+inline bool grouped_linear_in_vectors(const GroupedLinearArgs&, const Cuda&) { return false; }
+
 }  // namespace corex

@@ -1,0 +1,150 @@
+// `RowProducts`, in tiles of four weight rows by a few inputs, with a vector of sums for each pair.
+#pragma once
+
+#include "cpu/weight_readers.h"
+
+namespace corex {
+namespace {
+
+constexpr int kTileRows = 4, kTileInputs = kLanes == 16 ? 6 : 3;  // all the registers
+constexpr int kPanelColumns = 1024;                               // a tile's inputs stay in L1
+constexpr int kPanelRows = 32;  // and its weights in L2, beside the next panel's
+constexpr int kLineBytes = 64;
+
+// Walks through the next rows while the current ones are multiplied.
+struct Lookahead {
+  uintptr_t at;
+  int pace;  // bytes for each line that is multiplied
+
+  COREX_INLINE void advance(int lines) {
+    COREX_WHOLLY_UNROLL
+    for (int i = 0; i < lines; ++i, at += pace)
+      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+  }
+};
+
+struct Tile {
+  int64_t row, input, first_column, end_column;
+};
+
+template <typename Reader, int kInputs>
+COREX_INLINE void add_step(Floats (&sums)[kInputs][kTileRows], const Reader (&readers)[kTileRows],
+                           const char* const (&rows)[kTileRows], int64_t offset,
+                           const float* inputs, int64_t pitch) {
+  COREX_WHOLLY_UNROLL
+  for (int p = 0; p < Reader::kParts; ++p) {
+    Floats x[kInputs];
+    COREX_WHOLLY_UNROLL
+    for (int i = 0; i < kInputs; ++i) x[i] = load(inputs + i * pitch + p * kLanes);
+    COREX_WHOLLY_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      const Floats weights = readers[r].part(rows[r] + offset, p);
+      COREX_WHOLLY_UNROLL
+      for (int i = 0; i < kInputs; ++i) sums[i][r] = Reader::add_product(weights, x[i], sums[i][r]);
+    }
+    // No registers are left to keep this part's loads for the next.
+    if (kInputs > 1) asm volatile("" ::: "memory");
+  }
+}
+
+template <typename Reader, int kInputs>
+__attribute__((noinline)) void multiply_tile(const RowProducts& job, const Tile& tile,
+                                             Lookahead& shared_lookahead) {
+  constexpr int kInputStep = Reader::kParts * kLanes;
+  // The last row stands in for those that are lacking.
+  const auto row_of = [&](int r) {
+    return job.weight.row(job.matrix, job.first_row + smaller(tile.row + r, job.rows - 1));
+  };
+  const char* rows[kTileRows];
+  Reader readers[kTileRows];
+  Floats sums[kInputs][kTileRows];
+  COREX_WHOLLY_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    rows[r] = row_of(r).values.data;
+    COREX_WHOLLY_UNROLL
+    for (int i = 0; i < kInputs; ++i) sums[i][r] = Floats{};
+  }
+  const int64_t pitch = job.input_pitch, end = tile.end_column / kVectorStep;
+  const float* inputs = job.inputs + tile.input * pitch;
+  const int64_t group_mask = (int64_t{1} << job.weight.group_shift) - 1;
+  const auto enter = [&](int64_t step) {
+    if (!Reader::kHasGroups || (step * kVectorStep & group_mask) != 0) return;
+    COREX_WHOLLY_UNROLL
+    for (int r = 0; r < kTileRows; ++r) readers[r].enter(row_of(r), step * kVectorStep);
+  };
+
+  Lookahead lookahead = shared_lookahead;
+  for (int64_t step = tile.first_column / kVectorStep; step < end; ++step) {
+    enter(step);
+    lookahead.advance(kTileRows * Reader::kStepBytes / kLineBytes);
+    add_step(sums, readers, rows, step * Reader::kStepBytes, inputs + step * kInputStep, pitch);
+  }
+  shared_lookahead = lookahead;
+
+  if (const int left = tile.end_column % kVectorStep * Reader::kStepBytes / kVectorStep) {
+    char padded[kTileRows][Reader::kStepBytes];
+    COREX_WHOLLY_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      for (int i = 0; i < Reader::kStepBytes; ++i)
+        padded[r][i] = i < left ? rows[r][end * Reader::kStepBytes + i] : 0;
+      rows[r] = padded[r];
+    }
+    enter(end);
+    add_step(sums, readers, rows, 0, inputs + end * kInputStep, pitch);
+  }
+
+  COREX_WHOLLY_UNROLL
+  for (int i = 0; i < kInputs; ++i) {
+    float* out = job.out + (tile.input + i) * job.out_pitch + tile.row;
+    const Four own = sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+    store(out, tile.first_column == 0 ? own : own + load<Four>(out));
+  }
+}
+
+template <typename Reader, int kMost = kTileInputs>
+COREX_INLINE void multiply_inputs(int inputs, const RowProducts& job, const Tile& tile,
+                                  Lookahead& lookahead) {
+  if constexpr (kMost > 1) {
+    if (inputs < kMost) return multiply_inputs<Reader, kMost - 1>(inputs, job, tile, lookahead);
+  }
+  multiply_tile<Reader, kMost>(job, tile, lookahead);
+}
+
+template <typename Reader>
+void multiply_panels(const RowProducts& job) {
+  const int64_t passes = ceil_div(job.input_count, kTileInputs);
+  const int64_t panel = passes == 1 ? kTileRows : kPanelRows;
+  for (int64_t first = 0; first < job.rows; first += panel) {
+    const int64_t end = smaller(first + panel, job.rows);
+    const char* next = job.weight.row(job.matrix, job.first_row + end).values.data;
+    Lookahead lookahead{reinterpret_cast<uintptr_t>(next),
+                        end < job.rows ? static_cast<int>(ceil_div(kLineBytes, passes)) : 0};
+    for (int64_t column = 0; column == 0 || column < job.columns; column += kPanelColumns) {
+      Tile tile{0, 0, column, smaller(column + kPanelColumns, job.columns)};
+      for (int64_t left = passes; left > 0; --left) {
+        const int inputs = (job.input_count - tile.input) / left;
+        for (tile.row = first; tile.row < end; tile.row += kTileRows)
+          multiply_inputs<Reader>(inputs, job, tile, lookahead);
+        tile.input += inputs;
+      }
+    }
+  }
+}
+
+void multiply(const RowProducts& job) {
+  switch (job.weight.values.dtype) {
+    case DType::bf16:
+      return multiply_panels<Bf16Reader>(job);
+    case DType::f16:
+      return multiply_panels<F16Reader>(job);
+    case DType::e4m3:
+      return multiply_panels<Fp8Reader>(job);
+    case DType::u8:
+      return multiply_panels<Int4Reader>(job);
+    default:
+      return multiply_panels<F32Reader>(job);
+  }
+}
+
+}  // namespace
+}  // namespace corex

@@ -1,0 +1,54 @@
+// causal_conv.h's outputs on the CPU's vector kernels.
+#include <algorithm>
+#include <vector>
+
+#include "cpu/workers.h"
+#include "gdn/causal_conv.h"
+
+namespace corex {
+
+bool convolve_in_vectors(const CausalConvArgs& a, const Cpu& device) {
+  if (!device.vectors) return false;
+  constexpr int64_t kChannels = 512, kTokens = 64;  // of a task
+  const VectorKernels& kernels = *device.vectors;
+  const int64_t tokens = a.x.size[0], channels = a.x.size[1], taps = a.weight.size[1];
+  const int64_t runs = ceil_div(tokens, kTokens);
+  const View by_tap = a.weight.swap(0, 1), by_age = a.state.swap(1, 2);
+
+  draw_tasks(device, runs * ceil_div(channels, kChannels), [&] {
+    return [&, weights = FloatBuffer(taps * kChannels), inputs = FloatBuffer(taps * kChannels),
+            out = FloatBuffer(kChannels)](int64_t task) {
+      const int64_t first = task / runs * kChannels, count = smaller(channels - first, +kChannels);
+      const auto own = [&](const Row& row) { return row.slice(first, count); };
+      std::vector<float*> window(taps);  // oldest first
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        kernels.widen(own(by_tap.row(tap)), weights + tap * kChannels);
+        window[tap] = inputs + tap * kChannels;
+      }
+      const auto push = [&](const Sequence& sequence, int64_t token) {
+        std::rotate(window.begin(), window.begin() + 1, window.end());
+        const int64_t place = sequence.kept_drafts + a.history() - (sequence.first - token);
+        if (token >= sequence.first) return kernels.widen(own(a.x.row(token)), window.back());
+        if (sequence.has_state)
+          return kernels.widen(own(by_age.row(sequence.slot, place)), window.back());
+        std::fill_n(window.back(), count, 0.0f);
+      };
+
+      const int64_t start = task % runs * kTokens;
+      for (int64_t token = start; token < smaller(start + kTokens, tokens); ++token) {
+        const Sequence sequence = a.sequences.holding(token);
+        if (sequence.is_live) {
+          const int64_t lacking = token == start || token == sequence.first ? a.history() : 0;
+          for (int64_t t = token - lacking; t <= token; ++t) push(sequence, t);
+          kernels.convolve(window.data(), weights, taps, kChannels, a.out.dtype, out);
+        } else {
+          std::fill_n(+out, count, sequence.filler);
+        }
+        kernels.narrow(out, own(a.out.row(token)));
+      }
+    };
+  });
+  return true;
+}
+
+}  // namespace corex
