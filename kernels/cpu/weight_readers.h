@@ -74,7 +74,7 @@ struct Bf16Reader : FloatOperands {
 struct Fp8Reader : FloatOperands {
   static constexpr int kStepBytes = kVectorStep;
   static constexpr bool kHasGroups = true;
-  float scale;
+  float scale = 0;
 
   void enter(const WeightRow& row, int64_t i) { scale = row.scales[i >> row.group_shift] * 256; }
 
@@ -92,7 +92,7 @@ struct Fp8Reader : FloatOperands {
 struct Int4Reader : FloatOperands {
   static constexpr int kStepBytes = kVectorStep / 2;
   static constexpr bool kHasGroups = true;
-  float scale, zero;
+  float scale = 0, zero = 0;
 
   void enter(const WeightRow& row, int64_t i) {
     scale = row.scales[i >> row.group_shift], zero = row.zero_of(i >> row.group_shift);
