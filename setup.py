@@ -13,8 +13,9 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))  # pip runs this file without its folder on the path.
 
-from kernel_build.gpu_compiler import find_nvcc  # noqa: E402
-from kernel_build.ninja_file import ninja_file  # noqa: E402
+from kernel_build.framework import find_framework  # noqa: E402
+from kernel_build.gpu_compiler import find_gpu_compiler  # noqa: E402
+from kernel_build.ninja_file import write_ninja_file  # noqa: E402
 
 
 class BuildKernels(build_ext):
@@ -22,12 +23,15 @@ class BuildKernels(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, ext: Extension) -> None:
-        nvcc = find_nvcc()
-        if nvcc is None:
-            print("corex-ops: building the CPU kernels alone, without nvcc", file=sys.stderr)
-        folder = Path(os.environ.get("COREX_BUILD_DIR") or ROOT / "build" / "kernels")
+        framework = find_framework()
+        has_gpu_tensors = framework.gpu_libraries is not None
+        gpu = find_gpu_compiler() if has_gpu_tensors else None
+        if gpu is None:
+            cause = "without nvcc" if has_gpu_tensors else "for this framework"
+            print(f"corex-ops: building the CPU kernels alone, {cause}", file=sys.stderr)
+        folder = Path(os.environ.get("COREX_BUILD_DIR") or ROOT / "build" / "kernels").resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text(ninja_file(nvcc))
+        write_ninja_file(folder, framework, gpu)
         search = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
         ninja = shutil.which("ninja", path=search)
         if ninja is None:

@@ -6,15 +6,58 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from kernel_build.framework import package_folders
 
 DEFAULT_ARCHS = "7.5 8.0 8.9 9.0 10.0 12.0+PTX"
+COREX_ARCH = "ivcore10"
 
 
-def find_nvcc() -> Path | None:
-    if os.environ.get("COREX_CUDA_ARCHS") == "none":
+class GpuCompiler(NamedTuple):
+    root: Path
+    archs: list[str]
+    compile: list[str]
+    link: list[str]
+    libraries: list[str]
+    is_corex: bool = False  # which takes the portable kernels alone
+
+
+def find_gpu_compiler() -> GpuCompiler | None:
+    """CoreX comes first, because its installs also hold something called nvcc."""
+    asked = os.environ.get("COREX_CUDA_ARCHS", "").replace(";", " ").split()
+    if asked == ["none"]:
         return None
+    if root := _find_corex():
+        return _corex_clang(root, asked or [COREX_ARCH])
+    nvcc = _find_nvcc()
+    return _nvidia_nvcc(nvcc, asked) if nvcc else None
+
+
+def _find_corex() -> Path | None:
+    if home := os.environ.get("COREX_HOME"):
+        if not Path(home, "bin", "clang++").is_file():
+            sys.exit(f"COREX_HOME is {home}, which has no bin/clang++")
+        return Path(home)
+    folders = [Path("/usr/local/corex"), *sorted(Path("/usr/local").glob("corex-*"), reverse=True)]
+    if cuda_home := os.environ.get("CUDA_HOME"):
+        folders = [Path(cuda_home)] if "corex" in Path(cuda_home).resolve().name else folders
+    return next((folder for folder in folders if (folder / "bin" / "clang++").is_file()), None)
+
+
+def _corex_clang(root: Path, archs: list[str]) -> GpuCompiler:
+    for arch in archs:
+        if not re.fullmatch(r"ivcore\d+", arch):
+            sys.exit(f"COREX_CUDA_ARCHS holds {arch!r}; for {root}, expected such as {COREX_ARCH}")
+    clang = str(root / "bin" / "clang++")
+    flags = [f"--cuda-path={root}", *(f"--cuda-gpu-arch={arch}" for arch in archs)]
+    flags += ["--no-cuda-version-check", "-DCOREX_ILUVATAR", "-fPIC", "-fvisibility=hidden"]
+    folders = root / "lib64", root / "lib"
+    libraries = [word for f in folders if f.is_dir() for word in (f"-L{f}", f"-Wl,-rpath,{f}")]
+    return GpuCompiler(root, archs, [clang, *flags], [clang], [*libraries, "-lcudart"], True)
+
+
+def _find_nvcc() -> Path | None:
     candidates = []
     if home := os.environ.get("CUDA_HOME"):
         candidates.append(Path(home, "bin", "nvcc"))
@@ -25,28 +68,35 @@ def find_nvcc() -> Path | None:
     return next((nvcc for nvcc in candidates if nvcc.is_file()), None)
 
 
-def cuda_archs(nvcc: Path) -> list[str]:
-    """The chips asked for, or the default ones that this nvcc knows."""
-    if asked := os.environ.get("COREX_CUDA_ARCHS", "").replace(";", " ").split():
-        for arch in asked:
-            if not re.fullmatch(r"\d+\.\d(\+PTX)?", arch):
-                sys.exit(f"COREX_CUDA_ARCHS holds {arch!r}; expected such as 9.0, 9.0+PTX or none")
-        return asked
-    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-    return [arch for arch in DEFAULT_ARCHS.split() if f"sm_{arch_number(arch)}" in known]
+def _nvidia_nvcc(nvcc: Path, archs: list[str]) -> GpuCompiler:
+    if not archs:
+        known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+        archs = [arch for arch in DEFAULT_ARCHS.split() if f"sm_{_number(arch)}" in known]
+    flags = [flag for arch in archs for flag in _gencode_flags(arch)]
+    flags += ["-x", "cu", "--extended-lambda", "-lineinfo"]
+    flags += ["-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
+    # The one on PATH may be a script that calls it.
+    plan = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True)
+    top = re.search(r"\$ TOP=(.+)", plan.stderr)
+    root = Path(top[1]).resolve() if top else nvcc.parent.parent
+    # nvcc links the CUDA runtime statically, so the library also loads where there is none.
+    link = [str(nvcc), "-Wno-deprecated-gpu-targets", f"-L{root / 'lib'}"]
+    return GpuCompiler(root, archs, [str(nvcc), *flags], link, [])
 
 
-def arch_number(arch: str) -> str:
+def _number(arch: str) -> str:
     return arch.removesuffix("+PTX").replace(".", "")
 
 
-def gencode_flags(archs: list[str]) -> list[str]:
-    flags = []
-    for arch in archs:
-        number = arch_number(arch)
-        # Hopper's wgmma is in a variant of its own, whose code runs on no later chip.
-        exact = "90a" if number == "90" else number
-        flags.append(f"-gencode=arch=compute_{exact},code=sm_{exact}")
-        if arch.endswith("+PTX"):
-            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+def _gencode_flags(arch: str) -> list[str]:
+    if twin := re.fullmatch(r"(\d+\.\d)@(\d+\.\d)", arch):
+        return [f"-gencode=arch=compute_{_number(twin[1])},code=sm_{_number(twin[2])}"]
+    if not re.fullmatch(r"\d+\.\d(\+PTX)?", arch):
+        sys.exit(f"COREX_CUDA_ARCHS holds {arch!r}; expected such as 9.0, 9.0+PTX, 8.0@9.0 or none")
+    number = _number(arch)
+    # Hopper's wgmma is in a variant of its own, whose code runs on no later chip.
+    exact = "90a" if number == "90" else number
+    flags = [f"-gencode=arch=compute_{exact},code=sm_{exact}"]
+    if arch.endswith("+PTX"):
+        flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
     return flags

@@ -1,4 +1,4 @@
-"""Writes the build's commands for ninja."""
+"""Writes the build's commands for ninja. A source's name says what it is compiled for."""
 
 import os
 import re
@@ -6,58 +6,77 @@ import shlex
 from pathlib import Path
 
 from kernel_build.cpu_targets import instruction_sets
-from kernel_build.framework import binding_flags, framework_libraries
-from kernel_build.gpu_compiler import cuda_archs, gencode_flags
+from kernel_build.framework import Framework
+from kernel_build.gpu_compiler import GpuCompiler
 
 KERNELS = Path(__file__).resolve().parent.parent / "kernels"
+_PORTABLE_ONLY = KERNELS / "common" / "portable_only.cu"
 
 
-def escaped(path: Path) -> str:
+def _escaped(path: Path) -> str:
     return re.sub(r"([$ :])", r"$\1", str(path))
 
 
-def rule(name: str, *command: object, tail: str) -> str:
-    words = shlex.join(map(str, command)).replace("$", "$$")
-    headers = "" if name == "link" else "  depfile = $out.d\n  deps = gcc\n"
-    return f"rule {name}\n  command = {words} {tail}\n  description = {name} $out\n{headers}"
+def _words(command: list[str]) -> str:
+    return shlex.join(command).replace("$", "$$")
 
 
-def ninja_file(nvcc: Path | None) -> str:
-    """A family's .cpp file is a portable kernel and is built for both devices."""
+def _compile(name: str, command: list[str], sources: list[Path]) -> tuple[str, list[str]]:
+    """A rule and its uses, and the objects that they make."""
+    text = f"rule {name}\n  command = {_words(command)} -MD -MF $out.d -c $in -o $out\n"
+    text += f"  description = {name} $out\n  depfile = $out.d\n  deps = gcc\n"
+    objects = [f"{name}/{source.parent.name}_{source.stem}.o" for source in sources]
+    for source, target in zip(sources, objects, strict=True):
+        text += f"build {target}: {name} {_escaped(source)}\n"
+    return text, objects
+
+
+def _as_cuda(source: Path, folder: Path) -> Path:
+    """CoreX's clang is known to pick its language by a file's ending."""
+    wrapper, text = folder / source.parent.name / f"{source.stem}.cu", f'#include "{source}"\n'
+    if not wrapper.is_file() or wrapper.read_text() != text:
+        wrapper.parent.mkdir(exist_ok=True)
+        wrapper.write_text(text)
+    return wrapper
+
+
+def _gpu_sources(gpu: GpuCompiler, portable: list[Path], folder: Path) -> list[Path]:
+    if gpu.is_corex:
+        wrappers = [_as_cuda(source, folder) for source in portable]
+        return [*wrappers, KERNELS / "common" / "device.cu", _PORTABLE_ONLY]
+    return [*sorted(set(KERNELS.glob("*/*.cu")) - {_PORTABLE_ONLY}), *portable]
+
+
+def write_ninja_file(folder: Path, framework: Framework, gpu: GpuCompiler | None) -> None:
     cxx = shlex.split(os.environ.get("CXX", "c++"))
-    archs = cuda_archs(nvcc) if nvcc else []
-    common = ["-std=c++17", "-O3", f"-I{KERNELS}", *(["-DCOREX_WITH_CUDA"] if nvcc else [])]
+    sets = instruction_sets(cxx)
+    common = ["-std=c++17", "-O3", f"-I{KERNELS}", *framework.abi_flags]
     # Contraction would change the roundings that the reductions promise to the bit.
     host = [*cxx, *common, "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ffp-contract=off"]
     host += ["-fno-math-errno", "-fno-strict-aliasing", "-Wall", "-Wextra"]
-    sets = instruction_sets(cxx)
     host += [f"-DCOREX_WITH_{name.upper()}" for name in sets]
-    binding = [*host, "-O1", *binding_flags(), f'-DCOREX_ARCHS="{" ".join(archs)}"']
-    compile_tail = "-MD -MF $out.d -c $in -o $out"
-    text = rule("cpu", *host, tail=compile_tail) + rule("binding", *binding, tail=compile_tail)
+    binding = [*host, "-O1", *framework.binding_flags, f"-DCOREX_HOST_{framework.host.upper()}"]
+    binding += [f'-DCOREX_ARCHS="{" ".join(gpu.archs if gpu else [])}"']
 
-    bindings = sorted(KERNELS.glob("bindings/*.cpp"))
-    for_each_set = sorted(KERNELS.glob("*/*_isa.cpp"))
-    host_sources = sorted(set(KERNELS.glob("*/*.cpp")) - {*bindings, *for_each_set})
-    jobs = [("binding", source) for source in bindings]
-    jobs += [("cpu", source) for source in host_sources]
+    others = sorted(set(KERNELS.glob("*/*.cpp")) - set(KERNELS.glob("bindings/*")))
+    bindings = [s for s in sorted(KERNELS.glob("bindings/*.cpp")) if not s.stem.startswith("host_")]
+    bindings.append(KERNELS / "bindings" / f"host_{framework.host}.cpp")
+    for_each_set = [source for source in others if source.stem.endswith("_isa")]
+    on_cpu = [source for source in others if source not in for_each_set]
+    portable = [source for source in on_cpu if not source.stem.endswith("_cpu")]
+
+    link, libraries, rules = cxx, [*framework.libraries, "-ldl"], []
+    if gpu:
+        binding += ["-DCOREX_WITH_CUDA", "-idirafter", str(gpu.root / "include")]
+        link, libraries = gpu.link, libraries + gpu.libraries + (framework.gpu_libraries or [])
+        rules.append(_compile("cuda", gpu.compile + common, _gpu_sources(gpu, portable, folder)))
+    rules += [_compile("binding", binding, bindings), _compile("cpu", host, on_cpu)]
     for name, flags in sets.items():
-        text += rule(name, *host, *flags, f"-DCOREX_ISA_KERNELS={name}_kernels", tail=compile_tail)
-        jobs += [(name, source) for source in for_each_set]
-    linker, libraries = [*cxx], [*framework_libraries(), "-ldl"]
-    if nvcc:
-        cuda = [nvcc, *common, *gencode_flags(archs), "-x", "cu", "--extended-lambda", "-lineinfo"]
-        cuda += ["-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
-        text += rule("cuda", *cuda, tail=compile_tail)
-        portable = [source for source in host_sources if not source.stem.endswith("_cpu")]
-        jobs += [("cuda", source) for source in [*portable, *sorted(KERNELS.glob("*/*.cu"))]]
-        # nvcc links the CUDA runtime statically, so the library also loads where there is none.
-        linker = [str(nvcc), "-Wno-deprecated-gpu-targets", f"-L{nvcc.parent.parent / 'lib'}"]
-    link_tail = "-shared $in " + shlex.join(libraries).replace("$", "$$") + " -o $out"
-    text += rule("link", *linker, tail=link_tail)
+        command = [*host, *flags, f"-DCOREX_ISA_KERNELS={name}_kernels"]
+        rules.append(_compile(name, command, for_each_set))
 
-    objects = []
-    for kind, source in jobs:
-        objects.append(f"{kind}/{source.parent.name}_{source.stem}.o")
-        text += f"build {objects[-1]}: {kind} {escaped(source)}\n"
-    return text + f"build libcorex.so: link {' '.join(objects)}\n"
+    text = "".join(rule for rule, _ in rules)
+    text += f"rule link\n  command = {_words(link)} -shared $in {_words(libraries)} -o $out\n"
+    text += "  description = link $out\n"
+    objects = [target for _, targets in rules for target in targets]
+    (folder / "build.ninja").write_text(text + f"build libcorex.so: link {' '.join(objects)}\n")

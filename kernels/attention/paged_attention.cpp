@@ -360,7 +360,7 @@ void paged_attention(const PagedAttentionArgs& a, const Target& device) {
   const int64_t kv_heads = a.key_cache.view.size[1], group = a.query.size[1] / kv_heads;
   const int64_t tiles = tiles_before(a.sequences(), a.query.size[0], group);
   const int64_t slabs = ceil_div(a.query.size[2], kSlab);
-  const Tasks tasks{tiles * kv_heads * slabs, kTileKeys * kSlab, kScratchFloats, true};
+  const Tasks tasks{tiles * kv_heads * slabs, kTileKeys * kSlab, kScratchFloats, true, true};
   for_each_task(
       device, tasks, COREX_TASK(int64_t task, const Team& team) {
         Tile tile;

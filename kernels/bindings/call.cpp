@@ -28,11 +28,7 @@ std::string shape_text(const Sizes& sizes) {
   return "(" + joined(sizes, ", ", [](int64_t size) { return std::to_string(size); }) + ")";
 }
 
-std::string name_of(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16",      "int32",
-                                    "int64",   "bool",    "float8_e4m3fn", "uint8"};
-  return kNames[static_cast<int>(dtype)];
-}
+std::string name_of(DType dtype) { return dtype_name(scalar_type(dtype)); }
 
 std::string device_name(int device) {
   return device == kOnCpu ? "cpu" : "cuda:" + std::to_string(device);
@@ -65,7 +61,7 @@ DType Call::checked_dtype(const char* name, const Tensor& tensor,
   }
   const std::optional<DType> dtype = dtype_of(tensor);
   if (!dtype || std::find(dtypes.begin(), dtypes.end(), *dtype) == dtypes.end()) {
-    fail(text(name) + " has dtype " + dtype_name(tensor) + "; expected " +
+    fail(text(name) + " has dtype " + dtype_name(tensor.scalar_type()) + "; expected " +
          joined(dtypes, " or ", name_of));
   }
   return *dtype;
@@ -160,7 +156,7 @@ void Call::check_scratch(const char* what, int64_t floats) const {
 }
 
 Call::Output Call::output(DType dtype, std::initializer_list<int64_t> sizes) const {
-  const Tensor tensor = empty_beside(first_, dtype, sizes);
+  const Tensor tensor = empty_beside(first_, scalar_type(dtype), sizes);
   return {tensor, view_of(tensor, dtype)};
 }
 

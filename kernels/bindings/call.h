@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "bindings/host.h"
+#include "bindings/tensors.h"
 #include "cpu/instruction_sets.h"
 
 namespace corex {

@@ -1,9 +1,6 @@
-// All that the ops need of torch, here from its stable ABI. No other file names a torch API.
+// All that the ops need of their framework. Only the host_* files name one's API, and a build takes
+// one pair of them.
 #pragma once
-
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <optional>
 #include <string>
@@ -11,27 +8,28 @@
 
 #include "common/device.h"
 
+// Each gives `Tensor`, with defined(), dim() and sizes(); `ScalarType`; and COREX_OP(name,
+// signature), which defines torch.ops.corex.<name> as the function <name>_op on every device.
+#if defined(COREX_HOST_PADDLE)
+#include "bindings/host_paddle.h"
+#elif defined(COREX_HOST_CLASSIC)
+#include "bindings/host_classic.h"
+#else
+#include "bindings/host_stable.h"
+#endif
+
 namespace corex {
 
-using Tensor = torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 // The CUDA device's index, or kOnCpu.
 constexpr int kOnCpu = -1;
 int device_of(const Tensor& tensor);
 
-std::optional<DType> dtype_of(const Tensor& tensor);
-std::string dtype_name(const Tensor& tensor);
-View view_of(const Tensor& tensor, DType dtype);
-Tensor empty_beside(const Tensor& tensor, DType dtype, std::initializer_list<int64_t> sizes);
+std::string framework_name(ScalarType type);
+Tensor empty_beside(const Tensor& tensor, ScalarType type, std::initializer_list<int64_t> sizes);
 void* current_stream(int device);
 void run_on_threads(int64_t count, int64_t grain,
                     const std::function<void(int64_t, int64_t)>& range);
 
 }  // namespace corex
-
-// Defines torch.ops.corex.<name>, which the function <name>_op serves on both devices.
-#define COREX_OP(name, signature)                                                    \
-  STABLE_TORCH_LIBRARY_FRAGMENT(corex, m) { m.def(#name signature); }                \
-  STABLE_TORCH_LIBRARY_IMPL(corex, CPU, m) { m.impl(#name, TORCH_BOX(&name##_op)); } \
-  STABLE_TORCH_LIBRARY_IMPL(corex, CUDA, m) { m.impl(#name, TORCH_BOX(&name##_op)); }

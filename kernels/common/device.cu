@@ -1,8 +1,10 @@
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <set>
 
 #include "common/launch.cuh"
+#include "common/team.cuh"
 
 namespace corex {
 namespace {
@@ -15,28 +17,41 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+Chip ask_driver(int device) {
+  const CurrentDevice current(device);
+  cudaFuncAttributes code;
+  if (cudaFuncGetAttributes(&code, reinterpret_cast<const void*>(probe)) != cudaSuccess) {
+    cudaGetLastError();
+    return {};
+  }
+  // Reductions across a warp of another width would be wrong, with no error.
+  if (attribute(cudaDevAttrWarpSize, device) != kWarpSize) return {};
+  const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device);
+#ifdef COREX_ILUVATAR
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlock, device);
+  return {kPortableArch, multiprocessors, shared_bytes, shared_bytes, false};
+#else
+  const int whole = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  const char* limit = getenv("COREX_SHARED_KIB");
+  const int withheld = limit && *limit ? larger(whole - larger(atoi(limit), 64) * 1024, 0) : 0;
+  // A newer chip may run older code, which lacks that chip's instructions.
+  return {code.ptxVersion, multiprocessors, whole - withheld,
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) - withheld,
+          code.ptxVersion == 90 && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9};
+#endif
+}
+
 }  // namespace
 
 Chip describe_chip(int device) {
   static std::mutex mutex;
   static std::map<int, Chip> chips;
   const std::lock_guard<std::mutex> lock(mutex);
-  if (!chips.count(device)) {
-    const CurrentDevice current(device);
-    // A newer chip may run older code, which lacks that chip's instructions.
-    cudaFuncAttributes code;
-    const bool has_code = cudaFuncGetAttributes(&code, probe) == cudaSuccess;
-    if (!has_code) cudaGetLastError();
-    chips[device] = {has_code ? code.ptxVersion : 0,
-                     attribute(cudaDevAttrMultiProcessorCount, device),
-                     attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-                     has_code && code.ptxVersion == 90 &&
-                         attribute(cudaDevAttrComputeCapabilityMajor, device) == 9};
-  }
+  if (!chips.count(device)) chips[device] = ask_driver(device);
   return chips[device];
 }
 
+#ifndef COREX_ILUVATAR
 void prefer_shared_memory(const void* kernel, int dynamic_bytes) {
   static std::mutex mutex;
   static std::set<std::pair<const void*, int>> done;
@@ -52,6 +67,7 @@ void prefer_shared_memory(const void* kernel, int dynamic_bytes) {
       "raising the shared memory limit");
   done.insert({kernel, device});
 }
+#endif
 
 CurrentDevice::CurrentDevice(int device) : device_(device) {
   check_cuda(cudaGetDevice(&previous_), "reading the current device");

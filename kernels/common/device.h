@@ -33,6 +33,8 @@ struct Cpu {
   const VectorKernels* vectors;  // null: the portable kernels alone
 };
 
+constexpr int kPortableArch = 1;  // of code for a GPU that is not NVIDIA's
+
 struct Chip {
   int code_arch;  // of the code that runs on it, such as 90; 0 if the library holds none
   int multiprocessors;

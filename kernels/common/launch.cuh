@@ -20,14 +20,14 @@ inline void check_cuda(cudaError_t status, const char* doing) {
 
 // Every thread calls this before it writes to global memory, or reads what a recent kernel wrote.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
+#if COREX_NVIDIA_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // The next kernel may start once every block has called this.
 __device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
+#if COREX_NVIDIA_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -43,6 +43,13 @@ struct Launch {
 template <typename... Params>
 void launch(const Cuda& device, const Launch& shape, void (*kernel)(Params...),
             const Params&... params) {
+#ifdef COREX_ILUVATAR
+  void* arguments[] = {const_cast<Params*>(&params)...};
+  check_cuda(
+      cudaLaunchKernel(reinterpret_cast<const void*>(kernel), shape.blocks, dim3(shape.threads),
+                       arguments, shape.shared_bytes, static_cast<cudaStream_t>(device.stream)),
+      "launching a kernel");
+#else
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.starts_early && device.chip.code_arch >= 90) {
@@ -57,6 +64,7 @@ void launch(const Cuda& device, const Launch& shape, void (*kernel)(Params...),
                                      shape.shared_bytes, static_cast<cudaStream_t>(device.stream),
                                      attributes,         count};
   check_cuda(cudaLaunchKernelEx(&config, kernel, params...), "launching a kernel");
+#endif
 }
 
 // Lets a kernel use up to `dynamic_bytes` of shared memory on the current device. Two kernels share

@@ -20,6 +20,13 @@
 #define COREX_NO_UNROLL
 #endif
 
+// For code that CoreX compiles too, whose __CUDA_ARCH__ says nothing of NVIDIA's instructions.
+#if defined(__CUDA_ARCH__) && !defined(COREX_ILUVATAR)
+#define COREX_NVIDIA_ARCH __CUDA_ARCH__
+#else
+#define COREX_NVIDIA_ARCH 0
+#endif
+
 namespace corex {
 
 enum class DType : int32_t { f32, f16, bf16, i32, i64, boolean, e4m3, u8 };
@@ -89,7 +96,7 @@ COREX_INLINE float decode_e4m3(uint32_t bits) {
 }
 
 COREX_INLINE uint32_t encode_bf16(float value) {
-#if __CUDA_ARCH__ >= 800
+#if COREX_NVIDIA_ARCH >= 800
   uint16_t bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
@@ -111,7 +118,7 @@ COREX_INLINE uint32_t encode(float value, DType type) {
 
 // Two values of a 16-bit format in one word.
 COREX_INLINE uint32_t encode_pair(float low, float high, DType type) {
-#if __CUDA_ARCH__ >= 800
+#if COREX_NVIDIA_ARCH >= 800
   uint32_t bits;
   if (type == DType::f16) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));

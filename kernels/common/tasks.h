@@ -12,6 +12,7 @@ struct Tasks {
   int64_t elements;            // that a task goes through; sets a team's width and a thread's share
   int64_t scratch_floats = 0;  // for each team, aligned for packs
   bool within_warp = false;    // for tasks that reduce often
+  bool syncs = false;          // the task calls team.sync()
 };
 
 // On a GPU a team's scratch is shared memory, of which every chip gives a block 32 KiB.

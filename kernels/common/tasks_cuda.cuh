@@ -35,7 +35,8 @@ void for_each_task(const Cuda& device, const Tasks& tasks, const Body& body) {
          width * kPack < tasks.elements) {
     width *= 2;
   }
-  int teams = width > kWarpSize ? 1 : kMaxTeamWidth / width;
+  const bool needs_block = width > kWarpSize || (tasks.syncs && !kWarpOrdersMemory);
+  int teams = needs_block ? 1 : kMaxTeamWidth / width;
   while (teams > 1 && int64_t{teams} * scratch_packs * kPack > kMaxGpuScratchFloats) teams /= 2;
   const int64_t blocks = ceil_div(tasks.count, teams);
   if (blocks > INT32_MAX) throw std::invalid_argument("corex: too many rows for one launch");

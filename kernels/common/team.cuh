@@ -5,7 +5,13 @@
 
 namespace corex {
 
+#ifdef COREX_ILUVATAR
+constexpr int kWarpSize = 64;
+constexpr bool kWarpOrdersMemory = false;  // __syncwarp gives wrong results there
+#else
 constexpr int kWarpSize = 32;
+constexpr bool kWarpOrdersMemory = true;
+#endif
 constexpr int kMaxTeamWidth = 256;
 
 // Part of a warp, a warp, or a whole block. Every lane gets the result of a reduction.
@@ -23,19 +29,18 @@ struct GpuTeam {
   }
 
   __device__ int32_t max(int32_t value) const {
-#if __CUDA_ARCH__ >= 800
+#if COREX_NVIDIA_ARCH >= 800
     if (width == kWarpSize) return __reduce_max_sync(members(), value);
 #endif
     return reduce(value, [](int32_t a, int32_t b) { return larger(a, b); });
   }
 
-  // Orders the team's reads and writes, in scratch and in global memory.
+  // Orders the team's reads and writes, in scratch and in global memory. Needs `Tasks::syncs`.
   __device__ void sync() const {
-    if (width > kWarpSize) {
-      __syncthreads();
-    } else {
-      __syncwarp(members());
-    }
+#ifndef COREX_ILUVATAR
+    if (width <= kWarpSize) return __syncwarp(members());
+#endif
+    __syncthreads();
   }
 
   __device__ float dot(const Row& a, const Row& b) const {
@@ -50,7 +55,8 @@ struct GpuTeam {
 
  private:
   __device__ unsigned members() const {
-    if (width >= kWarpSize || whole_warp_joins) return ~0u;
+    // No mask of 32 bits can name the lanes of a wider warp.
+    if (kWarpSize > 32 || width >= kWarpSize || whole_warp_joins) return ~0u;
     return ((1u << width) - 1) << (threadIdx.x % kWarpSize - lane);
   }
 
@@ -59,7 +65,7 @@ struct GpuTeam {
     const auto exchange = [&](unsigned mask, int lanes) {
       COREX_UNROLL
       for (int gap = kWarpSize / 2; gap > 0; gap /= 2) {
-        if (gap < lanes) value = combine(value, __shfl_xor_sync(mask, value, gap));
+        if (gap < lanes) value = combine(value, __shfl_xor_sync(mask, value, gap, kWarpSize));
       }
     };
     // A constant mask spares each shuffle a check.

@@ -113,7 +113,7 @@ __device__ __forceinline__ void run_block(const Params& p) {
   if (threadIdx.x < p.stages) {
     Ring own = ring;
     own.at = threadIdx.x;
-    own.empty().init(p.multiplying_warps() * p.tiling.partners);
+    own.empty().init(p.multiplying_warps() * (kArrivingLanes + p.tiling.partners - 1));
 #ifdef COREX_HAS_WGMMA
     own.full().init((kMethod == Method::plain ? kGatherThreads : kWarpgroup) + 1);
     publish_to_async_units();

@@ -117,11 +117,19 @@ struct Work {
   __device__ int row(int half, int row) const { return weight_row(gated, warp, half, row); }
 };
 
+// ptxas drops a __syncwarp that a converged warp does not need. racecheck then cannot see that lane
+// 0 speaks for the others, so in its build they all arrive.
+#ifdef COREX_RACECHECK
+constexpr int kArrivingLanes = kWarpSize;
+#else
+constexpr int kArrivingLanes = 1;
+#endif
+
 // A partner's weights land in this block's stage too.
 __device__ __forceinline__ void release(Barrier empty, int partners) {
   const int lane = threadIdx.x % kWarpSize;
   __syncwarp();
-  if (lane == 0) empty.arrive();
+  if (lane < kArrivingLanes) empty.arrive();
 #ifdef COREX_HAS_WGMMA
   if (lane == 1 && partners > 1) empty.arrive_in_block(blockIdx.x % 2 ^ 1);
 #endif

@@ -49,6 +49,7 @@ struct Params {
   const char *x_rows[kMaxNormTokens], *residual_rows[kMaxNormTokens];
   Rows x, sum_out, normed;
   Segment segments[kMaxProjections];
+  Upcoming upcoming;
 };
 
 #if __CUDA_ARCH__ >= 800
@@ -193,6 +194,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
         return segment.matrix.template job<kFormat>(tile - segment.first_tile,
                                                     rounds.chunk_of_job(job));
       });
+  if (kTokens <= kQuad && warp() == warps() - 1) p.upcoming.fetch(lane(), kWarpSize);
 
   wait_for_earlier_kernels();
   if (normalizes) {
@@ -284,10 +286,7 @@ void list_segments(Params& p, const LinearArgs& a, int64_t first_token) {
 // Measured on an H100. Small blocks, several to a multiprocessor, hand over to the next kernel most
 // smoothly. But each block prepares all the tokens, so where that is much work one large block
 // wins.
-bool prefers_small_blocks(const Params& p) {
-  return p.tokens <= (p.norm_weight ? (p.parts[1].tiles() > tune("SMALL_FROM", 1 << 30) ? kQuad : 1)
-                                    : tune("SMALL_TO", kQuad));
-}
+bool prefers_small_blocks(const Params& p) { return p.tokens <= (p.norm_weight ? 1 : kQuad); }
 
 // Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
 int plan(Params& p, Format format, const Chip& chip) {
@@ -306,9 +305,7 @@ int plan(Params& p, Format format, const Chip& chip) {
 }
 
 int64_t blocks_wanted(const Params& p, int warps, int rows, const Chip& chip) {
-  if (!prefers_small_blocks(p))
-    return larger(chip.multiprocessors / rows, 1) *
-           (p.parts[1].tiles() > 1000 ? tune("LARGE_BLOCKS", 1) : 1);
+  if (!prefers_small_blocks(p)) return larger(chip.multiprocessors / rows, 1);
   const int64_t jobs = p.parts[0].jobs() + p.parts[1].jobs();
   const int64_t jobs_per_warp = ceil_div(jobs, warps * chip.multiprocessors);
   // An LM head is long enough for short-lived blocks to even out the multiprocessors' speeds.
@@ -367,6 +364,7 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
     p.normed = rows_from(a.normed, first);
     list_segments(p, a, first);
     const dim3 blocks = deal_blocks(p, warps, device.chip);
+    p.upcoming = {a.upcoming, Upcoming::last_rows, static_cast<int>(blocks.x), 64 << 20};
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

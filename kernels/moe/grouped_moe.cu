@@ -54,7 +54,7 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
                 {a.first_expert, static_cast<int>(experts)}},
                device);
   // The GEMM starts with the first experts. With few tokens, few of those are in use.
-  if (2 * routes >= experts && tokens <= tune("AHEAD_TOKENS", 512)) sort.upcoming = a.w13.values;
+  if (2 * routes >= experts && tokens <= 512) sort.upcoming = a.w13.values;
   sort_routes(sort, device);
   grouped_gemm(gemm, device);
   sum_routes({outputs, sort.positions, weights, a.out, gemm.second.plain.out, gate}, device);

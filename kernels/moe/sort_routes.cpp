@@ -28,7 +28,7 @@ void sort_routes(const SortRoutesArgs& a, const Target& device) {
   for_each_task(
       device, {a.cleared.size[0], 1}, COREX_TASK(int64_t i, const Team&) { cleared[i] = 0; });
 
-  const Tasks each_run{runs, experts, 0, true};
+  const Tasks each_run{runs, experts, 0, true, true};
   for_each_task(
       device, each_run, COREX_TASK(int64_t run, const Team& team) {
         int32_t* const seen = by_run + run * experts;

@@ -36,7 +36,7 @@ COREX_INLINE int32_t ordered_bits(int32_t bits) { return bits ^ (bits >> 31 & IN
 
 // One token. A lane holds the logits of packs lane, lane + width, and so on, `count` of them, at
 // scores[0], scores[stride], ...; they are overwritten. Registers serve if `count` is a constant.
-#ifdef __CUDACC__
+#ifdef __NVCC__
 #pragma nv_exec_check_disable
 #endif
 template <typename Team>
