@@ -1,15 +1,27 @@
 # `make demo` and `make test` set everything up in .venv. `make demo MODEL=<checkpoint>` serves a real model.
 PYTHON ?= python3
 BIN := .venv/bin
+BUILD := $(BIN)/python setup.py --quiet build_ext --build-lib
 KERNELS := $(wildcard kernels/*/*)
 
-.PHONY: demo test soak lint install sanitize-cpu sanitize-gpu
+.PHONY: demo test test-compat test-twins soak lint install sanitize-cpu sanitize-gpu
 
 demo: install
 	$(BIN)/corex-ops demo $(MODEL)
 
 test: lint
 	$(BIN)/pytest -q $(PYTEST_ARGS)
+
+test-compat: install
+	$(BIN)/pytest -q -m compat tests/portability $(PYTEST_ARGS)
+
+# On Hopper: the code of Ada and of Turing, each with the shared memory that its chip has.
+test-twins: install
+	for twin in 8.9:99 7.5:64; do folder=build/twin-$${twin%:*}; \
+		COREX_CUDA_ARCHS=$${twin%:*}@9.0 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
+		COREX_LIBRARY=$(CURDIR)/$$folder/libcorex.so COREX_SHARED_KIB=$${twin#*:} \
+			$(BIN)/pytest -q -m "gpu and not large and not profiled" tests/ops tests/compat || exit 1; \
+	done
 
 soak: install
 	$(BIN)/pytest -q -s -m soak tests/engine/test_soak.py
@@ -18,7 +30,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/portability/warp64/*.*
 
 install: corex_ops/libcorex.so
 
@@ -28,16 +40,18 @@ KERNEL_TESTS := tests/ops tests/compat -k "not (opcheck or reference or arrival 
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one whose throw it wraps.
 sanitize-cpu: install
 	COREX_CUDA_ARCHS=none COREX_BUILD_DIR=build/sanitized CXX="c++ $(SANITIZERS)" \
-		$(BIN)/python setup.py --quiet build_ext --build-lib build/sanitized
+		$(BUILD) build/sanitized
 	COREX_LIBRARY=$(CURDIR)/build/sanitized/libcorex.so ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest -q --capture=sys -m "not gpu and not large" $(KERNEL_TESTS)
 
 # Without torch's cache every tensor is an allocation of its own, so that an overrun shows.
 sanitize-gpu: install
-	for tool in memcheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 COREX_TEST_EXAMPLES=5 compute-sanitizer --tool $$tool \
-			--kernel-name kns=corex --error-exitcode 1 $(BIN)/pytest -q $(KERNEL_TESTS) \
+	NVCC_APPEND_FLAGS=-DCOREX_RACECHECK COREX_BUILD_DIR=build/racecheck $(BUILD) build/racecheck
+	for check in memcheck:corex_ops racecheck:build/racecheck; do \
+		COREX_LIBRARY=$(CURDIR)/$${check#*:}/libcorex.so PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		COREX_TEST_EXAMPLES=5 compute-sanitizer --tool $${check%:*} --kernel-name kns=corex \
+			--error-exitcode 1 $(BIN)/pytest -q $(KERNEL_TESTS) \
 			-m "gpu and not large and not profiled and not overlapping" || exit 1; \
 	done
 

@@ -9,6 +9,9 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from corex_ops import _paddle
+from corex_ops._old_torch import HAS_FAKES
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PATH = Path(os.environ.get("COREX_LIBRARY") or Path(__file__).with_name("libcorex.so"))
@@ -32,6 +35,8 @@ _handle, LOAD_ERROR = _load()
 REMEDY = (
     "Rebuild it against this torch: pip install --no-build-isolation --no-deps --force-reinstall ."
 )
+if _paddle.IS_PADDLE:
+    REMEDY = REMEDY.replace("torch: ", "Paddle: COREX_FRAMEWORK=paddle ")
 if LOAD_ERROR:
     warnings.warn(f"corex_ops: {LOAD_ERROR}. {REMEDY}", RuntimeWarning, stacklevel=2)
 
@@ -53,7 +58,8 @@ class _Missing:
         raise RuntimeError(f"corex_ops.{op} cannot run: {LOAD_ERROR}. {REMEDY}")
 
 
-kernels: Any = _Missing() if LOAD_ERROR else torch.ops.corex
+_loaded = _paddle.Kernels() if _paddle.IS_PADDLE else torch.ops.corex
+kernels: Any = _Missing() if LOAD_ERROR else _loaded
 
 
 def code_arch(index: int) -> int:
@@ -77,7 +83,8 @@ def fake(op: str) -> Callable[[_Function], _Function]:
 
     def register(function: _Function) -> _Function:
         if _handle and hasattr(torch.ops.corex, op):
-            torch.library.register_fake(f"corex::{op}", function)
+            if HAS_FAKES:
+                torch.library.register_fake(f"corex::{op}", function)
         elif not LOAD_ERROR:
             _refuse_stale_library(op)
         return function

@@ -51,8 +51,8 @@ Weight = Tensor | QuantizedWeight
 def _check_codes(name: str, codes: Tensor) -> None:
     if codes.dtype != torch.uint8:
         raise ValueError(f"{name} has dtype {codes.dtype}; expected torch.uint8")
-    if codes.numel() and not codes.is_meta and (largest := int(codes.max())) > 15:
-        raise ValueError(f"{name} holds {largest}; expected 0 to 15")
+    if codes.device.type != "meta" and (too_large := codes > 15).any():
+        raise ValueError(f"{name} holds {int(codes[too_large][0])}; expected 0 to 15")
 
 
 def _two_to_a_byte(codes: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from corex_ops import _library
+from corex_ops._old_torch import is_compiling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -30,7 +31,7 @@ def run_while_tracing(function: _Function) -> _Function:
 
 def may_read_values(tensor: torch.Tensor) -> bool:
     """False while torch.compile traces, or a CUDA graph is captured."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -88,6 +89,14 @@ def why_not(
     if device.type == "cuda" and op in _STATE_OPS and key_size > limit:
         return f"on a GPU {op} takes key heads of at most {limit}, not {key_size}"
     return None
+
+
+def has_vector_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and _library.INSTRUCTION_SET != "portable"
+
+
+def has_bf16_products(device: torch.device) -> bool:
+    return device.type == "cpu" and _library.INSTRUCTION_SET == "avx512_bf16"
 
 
 def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from itertools import groupby
 from typing import NamedTuple
 
+from corex_ops._library import INSTRUCTION_SET
 from model_patches.paths import (
     ENGINE,
     FEWEST_FP8_MOE_TOKENS,
@@ -14,6 +15,7 @@ from model_patches.paths import (
     GDN_PREFILL,
     GROUPED_GEMM,
     LINEAR,
+    NO_LIMIT,
     PAGED_ATTENTION,
     PATHS,
     STEPS,
@@ -108,10 +110,10 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
 def render(model: ModelOnRank) -> str:
     """A row for each kind of layer and range of token counts over which its path is the same."""
     lasts = [most_grouped_tokens(model.mlp), few_tokens(model.mlp)]
-    for site in model.projections, model.lm_head:
+    for site in model.projections, model.lm_head, *([] if model.mlp.experts else [model.mlp]):
         lasts += few_tokens(site), most_tiled_tokens(site)
     switches = 1, FEWEST_TILED_TOKENS, FEWEST_FP8_TOKENS, FEWEST_FP8_MOE_TOKENS
-    firsts = sorted({*switches, *(last + 1 for last in lasts)})
+    firsts = sorted({*switches, *(last + 1 for last in lasts if last < NO_LIMIT)})
     by_layer: dict[str, list[tuple[int, Choice]]] = {}
     for index, tokens in enumerate(firsts):
         for choice in choices(model, tokens):
@@ -126,6 +128,6 @@ def render(model: ModelOnRank) -> str:
             rows.append((layer, span, name, reasons))
     site = model.projections
     dtype = str(site.dtype).removeprefix("torch.")
-    return (
-        f"corex-ops {version('corex-ops')} paths on {site.device}, {dtype}:\n{format_table(rows)}"
-    )
+    kernels = f", {INSTRUCTION_SET}" if site.device.type == "cpu" else ""
+    title = f"corex-ops {version('corex-ops')} paths on {site.device}, {dtype}{kernels}"
+    return f"{title}:\n{format_table(rows)}"

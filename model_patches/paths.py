@@ -1,6 +1,7 @@
 """The one table of paths, and the rule that picks among them."""
 
 import logging
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -145,6 +146,9 @@ FEWEST_TILED_TOKENS, _FEWEST_TILED_OUTPUTS = 5, 8192
 # From here FP8 tensor cores gain more than rounding the inputs costs.
 FEWEST_FP8_TOKENS, FEWEST_FP8_MOE_TOKENS = 129, 513
 
+_FEW_PORTABLE_TOKENS = 4
+NO_LIMIT = sys.maxsize  # of tokens
+
 _STEPS_WITH_WEIGHTS = ("projections", "LM head", "gate and up", "MoE block", "experts")
 
 # How often each (step, path name) was chosen in this process. A graph counts once.
@@ -169,11 +173,15 @@ def _is_chunked(site: Site) -> bool:
 
 
 def _why_no_grouped_gemm(site: Site) -> str | None:
+    if support.has_vector_kernels(site.device):
+        return None
     sizes = site.row, *site.widths, *site.outputs
     return support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts, site.formats)
 
 
 def _why_no_tiled_projection(site: Site) -> str | None:
+    if support.has_vector_kernels(site.device):
+        return None
     # No library takes quantized weights, so our tiles serve them at any width.
     if sum(site.outputs) < _FEWEST_TILED_OUTPUTS and not site.formats:
         return f"under {_FEWEST_TILED_OUTPUTS} outputs"
@@ -182,23 +190,41 @@ def _why_no_tiled_projection(site: Site) -> str | None:
 
 def few_tokens(site: Site) -> int:
     """Up to here, reading the weights once for each few tokens beats a GEMM."""
+    if site.device.type == "cpu":
+        return _FEW_PORTABLE_TOKENS
     if site.widths and not _why_no_grouped_gemm(site):
         return support.MOST_DIRECT_TOKENS
     if sum(site.outputs) >= _FEWEST_TILED_OUTPUTS and not _why_no_tiled_projection(site):
         return FEWEST_TILED_TOKENS - 1
-    return _tensor_core_tokens(site) or 4
+    return _tensor_core_tokens(site) or _FEW_PORTABLE_TOKENS
 
 
 def most_tiled_tokens(site: Site) -> int:
-    """Up to here our tiles beat cuBLAS on an H100. At an LM head's size it catches up sooner."""
-    return 128 if sum(site.outputs) < 65536 else 64
+    """Up to here our tiles beat the library's GEMM. None takes quantized weights."""
+    if site.formats:
+        return NO_LIMIT
+    if site.device.type != "cpu":
+        return 128 if sum(site.outputs) < 65536 else 64  # cuBLAS catches up sooner at an LM head
+    # Without instructions for a 16-bit format, oneDNN is several times slower at any size.
+    is_native = site.dtype == torch.bfloat16 and support.has_bf16_products(site.device)
+    return 64 if is_native or site.dtype == torch.float32 else NO_LIMIT
 
 
 def most_grouped_tokens(site: Site) -> int:
-    """On the CPU, up to here our grouped GEMM beats a library's GEMM for each expert."""
-    # Our CPU kernels widen fp16 in software, and lose to the library at any group size.
-    tokens_an_expert = 0 if site.dtype == torch.float16 else 2
-    return max(few_tokens(site), tokens_an_expert * site.experts // max(1, site.top_k))
+    """Up to here our grouped GEMM beats a library's GEMM for each expert."""
+    if site.device.type != "cpu":
+        return NO_LIMIT
+    if support.has_vector_kernels(site.device):
+        tokens_an_expert = most_tiled_tokens(site)
+    else:
+        # The portable kernels widen fp16 in software, and lose to the library at any group size.
+        tokens_an_expert = 0 if site.dtype == torch.float16 else 2
+    tokens = tokens_an_expert * site.experts // max(1, site.top_k)
+    return min(max(few_tokens(site), tokens), NO_LIMIT)
+
+
+def _over(most: int, site: Site) -> str | None:
+    return f"over {most} tokens" if site.tokens > most else None
 
 
 def _why_slower(path: Path, site: Site) -> str | None:
@@ -212,17 +238,11 @@ def _why_slower(path: Path, site: Site) -> str | None:
             return "no FP8 tensor cores for this chip or dtype"
         return _why_slower(TILED_LINEAR if path is FP8_LINEAR else GROUPED_MOE, site)
     if path is GROUPED_MOE:
-        return _why_no_grouped_gemm(site)
-    if site.formats and (path is TILED_LINEAR or path is TILED_GATED):
-        return _why_no_tiled_projection(site)
-    if path is TILED_LINEAR:
-        most = most_tiled_tokens(site)
-        return _why_no_tiled_projection(site) or (
-            f"over {most} tokens" if site.tokens > most else None
-        )
+        return _why_no_grouped_gemm(site) or _over(most_grouped_tokens(site), site)
+    if path is TILED_LINEAR or path is TILED_GATED:
+        return _why_no_tiled_projection(site) or _over(most_tiled_tokens(site), site)
     if path is GROUPED_GEMM and site.device.type == "cpu":
-        most = most_grouped_tokens(site)
-        return f"over {most} tokens" if site.tokens > most else None
+        return _over(most_grouped_tokens(site), site)
     if path is GROUPED_GEMM and site.engine_has_kernel:
         return _why_no_grouped_gemm(site)
     if path is GDN_PREFILL and site.engine_has_kernel and not _is_chunked(site):
@@ -231,16 +251,17 @@ def _why_slower(path: Path, site: Site) -> str | None:
 
 
 def _is_on_offer(path: Path, site: Site) -> bool:
-    """An op picks its tiles by itself, and only for many tokens on a GPU."""
+    """An op picks its tiles by itself, and only for many tokens."""
+    has_vectors = support.has_vector_kernels(site.device)
+    has_tiles = has_vectors or site.device.type == "cuda"
     if path is GROUPED_MOE:
-        is_gpu = site.device.type == "cuda"
-        return is_gpu and site.tokens > min(few_tokens(site), support.MOST_DIRECT_TOKENS)
+        return has_tiles and site.tokens > min(few_tokens(site), support.MOST_DIRECT_TOKENS)
     if path is FP8_LINEAR or path is FP8_MOE:
         fewest = FEWEST_FP8_TOKENS if path is FP8_LINEAR else FEWEST_FP8_MOE_TOKENS
         return "fp8" in site.formats and site.device.type == "cuda" and site.tokens >= fewest
     if path is TILED_LINEAR or path is TILED_GATED:
-        is_offered = path is TILED_LINEAR or bool(site.formats)
-        return is_offered and site.device.type == "cuda" and site.tokens >= FEWEST_TILED_TOKENS
+        is_offered = path is TILED_LINEAR or bool(site.formats) or has_vectors
+        return is_offered and has_tiles and site.tokens >= FEWEST_TILED_TOKENS
     if path is WEIGHT_GATHER:
         return not site.formats
     return path is not ENGINE or site.engine_has_kernel

@@ -3,6 +3,7 @@
 import logging
 
 _TESTED_VLLM = "0.35."
+_OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
 ARCHITECTURES = (
     "Qwen3_5MoeForCausalLM",
     "Qwen3_5MoeForConditionalGeneration",
@@ -22,29 +23,45 @@ def why_not_this_vllm(version: str) -> str | None:
     return f"the model override needs vLLM {_TESTED_VLLM}x, not {version}"
 
 
+def why_not_here(vllm_version: str, torch_version: str) -> str | None:
+    """The same, for that vLLM on this version of torch."""
+    if reason := why_not_this_vllm(vllm_version):
+        return reason
+    if _OLDEST_TORCH <= tuple(map(int, torch_version.split(".")[:2])) <= _NEWEST_TORCH:
+        return None
+    tested = "{}.{} to {}.{}".format(*_OLDEST_TORCH, *_NEWEST_TORCH)
+    return f"the model override needs torch {tested}, not {torch_version}"
+
+
 def register() -> None:
     """Entry point `corex` in `vllm.general_plugins`. Calling it again changes nothing."""
+    import torch
     import vllm
-    from vllm import envs
 
     from model_patches import flags, vllm_names
-    from model_patches.kv_offload import selection
-    from model_patches.quantization import admission
-    from model_patches.steady import selection as worker_selection
 
-    # Known variables draw no warning from vLLM, and they enter its compile cache's key.
-    for name, flag in flags.FLAGS.items():
-        envs.environment_variables.setdefault(flag.variable, lambda name=name: getattr(flags, name))
+    reason = why_not_here(vllm.__version__, torch.__version__)
+    if not reason:
+        # Known variables draw no warning from vLLM, and they enter its compile cache's key.
+        from vllm.envs import environment_variables
+
+        for name, flag in flags.FLAGS.items():
+            environment_variables.setdefault(flag.variable, lambda name=name: getattr(flags, name))
 
     if not flags._USE_COREX:
         logger.info("corex-ops: VLLM_USE_COREX is off, so Qwen3.5 runs on vLLM's own layers")
         return
     vllm_names.provide()
-    if reason := why_not_this_vllm(vllm.__version__):
+    if reason:
         from model_patches.paths import report_fallback
 
         report_fallback("Qwen3.5 stays on vLLM's own layers", reason)
         return
+
+    from model_patches.kv_offload import selection
+    from model_patches.quantization import admission
+    from model_patches.steady import selection as worker_selection
+
     selection.install()
     admission.install()
     worker_selection.install()

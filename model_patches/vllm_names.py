@@ -3,19 +3,25 @@
 import sys
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 # Only a name that starts so is worth loading the kernels for.
 _PREFIXES = ("vllm.corex_", "vllm.ix_")
 
 
 class _Finder(MetaPathFinder, Loader):
-    def find_spec(self, fullname: str, *_: object, **__: object) -> ModuleSpec | None:
+    def find_spec(
+        self, fullname: str, path: Any = None, *_: object, **__: object
+    ) -> ModuleSpec | None:
         if not fullname.startswith(_PREFIXES):
             return None
+        from corex_ops._library import LOAD_ERROR
         from corex_ops.compat import MODULES
 
+        if LOAD_ERROR and PathFinder.find_spec(fullname, path):
+            return None  # That file may work, and ours cannot.
         return ModuleSpec(fullname, self) if fullname.removeprefix("vllm.") in MODULES else None
 
     def exec_module(self, module: ModuleType) -> None:

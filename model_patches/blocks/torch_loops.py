@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from corex_ops import reference
+from corex_ops._old_torch import HAS_FAKES
 from corex_ops.quantized import QuantizedWeight, Weight, parts_of
 from corex_ops.reference.linear import swiglu
 from corex_ops.reference.moe import routed_linear
@@ -19,6 +20,8 @@ from corex_ops.reference.moe import routed_linear
 def _opaque(
     function: Callable[..., Tensor], fake: Callable[..., Tensor], *mutated: str
 ) -> Callable[..., Tensor]:
+    if not HAS_FAKES:
+        return function
     name = function.__name__.lstrip("_")
     op = torch.library.custom_op(f"corex_torch::{name}", function, mutates_args=mutated)
     op.register_fake(fake)

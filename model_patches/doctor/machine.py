@@ -25,12 +25,13 @@ def check_library(findings: Findings) -> dict[str, Any]:
         "from_environment": chosen,
         "error": _library.LOAD_ERROR,
         "cuda_archs": list(_library.CUDA_ARCHS),
+        "instruction_sets": list(_library.INSTRUCTION_SETS),
     }
 
 
 def check_devices(findings: Findings) -> list[dict[str, Any]]:
     cpu = f"{platform.machine()}, {len(os.sched_getaffinity(0))} cores"
-    names = {torch.device("cpu"): f"{cpu}, {torch.backends.cpu.get_cpu_capability()}"}
+    names = {torch.device("cpu"): f"{cpu}, {_library.INSTRUCTION_SET}"}
     if torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(index)

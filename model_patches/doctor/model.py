@@ -127,7 +127,8 @@ def _set_up_reasons(vllm: dict[str, Any], device: torch.device) -> Iterator[str]
         yield "VLLM_USE_COREX is off"
     if vllm["imported"] and not loads_plugin(vllm):
         yield "vLLM does not load the plugin"
-    if vllm["imported"] and (reason := plugin.why_not_this_vllm(vllm["imported"]["version"])):
+    version = vllm["imported"] and vllm["imported"]["version"]
+    if version and (reason := plugin.why_not_here(version, torch.__version__)):
         yield reason
     if device.type == "cuda" and (reason := why_no_kernels(device)):
         yield reason

@@ -35,6 +35,9 @@ def _imports_ops(findings: Findings) -> bool:
         warnings.filterwarnings("ignore", "corex_ops: ", RuntimeWarning)
         try:
             import_module("corex_ops")
+        except ValueError as error:
+            findings.fault(str(error), "Correct it, or: unset COREX_CPU_ISA")
+            return False
         except Exception as error:
             findings.fault(
                 f"corex_ops does not import: {first_line(error)}",

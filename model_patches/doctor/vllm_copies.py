@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from model_patches import plugin
 from model_patches.doctor.findings import Findings
 
@@ -68,7 +70,7 @@ def check_vllm(findings: Findings) -> dict[str, Any]:
                 f"the vLLM in {imported} shadows {', '.join(map(str, shadowed))}",
                 "If you meant the other, start from another directory, or mend PYTHONPATH",
             )
-        if reason := plugin.why_not_this_vllm(_version_of(imported)):
+        if reason := plugin.why_not_here(_version_of(imported), torch.__version__):
             findings.fallback(
                 f"Qwen3.5 stays on vLLM's own layers: {reason}",
                 "Call the modules or the blocks from your own model file, or: "

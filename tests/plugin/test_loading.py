@@ -71,6 +71,22 @@ def test_the_master_switch_leaves_stock_in_place():
     assert "MODULE vllm." in python(LOAD_PLUGINS, VLLM_USE_COREX="0").stdout
 
 
+def test_on_an_untested_torch_the_plugin_warns_and_stands_aside():
+    version = "2.15.0.dev1"
+    run = python(f"import torch, vllm\ntorch.__version__ = {version!r}" + LOAD_PLUGINS)
+    assert "MODULE vllm." in run.stdout
+    assert (run.stdout + run.stderr).count(f"needs torch 2.11 to 2.14, not {version}") == 1
+
+
+def test_without_our_library_a_deployments_own_module_stays(tmp_path):
+    (tmp_path / "vllm").mkdir()
+    for name in "__init__", "corex_moe_topk_softmax":
+        (tmp_path / "vllm" / f"{name}.py").touch()
+    code = "from model_patches import vllm_names\nvllm_names.provide()\n"
+    code += "from vllm import corex_moe_topk_softmax as module\nprint(module.__name__)"
+    assert python(code, tmp_path, COREX_LIBRARY="gone").stdout == "vllm.corex_moe_topk_softmax\n"
+
+
 def test_a_cache_that_ignores_flags():
     """vLLM's compile cache is keyed by these factors."""
     code = LOAD_PLUGINS + (
