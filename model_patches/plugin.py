@@ -1,6 +1,7 @@
 """The two entry points that vLLM calls in each of its processes."""
 
 import logging
+from pathlib import Path
 
 _TESTED_VLLM = "0.35."
 _OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
@@ -23,8 +24,11 @@ def why_not_this_vllm(version: str) -> str | None:
     return f"the model override needs vLLM {_TESTED_VLLM}x, not {version}"
 
 
-def why_not_here(vllm_version: str, torch_version: str) -> str | None:
-    """The same, for that vLLM on this version of torch."""
+def why_not_here(vllm_folder: Path, vllm_version: str, torch_version: str) -> str | None:
+    """The same, for the vLLM in that folder on this version of torch."""
+    # The wheel of vLLM 0.6.3 calls itself "dev" too.
+    if vllm_version == "dev" and not (vllm_folder / "models" / "qwen3_5").is_dir():
+        vllm_version = "one without Qwen3.5"
     if reason := why_not_this_vllm(vllm_version):
         return reason
     if _OLDEST_TORCH <= tuple(map(int, torch_version.split(".")[:2])) <= _NEWEST_TORCH:
@@ -40,7 +44,7 @@ def register() -> None:
 
     from model_patches import flags, vllm_names
 
-    reason = why_not_here(vllm.__version__, torch.__version__)
+    reason = why_not_here(Path(vllm.__file__).parent, vllm.__version__, torch.__version__)
     if not reason:
         # Known variables draw no warning from vLLM, and they enter its compile cache's key.
         from vllm.envs import environment_variables

@@ -53,6 +53,11 @@ def exact(value):
     return value
 
 
+def exact_rms_norm(x, weight, eps):
+    x = exact(x)
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * exact(weight)
+
+
 def assert_close(actual, expected, dtype=None, scale=1.0):
     """Within the rounding of `dtype`, for values whose terms are about `scale` in size."""
     rounding = ROUNDING[dtype or actual.dtype]

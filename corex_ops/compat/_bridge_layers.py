@@ -2,10 +2,10 @@
 
 import math
 
-import torch.nn.functional as F
 from torch import Tensor
 
 import corex_ops
+from corex_ops import _old_torch
 from corex_ops.compat._call import Call
 
 # Beyond this the library's GEMM is faster than our kernel, which is made for decoding.
@@ -64,7 +64,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if bias is not None:
             call.floats("bias", bias, "N", input.dtype)
         if rows.shape[0] > _FEW_ROWS:
-            return F.linear(input, weight, bias)
+            return _old_torch.linear(input, weight, bias)
         return corex_ops.linear(rows, [weight], bias).view(*input.shape[:-1], weight.shape[0])
 
 

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from corex_ops import _old_torch
 from corex_ops.quantized import Weight, dequantize
 from corex_ops.reference.norm import add_rms_norm, widen
 
 
 def product(x: Tensor, weight: Weight) -> Tensor:
-    return F.linear(x, dequantize(weight, x.dtype))
+    return _old_torch.linear(x, dequantize(weight, x.dtype))
 
 
 def linear(

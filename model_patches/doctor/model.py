@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -127,8 +128,9 @@ def _set_up_reasons(vllm: dict[str, Any], device: torch.device) -> Iterator[str]
         yield "VLLM_USE_COREX is off"
     if vllm["imported"] and not loads_plugin(vllm):
         yield "vLLM does not load the plugin"
-    version = vllm["imported"] and vllm["imported"]["version"]
-    if version and (reason := plugin.why_not_here(version, torch.__version__)):
+    if (copy := vllm["imported"]) and (
+        reason := plugin.why_not_here(Path(copy["folder"]), copy["version"], torch.__version__)
+    ):
         yield reason
     if device.type == "cuda" and (reason := why_no_kernels(device)):
         yield reason

@@ -31,6 +31,10 @@ def _matrix(*shape: int) -> Tensor:
     return _half(*shape) / shape[-1] ** 0.5
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return reference.linear(x, [weight], bias)
+
+
 def _ints(*values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
@@ -287,7 +291,7 @@ def _layer_cases() -> Cases:
     }
     return {
         "ix_unified_bridge": both
-        | {"silu_and_mul": (swiglu, x), "linear": (F.linear, x, _matrix(16, 64), _half(16))},
+        | {"silu_and_mul": (swiglu, x), "linear": (_linear, x, _matrix(16, 64), _half(16))},
         "ix_full_bridge": both | {"silu_and_mul": (activate, x, _half(3, 32))},
     }
 

@@ -70,7 +70,7 @@ def check_vllm(findings: Findings) -> dict[str, Any]:
                 f"the vLLM in {imported} shadows {', '.join(map(str, shadowed))}",
                 "If you meant the other, start from another directory, or mend PYTHONPATH",
             )
-        if reason := plugin.why_not_here(_version_of(imported), torch.__version__):
+        if reason := plugin.why_not_here(imported, _version_of(imported), torch.__version__):
             findings.fallback(
                 f"Qwen3.5 stays on vLLM's own layers: {reason}",
                 "Call the modules or the blocks from your own model file, or: "

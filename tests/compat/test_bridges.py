@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from corex_ops import ix_full_bridge, ix_unified_bridge, reference
-from tests.tensors import Maker, assert_close, assert_same_bits, exact
+from tests.tensors import Maker, assert_close, assert_same_bits, exact, exact_rms_norm
 
 each_bridge = pytest.mark.parametrize("bridge", [ix_unified_bridge, ix_full_bridge])
 each_layout = pytest.mark.parametrize("layout", ["dense", "padded", "transposed"])
@@ -38,11 +38,11 @@ def test_the_norms_write_in_place(device, dtype, bridge, layout, rows):
     make = Maker(device, dtype, layout)
     x, residual, output, weight = make(*rows, 40), make(*rows, 40), make(*rows, 40), make(40)
     bridge.rms_norm(output, x, weight, eps=1e-5)
-    assert_close(output, F.rms_norm(exact(x), (40,), exact(weight), 1e-5))
+    assert_close(output, exact_rms_norm(x, weight, 1e-5))
     total = x + residual
     bridge.fused_add_rms_norm(x, residual, weight, eps=1e-5)
     assert_same_bits(residual, total)
-    assert_close(x, F.rms_norm(exact(total), (40,), exact(weight), 1e-5))
+    assert_close(x, exact_rms_norm(total, weight, 1e-5))
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 37])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 import corex_ops
 from corex_ops import reference
@@ -13,6 +13,11 @@ OPS = sorted(every_op(Maker("cpu", torch.float32), 1))
 PER_TOKEN = {"x", "residual", "gate", "logits", "activated", "outputs", "qkv", "query", "key"}
 PER_TOKEN |= {"value", "out", "source", "staging"}
 each_op = pytest.mark.parametrize("name", OPS)
+
+
+def tree_leaves(tree):
+    """torch 2.1 has none."""
+    return tree_flatten(tree)[0]
 
 
 def changed_in_place(name, arguments):

@@ -6,7 +6,15 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference
-from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits, exact
+from tests.tensors import (
+    DTYPES,
+    LAYOUTS,
+    Maker,
+    assert_close,
+    assert_same_bits,
+    exact,
+    exact_rms_norm,
+)
 
 TOKENS, SIZE = st.integers(1, 9), st.integers(1, 300) | st.sampled_from([128, 2048, 5000])
 
@@ -19,7 +27,7 @@ def test_rms_norm_into(device, tokens, size, in_place, adds, dtype, layout):
     x, residual, weight = make(tokens, size), make(tokens, size), make(size)
     out, total = x if in_place else make(tokens, size), x + residual if adds else x.clone()
     corex_ops.rms_norm_into(out, x, residual if adds else None, weight, 1e-5)
-    assert_close(out, torch.nn.functional.rms_norm(exact(total), (size,), exact(weight), 1e-5))
+    assert_close(out, exact_rms_norm(total, weight, 1e-5))
     if adds:
         assert_same_bits(residual, total)
 

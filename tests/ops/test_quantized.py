@@ -98,7 +98,7 @@ def test_every_fp8_number_is_read_exactly(device, dtype, tokens):
     codes[[0x7F, 0xFF]] = 0  # not numbers
     values = codes[:, None].repeat(32, 128).view(torch.float8_e4m3fn)
     pair = from_fp8(values, torch.full((64, 1), 0.25, device=device))
-    x = torch.eye(tokens, 128, device=device, dtype=dtype)
+    x = torch.eye(tokens, 128, device=device).to(dtype)
     assert torch.equal(corex_ops.linear(x, [pair.given]).double(), pair.exact.T[:tokens])
 
 

@@ -1,4 +1,4 @@
-"""Runs under Paddle: makes the calls that test_paddle.py sends, on tensors with the same strides."""
+"""Runs under Paddle: makes test_paddle.py's calls, on tensors with the same strides."""
 
 import os
 import pickle

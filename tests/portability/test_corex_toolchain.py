@@ -23,9 +23,8 @@ def home():
     links |= {f"bin/{tool}": cuda / "bin" / tool for tool in ("ptxas", "fatbinary", "nvcc")}
     for name, target in links.items():
         (home / name).symlink_to(target)
-    script = (
-        f'#!/usr/bin/env bash\nexec {clang} -Wno-unknown-cuda-version "${{@/=ivcore10/=sm_60}}"\n'
-    )
+    flags = "-Wno-unknown-cuda-version --gcc-toolchain=/usr --sysroot=/"  # the C++ library of c++
+    script = f'#!/usr/bin/env bash\nexec {clang} {flags} "${{@/=ivcore10/=sm_60}}"\n'
     (home / "bin" / "clang++").write_text(script)
     (home / "bin" / "clang++").chmod(0o755)
     return home

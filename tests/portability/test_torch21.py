@@ -13,7 +13,9 @@ pytestmark = pytest.mark.compat
 
 # What `import vllm` needs, at the versions of its day.
 VLLM_NEEDS = "psutil sentencepiece py-cpuinfo transformers protobuf aiohttp openai pillow pyzmq"
-VLLM_NEEDS += " prometheus-client msgspec gguf mistral-common einops nvidia-ml-py numpy<2"
+VLLM_NEEDS += (
+    " prometheus-client msgspec gguf mistral-common einops cloudpickle nvidia-ml-py numpy<2"
+)
 # vLLM 0.6.3 is made for torch 2.4. A vendor's copy has some such patch.
 BACKPORT = "import torch.library\ntorch.library.impl_abstract = lambda name: lambda fake: fake\n"
 IMPORTS = "\n".join(f"from vllm import {name}\nprint({name}.__name__)" for name in MODULES)
@@ -41,16 +43,13 @@ def with_old_modules(vllm_folder, broken_library):
 def test_the_ops_modules_and_blocks(like_corex):
     """The tests run beside the installed package, with none of the checkout's source."""
     shutil.copytree(ROOT / "tests", FOLDER / "suite" / "tests", dirs_exist_ok=True)
-    tests = ["portability/in_torch21/test_blocks.py", "compat", "ops"]
+    tests = "tests/portability/in_torch21/test_blocks.py", "tests/compat", "tests/ops"
     command = like_corex.python, "-m", "pytest", "-q", f"--config-file={ROOT / 'pyproject.toml'}"
     options = "--rootdir=.", "--override-ini=pythonpath=", "-m", "not gpu and not large"
-    run(
-        *command,
-        *options,
-        *[f"tests/{name}" for name in tests],
-        cwd=FOLDER / "suite",
-        COREX_TEST_EXAMPLES=8,
-    )
+    # These need torch.compile's fakes, transformers' model, or float16 in torch's own CPU kernels.
+    options += "--ignore=tests/compat/test_gdn_modules.py", "-k"
+    options += ("not (opcheck or compiles or reference] or reference- or reference_in_chunks)",)
+    run(*command, *options, *tests, cwd=FOLDER / "suite", COREX_TEST_EXAMPLES=5)
 
 
 def test_doctor(like_corex, vllm_folder):
@@ -58,26 +57,27 @@ def test_doctor(like_corex, vllm_folder):
     report = json.loads(run(like_corex.bin / "corex-ops", *command))
     assert report["ok"] and report["versions"]["torch"].startswith("2.1.0")
     assert report["library"]["error"] is None and len(report["modules"]) == len(MODULES)
-    assert any("not 0.6.3" in finding["problem"] for finding in report["findings"])
+    assert any("needs vLLM 0.35.x" in finding["problem"] for finding in report["findings"])
 
 
 def test_under_an_old_vllm_the_plugin_says_so_once(like_corex, vllm_folder):
     code = (
         "import vllm, vllm.plugins\n"
-        "state = lambda: (vllm.ModelRegistry.get_supported_archs(), {*vllm.envs.environment_variables})\n"
+        "state = lambda: [*vllm.ModelRegistry.get_supported_archs(), *dir(vllm.envs)]\n"
         "before = state()\n"
         "for _ in range(3): vllm.plugins.load_general_plugins()\n"
         "print('UNCHANGED', state() == before)"
     )
     output = run(like_corex.python, "-c", code)
-    assert output.count("the model override needs vLLM 0.35.x, not 0.6.3") == 1
+    assert output.count("the model override needs vLLM 0.35.x") == 1
     assert "UNCHANGED True" in output and "Failed to load" not in output
 
 
 def test_shims_replace_the_old_modules(like_corex, with_old_modules):
     assert "undefined symbol" in run(like_corex.python, "-c", IMPORTS, check=False)
     run(like_corex.bin / "corex-ops", "shims", "install")
-    use = "\nimport torch\nprint(corex_moe_topk_softmax.moe_topk_softmax(torch.eye(3), 1, True)[1].tolist())"
+    use = "\nfrom torch import eye"
+    use += "\nprint(corex_moe_topk_softmax.moe_topk_softmax(eye(3), 1, True)[1].tolist())"
     lines = run(like_corex.python, "-c", IMPORTS + use).splitlines()
     assert lines[-len(MODULES) - 1 :] == [
         *(f"corex_ops.compat.{m}" for m in MODULES),

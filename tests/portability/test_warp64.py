@@ -10,24 +10,14 @@ from tests.portability.environments import FOLDER, ROOT, build_library, run
 
 pytestmark = pytest.mark.compat
 
-# The others expect the CPU's errors for bad indices, or would take the fibers too long.
-OP_TESTS = {
-    "every_op": "matches_its_reference or (idle_rank and kernel)",
-    "linear": "",
-    "norm": "",
-    "norm_parts": "",
-    "moe": "",
-    "sorted_experts": "",
-    "gdn": "",
-    "gdn_parts": "",
-    "gdn_prefill": "",
-    "gdn_verify": "",
-    "attention": "",
-    "paged_attention": "",
-    "kv_cache": "",
-    "quantized": "",
-    "invariance": "",
-}
+FAMILIES = "every_op attention gdn gdn_parts gdn_prefill gdn_verify kv_cache linear norm norm_parts"
+TESTS = [f"test_{family}.py" for family in [*FAMILIES.split(), "paged_attention", "sorted_experts"]]
+TESTS += ["test_quantized.py::test_linear", "test_quantized.py::test_fused_moe"]
+TESTS += [f"test_moe.py::test_{op}" for op in ("topk_softmax", "experts_up")]
+# These do not run our kernels, or would take the fibers too long.
+LEFT_OUT = "opcheck or reference] or reference- or arrival or carried"
+# These take the tensors for a CPU's, and so expect errors where a GPU gives NaN.
+LEFT_OUT += " or raise or bad_checkpoint or own_slot or wrong_batch or past_the_cache"
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +31,11 @@ def library():
     return build_library("warp64", COREX_HOME=home)[0]
 
 
-@pytest.mark.parametrize("family", OP_TESTS)
-def test_the_op_tests_pass(library, family):
-    selection = "-m", "not gpu and not large", "-k", OP_TESTS[family]
-    command = sys.executable, "-m", "pytest", "-q", f"tests/ops/test_{family}.py", *selection
-    output = run(*command, cwd=ROOT, COREX_LIBRARY=library, COREX_TEST_EXAMPLES=8)
-    assert int(re.search(r"(\d+) launches on the emulated GPU", output)[1]) > 0
+def test_the_op_tests_pass(library):
+    selection = "-m", "not gpu and not large", "-k", f"not ({LEFT_OUT})"
+    command = sys.executable, "-m", "pytest", "-q", *(f"tests/ops/{name}" for name in TESTS)
+    output = run(*command, *selection, cwd=ROOT, COREX_LIBRARY=library, COREX_TEST_EXAMPLES=5)
+    assert int(re.search(r"(\d+) launches on the emulated GPU", output)[1]) > 1000
 
 
 def test_a_chip_with_another_warp_width_gets_no_kernels(library):

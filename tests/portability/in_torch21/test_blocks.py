@@ -1,4 +1,4 @@
-"""The blocks on our kernels against their torch paths in float64. transformers' model needs a later torch."""
+"""The blocks against their torch paths in float64, since transformers needs a later torch."""
 
 import pytest
 import torch
