@@ -88,9 +88,9 @@ def pack_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Qua
             raise ValueError(
                 f"zeros has shape {tuple(zeros.shape)}; expected {tuple(scales.shape)}, as scales"
             )
-        zeros = _two_to_a_byte(
-            torch.cat([zeros.mT, torch.zeros_like(zeros.mT[..., : outer[-1] % 2])], dim=-1)
-        )
+        zeros = zeros.mT
+        padding = torch.zeros_like(zeros[..., : outer[-1] % 2])
+        zeros = _two_to_a_byte(torch.cat([zeros, padding], dim=-1))
     return QuantizedWeight(_two_to_a_byte(_turned(codes, 4)), scales.mT.contiguous(), zeros)
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -21,6 +22,11 @@ def add_parser(commands: Any) -> None:
         "--against",
         choices=("stock", "transformers"),
         help="default: stock with a GPU; without one, stock has no kernels, so transformers",
+    )
+    parser.add_argument(
+        "--baseline-python",
+        metavar="PYTHON",
+        help="runs the baseline in another environment, such as one with a CPU build of vLLM",
     )
     parser.add_argument("--batches", type=counts, help="default: 1,4,16,64 with a GPU, else 1,4")
     parser.add_argument(
@@ -71,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
     }
     if not cases:
         raise CommandError("--batches and --prompts are both empty, so there is nothing to time")
+    if args.baseline_python and not shutil.which(args.baseline_python):
+        raise CommandError(f"--baseline-python is {args.baseline_python}, which is no program")
     names, timed = list(cases), list(cases.values())
 
     # vLLM draws random weights by itself, in no time and with no file.
@@ -87,9 +95,9 @@ def run(args: argparse.Namespace) -> int:
                     progress(f"  {side}: timed {names[index]} ({index + 1} of {len(names)})")
 
             progress(f"Starting {side}")
-            return run_side(
-                side, folder, options | args.engine_args, timed + extra, on_call_done=done
-            )
+            python = None if side == "plugin" else args.baseline_python
+            job = side, folder, options | args.engine_args, timed + extra
+            return run_side(*job, on_call_done=done, python=python)
 
         cache: list[Call] = [("cache_tokens", {})]
         routing: list[Call] = [("distinct_experts", {"batch": n, "steps": 16}) for n in batches]

@@ -48,6 +48,7 @@ def run_side(
     environment: Mapping[str, str] | None = None,
     engine: str | None = None,
     on_call_done: Callable[[int], None] | None = None,
+    python: str | None = None,
 ) -> Outcome:
     """Starts `side`'s engine, or the class named by `engine`, and makes the calls in order."""
     default_engine, variables = SIDES[side]
@@ -58,7 +59,7 @@ def run_side(
         job.write_text(json.dumps([engine or default_engine, str(model), options, calls]))
         lines = []
         with subprocess.Popen(
-            [sys.executable, "-u", "-m", __name__, str(job), str(results)],
+            [python or sys.executable, "-u", "-m", __name__, str(job), str(results)],
             env={**variables, **(environment or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -29,7 +29,11 @@ CONTINUED = [
     ("answer", {"prompt": PROMPTS[0], "new": NEW, "forced": FORCED}),
     ("answer", {"prompt": PROMPTS[0] + FORCED, "new": 4}),
 ]
-MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+
+
+def drafting(method):
+    config = {"method": method, "num_speculative_tokens": 3}
+    return {"speculative_config": config, "enable_trace_replay": False}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +49,8 @@ def runs(tmp_path_factory):
     seen = {"prompt": IMAGE_PROMPT, "new": NEW, "image": write_image(root / "image.png")}
     engines = {
         "plain": (text, ANSWERS + CONTINUED, {}),
-        "mtp": (write_drafter(text, root / "mtp"), ANSWERS, MTP | {"enable_trace_replay": False}),
+        "mtp": (write_drafter(text, root / "mtp"), ANSWERS, drafting("mtp")),
+        "ngram": (text, ANSWERS[1:], drafting("ngram")),
         "vision": (write("vision", vision=True), [("answer", seen)], {}),
     }
 
@@ -59,7 +64,8 @@ def runs(tmp_path_factory):
             ]
         results, _, log = run_engine(folder, both, engine=BATCH_PROBE, max_num_seqs=4, **options)
         halves = results[1 : len(both) // 2], results[len(both) // 2 + 1 :]
-        assert "is not played from a recording" not in log, plugin_report(log)
+        if options != drafting("ngram"):
+            assert "is not played from a recording" not in log, plugin_report(log)
         return [
             (answers, Counter({step: n for step, path, n in taken if path in ("reused", "played")}))
             for *answers, (taken,) in halves
@@ -75,6 +81,11 @@ def test_the_same_bits(runs, engine):
     assert spared["runner's state"] > 0 and not never
     assert spared["step's preparation"] > 100 and spared["step's sampling"] > 100
     assert answers == expected
+
+
+def test_other_drafts_are_sampled_on_the_host(runs):
+    (answers, spared), (expected, _) = runs["ngram"].result()
+    assert answers == expected and not spared["step's sampling"]
 
 
 def test_a_state_saved_while_decoding_is_found(runs):

@@ -157,3 +157,10 @@ def test_four_bit_weights_are_packed_there(paddle):
 def test_wrong_arguments_raise_as_under_torch(paddle, change, message):
     with pytest.raises(ValueError, match=message):
         paddle.fused_moe(**every_op(Maker("cpu", torch.float32), 3)["fused_moe"] | change)
+
+
+def test_an_fp8_state_is_refused_by_name(paddle):
+    arguments = every_op(Maker("cpu", torch.float32), 3)["gdn_decode"]
+    arguments["state"] = arguments["state"].to(torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="state has dtype float8_e4m3fn; expected bfloat16"):
+        paddle.gdn_decode(**arguments)

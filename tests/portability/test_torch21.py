@@ -12,10 +12,8 @@ from tests.portability.environments import FOLDER, ROOT, run
 pytestmark = pytest.mark.compat
 
 # What `import vllm` needs, at the versions of its day.
-VLLM_NEEDS = "psutil sentencepiece py-cpuinfo transformers protobuf aiohttp openai pillow pyzmq"
-VLLM_NEEDS += (
-    " prometheus-client msgspec gguf mistral-common einops cloudpickle nvidia-ml-py numpy<2"
-)
+VLLM_NEEDS = """psutil sentencepiece py-cpuinfo transformers protobuf aiohttp openai pillow pyzmq
+prometheus-client msgspec gguf mistral-common einops cloudpickle nvidia-ml-py numpy<2"""
 # vLLM 0.6.3 is made for torch 2.4. A vendor's copy has some such patch.
 BACKPORT = "import torch.library\ntorch.library.impl_abstract = lambda name: lambda fake: fake\n"
 IMPORTS = "\n".join(f"from vllm import {name}\nprint({name}.__name__)" for name in MODULES)
