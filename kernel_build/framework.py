@@ -37,6 +37,10 @@ def _torch(folder: Path) -> Framework:
         return Framework("stable", [*headers, target], libraries, [], [])
     if release < (2, 1):
         sys.exit(f"corex-ops needs torch 2.1 or later, not {version['__version__']}")
+    if "clang" in os.environ.get("CXX", ""):
+        sys.exit(
+            "Before torch 2.11, CXX must be GCC: clang's OpenMP needs a runtime that torch lacks"
+        )
     new_abi = importlib.import_module("torch").compiled_with_cxx11_abi()
     # at::parallel_for is inline OpenMP. Its runtime is not linked, so that torch's own serves.
     return Framework(

@@ -41,7 +41,7 @@ def _find_corex() -> Path | None:
         return Path(home)
     folders = [Path("/usr/local/corex"), *sorted(Path("/usr/local").glob("corex-*"), reverse=True)]
     if cuda_home := os.environ.get("CUDA_HOME"):
-        folders = [Path(cuda_home)] if "corex" in Path(cuda_home).resolve().name else folders
+        folders = [Path(cuda_home)] if "corex" in Path(cuda_home).resolve().name else []
     return next((folder for folder in folders if (folder / "bin" / "clang++").is_file()), None)
 
 

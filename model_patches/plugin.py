@@ -37,14 +37,21 @@ def why_not_here(vllm_folder: Path, vllm_version: str, torch_version: str) -> st
     return f"the model override needs torch {tested}, not {torch_version}"
 
 
+def why_not_loaded() -> str | None:
+    """The same, in this process."""
+    import torch
+    import vllm
+
+    return why_not_here(Path(vllm.__file__).parent, vllm.__version__, torch.__version__)
+
+
 def register() -> None:
     """Entry point `corex` in `vllm.general_plugins`. Calling it again changes nothing."""
-    import torch
     import vllm
 
     from model_patches import flags, vllm_names
 
-    reason = why_not_here(Path(vllm.__file__).parent, vllm.__version__, torch.__version__)
+    reason = why_not_loaded()
     if not reason:
         # Known variables draw no warning from vLLM, and they enter its compile cache's key.
         from vllm.envs import environment_variables

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from model_patches import flags
-from model_patches.plugin import ARCHITECTURES
+from model_patches.plugin import ARCHITECTURES, why_not_loaded
 from model_patches.quantization.admission import plan_of
 from model_patches.quantization.formats import UnsupportedVariant
 
@@ -35,6 +35,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     if config.speculative_config is not None:
         yield "speculative decoding (vLLM's CPU runner samples one token a step)"
     is_ours = model is not None and flags._USE_COREX and model.architecture in ARCHITECTURES
+    is_ours = is_ours and not why_not_loaded()
     if model is not None and model.quantization is not None:
         cause = _why_not_our_kernels(config) if is_ours else "only our Qwen3.5 layers have kernels"
         if cause:

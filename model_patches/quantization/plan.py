@@ -17,6 +17,7 @@ from model_patches.quantization.formats import (
 _SPLIT_BY_COLUMNS = ("o_proj", "out_proj", "down_proj")
 _GATES = ("gate", "shared_expert_gate")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_\w+)?")
+_LARGE = re.compile(r"mlp\.(experts|\w+_proj)$")
 _QUANTIZED_ONLY = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 
 
@@ -57,8 +58,15 @@ class Plan:
             name = key or module.removeprefix("model.")
             self._is_quantized[name] = self._is_quantized.get(name) or leaf in _QUANTIZED_ONLY
             self.has_cache_scales |= leaf in ("k_scale", "v_scale")
-        for owner in self.owners():
+        # Experts and a dense model's MLP are most of the weights, and too large to widen.
+        large = [owner for owner in self.owners() if _LARGE.search(owner)]
+        for owner in large:
             self._require_whole_blocks(owner)
+        if len(unlike := [owner for owner in large if self._is_widened(owner)]) > 1:
+            raise UnsupportedVariant(
+                f"the matrices of {unlike[0]} and {len(unlike) - 1} more such modules differ in "
+                "their formats, and our kernels take one for each"
+            )
 
     def owners(self) -> Iterator[str]:
         """vLLM's modules in the decoder layers that may hold quantized weights."""
@@ -103,12 +111,15 @@ class Plan:
     def widened(self) -> list[str]:
         """The modules with quantized parts that are held unquantized."""
         owners = dict.fromkeys([*self.owners(), *self._stored_parts])
-        return [o for o in owners if not self.held(o) and any(map(self.stored, self._parts(o)))]
+        return list(filter(self._is_widened, owners))
 
     def formats(self, *leaves: str) -> tuple[str, ...]:
         """The formats in which the modules with these last names are held, in any layer."""
         schemes = (self.held(o) for o in self.owners() if o.rpartition(".")[2] in leaves)
         return tuple(sorted({scheme.format for scheme in schemes if scheme}))
+
+    def _is_widened(self, owner: str) -> bool:
+        return not self.held(owner) and any(map(self.stored, self._parts(owner)))
 
     def _parts(self, owner: str) -> list[str]:
         """Those that differ in being quantized, or in more than their expert's number."""
@@ -151,10 +162,7 @@ class Plan:
         return [rows // ranks]
 
     def _require_whole_blocks(self, owner: str) -> None:
-        """Experts and a dense model's MLP are most of the weights, and too large to widen."""
         is_experts = owner.endswith("experts")
-        if not is_experts and not re.search(r"mlp\.\w+_proj$", owner):
-            return
         if (scheme := self._common_scheme(owner)) and not self.held(owner):
             width = self.text["moe_intermediate_size" if is_experts else "intermediate_size"]
             width //= self._expert_slices if is_experts else self._ranks

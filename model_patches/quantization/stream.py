@@ -70,6 +70,13 @@ class CheckpointStream:
         for module, tensors in self._waiting.items():
             raise CheckpointError(f"{module} lacks tensors: it has only {', '.join(tensors)}")
 
+    def waiting(self) -> list[str]:
+        """The widened matrices that have had only some of their tensors."""
+        return list(self._waiting)
+
+    def forget_waiting(self) -> None:
+        self._waiting.clear()
+
     def _is_wanted(self, key: str) -> bool:
         return self._layers is None or names.layer_of(key) in self._layers
 

@@ -132,7 +132,17 @@ class CorexQuantConfig(_NamedConfig):
                 "load_weights cannot write into 4-bit weights once they are repacked; "
                 "use reload_weights"
             )
-        yield from self._stream(tensors)
+        try:
+            yield from self._stream(tensors)
+        except BaseException:
+            self._stream.forget_waiting()  # or the next load would pair them with its own
+            raise
         if self._is_first_load:
             self._is_first_load = False
             self._stream.require_nothing_waits()
+        elif waiting := self._stream.waiting():
+            logger.warning(
+                "corex-ops: %s is dequantized at load, and changes only once its values and its "
+                "scales have all been sent",
+                waiting[0],
+            )

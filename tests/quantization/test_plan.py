@@ -93,3 +93,16 @@ def test_experts_are_never_widened_to_suit_the_ranks():
         Plan(FP8, TEXT, ranks=8)
     assert Plan(FP8, TEXT, ranks=8, expert_slices=1).held("layers.0.mlp.experts")
     assert Plan(GPTQ, TEXT, ranks=8).held("layers.0.mlp.experts").group == 64
+
+
+def test_experts_of_unlike_parts_are_widened_in_one_layer_at_most():
+    text = text_config("35B-A3B-GPTQ-Int4")
+    section = text["quantization_config"]
+
+    def plan(layers):
+        rule = {rf"-:.*layers\.{layers}\.mlp\.experts\.\d+\.down_proj": {}}
+        return Plan(section | {"dynamic": rule | section["dynamic"]}, text)
+
+    assert plan("3").widened() == ["layers.3.mlp.experts"]
+    with pytest.raises(UnsupportedVariant, match=r"layers\.0\.mlp\.experts and 39 more"):
+        plan(r"\d+")
