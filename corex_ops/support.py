@@ -1,6 +1,7 @@
 """Whether an op can take valid tensors, and if not, why."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -95,8 +96,13 @@ def has_vector_kernels(device: torch.device) -> bool:
     return device.type == "cpu" and _library.INSTRUCTION_SET != "portable"
 
 
-def has_bf16_products(device: torch.device) -> bool:
-    return device.type == "cpu" and _library.INSTRUCTION_SET == "avx512_bf16"
+def _cpu_features() -> set[str]:
+    info = Path("/proc/cpuinfo")
+    return set(info.read_text().partition("\n\n")[0].split()) if info.is_file() else set()
+
+
+# What oneDNN multiplies without widening.
+CPU_PRODUCTS = frozenset(_cpu_features() & {"amx_bf16", "amx_fp16", "avx512_bf16"})
 
 
 def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:

@@ -205,9 +205,11 @@ def most_tiled_tokens(site: Site) -> int:
         return NO_LIMIT
     if site.device.type != "cpu":
         return 128 if sum(site.outputs) < 65536 else 64  # cuBLAS catches up sooner at an LM head
+    kind = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(site.dtype)
+    if f"amx_{kind}" in support.CPU_PRODUCTS:
+        return 12
     # Without instructions for a 16-bit format, oneDNN is several times slower at any size.
-    is_native = site.dtype == torch.bfloat16 and support.has_bf16_products(site.device)
-    return 64 if is_native or site.dtype == torch.float32 else NO_LIMIT
+    return 64 if kind is None or f"avx512_{kind}" in support.CPU_PRODUCTS else NO_LIMIT
 
 
 def most_grouped_tokens(site: Site) -> int:

@@ -342,8 +342,10 @@ void fill_outputs(const PagedAttentionArgs& a, const Target& device) {
       device, {tokens * heads, size}, COREX_TASK(int64_t task, const Team& team) {
         const int64_t token = task / heads, head = task % heads;
         const int64_t first = a.start(0), end = a.start(a.sequences());
-        const bool is_padding =
-            0 <= first && first <= end && end <= tokens && (token < first || token >= end);
+        const int64_t last = a.sequences() - 1;
+        const bool ascends = last < 0 || (first <= a.start(1) && a.start(last) <= end);
+        const bool is_padding = ascends && 0 <= first && first <= end && end <= tokens &&
+                                (token < first || token >= end);
         Pack filler;
         COREX_FOR_ELEMENT(j) filler.at[j] = is_padding ? 0.0f : not_a_number();
         COREX_FOR_PACK(i, team, size) a.out.row(token, head).store(i, filler);

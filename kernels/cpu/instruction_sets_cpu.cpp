@@ -28,6 +28,8 @@ std::vector<InstructionSet> find_sets() {
     sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
 #endif
   if (has_avx512) sets.push_back({"avx512", &avx512_kernels});
+  // On Intel's cores the bf16 instruction is slower than widening.
+  if (sets.size() == 2 && __builtin_cpu_is("intel")) std::swap(sets[0], sets[1]);
   if (has_avx2) sets.push_back({"avx2", &avx2_kernels});
 #endif
   sets.push_back({"portable", nullptr});

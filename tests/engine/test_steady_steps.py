@@ -19,7 +19,7 @@ PROMPTS, NEW = sequences(5, 130, 333), 700
 ANSWERS = [("answers", {"prompts": batch, "new": NEW}) for batch in (PROMPTS, PROMPTS[:1])]
 # Each ends at another step, and so changes the batch under a recording.
 SAMPLING = [
-    {"seed": 1, "max_tokens": 90, "top_k": 20, "top_p": 0.9, "logit_bias": {7: 2.0}},
+    {"seed": 1, "max_tokens": 90, "top_k": 20, "top_p": 0.9, "allowed_token_ids": list(range(200))},
     {"seed": 2, "max_tokens": 150, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
     {"temperature": 0, "max_tokens": 200, "min_tokens": 40, "stop_token_ids": list(range(99))},
 ]

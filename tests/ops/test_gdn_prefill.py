@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import corex_ops
 from corex_ops import reference
 from corex_ops.compat import corex_gdn_chunk_recurrent
+from corex_ops.support import has_tensor_cores
 from tests.ops.cases import conv_arguments, delta_rule_arguments, gdn_arguments
 from tests.ops.test_gdn import NAN, coarsest, exact_copy, ragged_batch
 from tests.tensors import DTYPES, LAYOUTS, ROUNDING, Maker, assert_all_same, assert_same_bits, exact
@@ -115,6 +116,8 @@ def test_many_decodes_beside_prompts(device):
     batch = gdn | {"starts": make.ints([0, *accumulate(lengths)])}
     out = prefill(with_own_pools(batch))
     assert_matches_float64(batch)
+    if device.type == "cuda" and not has_tensor_cores(device, BF16):
+        return  # There the decode op has a tuned kernel, and the prefill op has none.
     assert_same_bits(out[:150], corex_ops.gdn_decode(**alone, slots=make.ints(list(range(150)))))
     assert_same_bits(gdn["state"][:150], alone["state"][:150])
 

@@ -34,7 +34,8 @@ def python(isa, *arguments):
 def test_every_set_that_the_cpu_has_is_on_offer():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     expected = [name for name, needed in FEATURES.items() if needed <= flags]
-    assert (*reversed(expected), "portable") == _library.INSTRUCTION_SETS
+    assert {*expected, "portable"} == set(_library.INSTRUCTION_SETS)
+    assert _library.INSTRUCTION_SETS[-1] == "portable"
 
 
 def test_forcing_a_set_changes_the_kernel():
