@@ -1,18 +1,12 @@
 // What a kernel needs from its caller. Each kernel has an overload for Cpu and one for Cuda.
 #pragma once
 
-#include <stdlib.h>  // TUNE
-
 #include <functional>
 #include <initializer_list>
 
 #include "common/view.h"
 
 namespace corex {
-
-inline int tune(const char* name, int usual) {
-  return getenv(name) ? atoi(getenv(name)) : usual;
-}  // TUNE
 
 // Supplied by the framework, so that kernels use its allocator and its threads.
 class Host {

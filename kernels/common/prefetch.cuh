@@ -17,15 +17,13 @@ struct Upcoming {
   enum End { first_rows, last_rows };
 
   const char* data = nullptr;
-  int share = 0, blocks = 0;  // bytes, for each of the first blocks
+  int share = 0;  // bytes
 
   Upcoming() = default;
 
-  Upcoming(const View& weight, End end, int blocks, int64_t given = -1) : blocks(blocks) {
+  Upcoming(const View& weight, End end, int blocks) {
     // About what memory delivers during the routing.
-    const int64_t most_bytes = given >= 0                   ? given
-                               : size_of(weight.dtype) == 1 ? 12 << 20
-                                                            : 16 << 20;
+    const int64_t most_bytes = size_of(weight.dtype) == 1 ? 12 << 20 : 16 << 20;
     if (!weight || !weight.has_aligned_rows()) return;
     int64_t all = size_of(weight.dtype);
     for (int d = weight.rank - 1; d >= 0; all *= weight.size[d--]) {
@@ -37,7 +35,6 @@ struct Upcoming {
 
   // By whole warps, of whose `threads` this is number `thread`.
   __device__ void fetch(int thread, int threads) const {
-    if (blockIdx.x >= blocks) return;
     constexpr int kPiece = 1024;  // measured on an H100, longer pieces help less
     for (int at = thread * kPiece; at < share; at += threads * kPiece)
       fetch_into_l2(data + blockIdx.x * share + at, smaller(share - at, +kPiece));

@@ -11,6 +11,10 @@ constexpr int kPanelColumns = 1024;                               // a tile's in
 constexpr int kPanelRows = 32;  // and its weights in L2, beside the next panel's
 constexpr int kLineBytes = 64;
 
+COREX_INLINE void fetch_ahead(const char* stream) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(stream) + 1024));
+}
+
 // Walks through the next rows while the current ones are multiplied.
 struct Lookahead {
   uintptr_t at;
@@ -25,6 +29,7 @@ struct Lookahead {
 
 struct Tile {
   int64_t row, input, first_column, end_column;
+  int64_t gap;  // between its rows
 };
 
 template <typename Reader, int kInputs>
@@ -53,7 +58,8 @@ __attribute__((noinline)) void multiply_tile(const RowProducts& job, const Tile&
   constexpr int kInputStep = Reader::kParts * kLanes;
   // The last row stands in for those that are lacking.
   const auto row_of = [&](int r) {
-    return job.weight.row(job.matrix, job.first_row + smaller(tile.row + r, job.rows - 1));
+    return job.weight.row(job.matrix,
+                          job.first_row + smaller(tile.row + r * tile.gap, job.rows - 1));
   };
   const char* rows[kTileRows];
   Reader readers[kTileRows];
@@ -73,10 +79,16 @@ __attribute__((noinline)) void multiply_tile(const RowProducts& job, const Tile&
     for (int r = 0; r < kTileRows; ++r) readers[r].enter(row_of(r), step * kVectorStep);
   };
 
+  const bool is_spread = tile.gap > 1;
   Lookahead lookahead = shared_lookahead;
   for (int64_t step = tile.first_column / kVectorStep; step < end; ++step) {
     enter(step);
-    lookahead.advance(kTileRows * Reader::kStepBytes / kLineBytes);
+    if (is_spread) {
+      COREX_WHOLLY_UNROLL
+      for (const char* row : rows) fetch_ahead(row + step * Reader::kStepBytes);
+    } else {
+      lookahead.advance(kTileRows * Reader::kStepBytes / kLineBytes);
+    }
     add_step(sums, readers, rows, step * Reader::kStepBytes, inputs + step * kInputStep, pitch);
   }
   shared_lookahead = lookahead;
@@ -97,7 +109,9 @@ __attribute__((noinline)) void multiply_tile(const RowProducts& job, const Tile&
   for (int i = 0; i < kInputs; ++i) {
     float* out = job.out + (tile.input + i) * job.out_pitch + tile.row;
     const Four own = sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
-    store(out, tile.first_column == 0 ? own : own + load<Four>(out));
+    if (!is_spread) store(out, tile.first_column == 0 ? own : own + load<Four>(out));
+    for (int r = 0; is_spread && r < kTileRows; ++r)
+      out[r * tile.gap] = tile.first_column == 0 ? own[r] : own[r] + out[r * tile.gap];
   }
 }
 
@@ -110,17 +124,31 @@ COREX_INLINE void multiply_inputs(int inputs, const RowProducts& job, const Tile
   multiply_tile<Reader, kMost>(job, tile, lookahead);
 }
 
+// Where one pass takes all the inputs, memory is the limit. Four long streams read it fastest, so
+// a tile takes a row from each quarter.
+template <typename Reader>
+void multiply_streams(const RowProducts& job) {
+  const int64_t gap = ceil_div(job.rows, kTileRows);
+  Lookahead none{};
+  for (int64_t row = 0; row < gap; ++row) {
+    for (int64_t column = 0; column == 0 || column < job.columns; column += kPanelColumns) {
+      const Tile tile{row, 0, column, smaller(column + kPanelColumns, job.columns), gap};
+      multiply_inputs<Reader>(job.input_count, job, tile, none);
+    }
+  }
+}
+
 template <typename Reader>
 void multiply_panels(const RowProducts& job) {
   const int64_t passes = ceil_div(job.input_count, kTileInputs);
-  const int64_t panel = passes == 1 ? kTileRows : kPanelRows;
-  for (int64_t first = 0; first < job.rows; first += panel) {
-    const int64_t end = smaller(first + panel, job.rows);
+  if (passes == 1) return multiply_streams<Reader>(job);
+  for (int64_t first = 0; first < job.rows; first += kPanelRows) {
+    const int64_t end = smaller(first + kPanelRows, job.rows);
     const char* next = job.weight.row(job.matrix, job.first_row + end).values.data;
     Lookahead lookahead{reinterpret_cast<uintptr_t>(next),
                         end < job.rows ? static_cast<int>(ceil_div(kLineBytes, passes)) : 0};
     for (int64_t column = 0; column == 0 || column < job.columns; column += kPanelColumns) {
-      Tile tile{0, 0, column, smaller(column + kPanelColumns, job.columns)};
+      Tile tile{0, 0, column, smaller(column + kPanelColumns, job.columns), 1};
       for (int64_t left = passes; left > 0; --left) {
         const int inputs = (job.input_count - tile.input) / left;
         for (tile.row = first; tile.row < end; tile.row += kTileRows)

@@ -11,11 +11,11 @@ constexpr int64_t kElements = kChannelsPerTask * kPack;  // a lane to each chann
 }  // namespace
 
 void causal_conv(const CausalConvArgs& a, const Target& device) {
+  if (convolve_in_vectors(a, device)) return;
   const int64_t channels = a.x.size[1], history = a.history();
   const int64_t parts = ceil_div(channels, kChannelsPerTask);
 
-  const bool is_done = convolve_four_taps(a, device) || convolve_in_vectors(a, device);
-  const Tasks outputs{is_done ? 0 : a.x.size[0] * parts, kElements};
+  const Tasks outputs{convolve_four_taps(a, device) ? 0 : a.x.size[0] * parts, kElements};
   for_each_task(
       device, outputs, COREX_TASK(int64_t task, const Team& team) {
         const int64_t token = task / parts, first = task % parts * kChannelsPerTask;

@@ -28,7 +28,7 @@ void advance_conv_states(const CausalConvArgs& args, const Cuda& device);
 bool convolve_four_taps(const CausalConvArgs& args, const Cuda& device);
 inline bool convolve_four_taps(const CausalConvArgs&, const Cpu&) { return false; }
 
-// Likewise on the CPU's vector kernels.
+// Likewise for outputs and states on the CPU's vector kernels.
 bool convolve_in_vectors(const CausalConvArgs& args, const Cpu& device);
 inline bool convolve_in_vectors(const CausalConvArgs&, const Cuda&) { return false; }
 

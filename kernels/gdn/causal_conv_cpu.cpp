@@ -1,4 +1,4 @@
-// causal_conv.h's outputs on the CPU's vector kernels.
+// causal_conv.h on the CPU's vector kernels.
 #include <algorithm>
 #include <vector>
 
@@ -7,13 +7,25 @@
 
 namespace corex {
 
-bool convolve_in_vectors(const CausalConvArgs& a, const Cpu& device) {
-  if (!device.vectors) return false;
-  constexpr int64_t kChannels = 512, kTokens = 64;  // of a task
+namespace {
+
+constexpr int64_t kChannels = 512, kTokens = 64;  // of a task
+
+// `input_at` for the channels of a task.
+void widen_inputs(const CausalConvArgs& a, const Sequence& sequence, int64_t token, int64_t first,
+                  const VectorKernels& kernels, float* to) {
+  const int64_t count = smaller(a.x.size[1] - first, +kChannels);
+  if (token >= sequence.first) return kernels.widen(a.x.row(token).slice(first, count), to);
+  if (!sequence.has_state) return void(std::fill_n(to, count, 0.0f));
+  const int64_t place = sequence.kept_drafts + a.history() - (sequence.first - token);
+  kernels.widen(a.state.swap(1, 2).row(sequence.slot, place).slice(first, count), to);
+}
+
+void write_outputs(const CausalConvArgs& a, const Cpu& device) {
   const VectorKernels& kernels = *device.vectors;
   const int64_t tokens = a.x.size[0], channels = a.x.size[1], taps = a.weight.size[1];
   const int64_t runs = ceil_div(tokens, kTokens);
-  const View by_tap = a.weight.swap(0, 1), by_age = a.state.swap(1, 2);
+  const View by_tap = a.weight.swap(0, 1);
 
   draw_tasks(device, runs * ceil_div(channels, kChannels), [&] {
     return [&, weights = FloatBuffer(taps * kChannels), inputs = FloatBuffer(taps * kChannels),
@@ -27,11 +39,7 @@ bool convolve_in_vectors(const CausalConvArgs& a, const Cpu& device) {
       }
       const auto push = [&](const Sequence& sequence, int64_t token) {
         std::rotate(window.begin(), window.begin() + 1, window.end());
-        const int64_t place = sequence.kept_drafts + a.history() - (sequence.first - token);
-        if (token >= sequence.first) return kernels.widen(own(a.x.row(token)), window.back());
-        if (sequence.has_state)
-          return kernels.widen(own(by_age.row(sequence.slot, place)), window.back());
-        std::fill_n(window.back(), count, 0.0f);
+        widen_inputs(a, sequence, token, first, kernels, window.back());
       };
 
       const int64_t start = task % runs * kTokens;
@@ -48,6 +56,38 @@ bool convolve_in_vectors(const CausalConvArgs& a, const Cpu& device) {
       }
     };
   });
+}
+
+// `remember_inputs`, likewise.
+void write_states(const CausalConvArgs& a, const Cpu& device) {
+  const int64_t channels = a.x.size[1], parts = ceil_div(channels, kChannels);
+  const View by_age = a.state.swap(1, 2);
+  draw_tasks(device, a.sequences.count * parts, [&] {
+    return [&, inputs = FloatBuffer(kChannels)](int64_t task) {
+      const Sequence sequence = a.sequences[task / parts];
+      if (!sequence.is_live) return;
+      const int64_t first = task % parts * kChannels, count = smaller(channels - first, +kChannels);
+      const bool keeps_drafts = a.sequences.draft_slots && a.history() > 0;
+      const int64_t ages = a.history() + (keeps_drafts ? sequence.end - sequence.first - 1 : 0);
+      const auto write = [&](int64_t slot, int64_t end) {
+        for (int64_t age = 0; age < ages; ++age) {
+          widen_inputs(a, sequence, end - ages + age, first, *device.vectors, inputs);
+          device.vectors->narrow(inputs, by_age.row(slot, age).slice(first, count));
+        }
+      };
+      if (sequence.checkpoint_offset)
+        write(sequence.checkpoint_slot, sequence.first + sequence.checkpoint_offset);
+      write(sequence.slot, sequence.end);
+    };
+  });
+}
+
+}  // namespace
+
+bool convolve_in_vectors(const CausalConvArgs& a, const Cpu& device) {
+  if (!device.vectors) return false;
+  write_outputs(a, device);
+  write_states(a, device);
   return true;
 }
 

@@ -24,7 +24,8 @@ bool gdn_recurrence_in_vectors(const RecurrenceArgs& a, const Cpu& device) {
       const int64_t first = task % parts * kRows, rows = smaller(a.state.size[2] - first, +kRows);
       const int64_t key_head = head / (heads / a.key.size[1]);
       const int64_t source = sequences.slot_before(b, sequence);
-      std::fill_n(+state, kRows * pitch, 0.0f);
+      if (!sequence.has_state || rows < kRows || size < pitch)
+        std::fill_n(+state, kRows * pitch, 0.0f);
       for (int64_t r = 0; sequence.has_state && r < rows; ++r)
         kernels.widen(a.state.row(source, head, first + r), state + r * pitch);
 

@@ -24,7 +24,6 @@ struct LinearArgs {
   View normed{};            // (T, H): receives the normalised input; required with a norm
   bool invariant = false;   // the weights alone choose the kernel, so a token's bits are its own
   bool fp8_inputs = false;  // x may be rounded to FP8, to meet FP8 weights on tensor cores
-  View upcoming{};          // rows that a later kernel reads, to fetch while memory would be idle
 };
 
 void linear(const LinearArgs& args, const Cpu& device);

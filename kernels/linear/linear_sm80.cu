@@ -49,7 +49,6 @@ struct Params {
   const char *x_rows[kMaxNormTokens], *residual_rows[kMaxNormTokens];
   Rows x, sum_out, normed;
   Segment segments[kMaxProjections];
-  Upcoming upcoming;
 };
 
 #if __CUDA_ARCH__ >= 800
@@ -194,7 +193,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
         return segment.matrix.template job<kFormat>(tile - segment.first_tile,
                                                     rounds.chunk_of_job(job));
       });
-  if (kTokens <= kQuad && warp() == warps() - 1) p.upcoming.fetch(lane(), kWarpSize);
 
   wait_for_earlier_kernels();
   if (normalizes) {
@@ -364,7 +362,6 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
     p.normed = rows_from(a.normed, first);
     list_segments(p, a, first);
     const dim3 blocks = deal_blocks(p, warps, device.chip);
-    p.upcoming = {a.upcoming, Upcoming::last_rows, static_cast<int>(blocks.x), 64 << 20};
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

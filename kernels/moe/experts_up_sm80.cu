@@ -210,11 +210,7 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.padding_stride = a.padding.stride[0];
     p.ids = a.ids.narrow(0, first, p.tokens);
     const int blocks = blocks_for(p, format, warps, device.chip);
-    for (int i = 0; i < 2; ++i)
-      p.upcoming[i] = {
-          a.upcoming[i], Upcoming::last_rows,
-          tune("FIRST_WAVE", 0) ? smaller(blocks, device.chip.multiprocessors) : blocks,
-          i ? int64_t{tune("LATE_MB", -1)} * (1 << 20) : -1};
+    for (int i = 0; i < 2; ++i) p.upcoming[i] = {a.upcoming[i], Upcoming::last_rows, blocks};
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

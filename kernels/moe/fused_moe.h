@@ -48,10 +48,6 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
     front.projections[front.count++] = {a.shared_gate, shared.gate};
     front.projections[front.count++] = {a.shared_w13, shared.activated, true};
   }
-  const int64_t rows = a.upcoming.size[0];
-  const int64_t early = smaller<int64_t>(
-      rows, (tune("EARLY_MB", 0) << 20) / larger<int64_t>(a.upcoming.stride_bytes(0), 1));
-  front.upcoming = a.upcoming.narrow(0, rows - early, early);
   linear(front, device);
 
   const View ids = host.scratch(DType::i32, {tokens, a.top_k});
@@ -61,7 +57,7 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   ExpertsUpArgs up{input, a.w13, ids, activated, true, a.static_weights, logits, weights};
   up.renormalize = a.renormalize;
   up.upcoming[0] = a.shared_w2.values;
-  up.upcoming[1] = a.upcoming.narrow(0, 0, rows - early);
+  up.upcoming[1] = a.upcoming;
   up.padding = a.padding;
   up.first_expert = a.first_expert;
   experts_up(up, device);

@@ -3,10 +3,14 @@
 The runner keeps a row of state for each live request. `requests[i]` is the row of the batch's
 i-th sequence, whose tokens are `offsets[i]:offsets[i + 1]` of the packed batch. The runner passes
 arguments by position, and its buffers may be longer than the batch.
+
+Those of every step go through numpy. After a model's weights have emptied the caches, a small torch
+operation takes several times as long.
 """
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,9 +34,10 @@ def gather_block_table(
     table: Tensor, out: Tensor, requests: Tensor, num_blocks: Tensor, padded_rows: int
 ) -> None:
     """Copy the batch's block ids in batch order. Everything else names the null block."""
-    out[:padded_rows] = 0
-    owned = torch.arange(table.shape[1]) < num_blocks[requests, None]
-    out[: len(requests)] = table[requests] * owned
+    rows, source, counts = out.numpy(), table.numpy(), num_blocks.numpy()
+    rows[:padded_rows] = 0
+    for index, request in enumerate(requests.tolist()):
+        rows[index, : counts[request]] = source[request, : counts[request]]
 
 
 def compute_slot_mapping(
@@ -46,11 +51,11 @@ def compute_slot_mapping(
     padding: int,
 ) -> None:
     """Find each token's place in the paged cache. A group without pages is not `enabled`."""
-    slots.fill_(padding)
-    if enabled:
-        rows = requests.long().repeat_interleave(offsets[: len(requests) + 1].diff())
-        live = positions[: len(rows)]
-        slots[: len(rows)] = table[rows, live // block_size].long() * block_size + live % block_size
+    places, blocks = slots.numpy(), table.numpy()
+    places[:] = padding
+    for request, start, end in _spans(requests, offsets) if enabled else ():
+        block, within = np.divmod(positions.numpy()[start:end], block_size)
+        places[start:end] = blocks[request, block].astype(np.int64) * block_size + within
 
 
 def prepare_prefill_inputs(
@@ -76,10 +81,11 @@ def prepare_prefill_inputs(
 def prepare_pos_seq_lens(
     requests: Tensor, offsets: Tensor, computed: Tensor, positions: Tensor, seq_lens: Tensor
 ) -> None:
-    _, live = _tokens(requests, offsets, computed)
-    positions[: len(live)] = live
-    seq_lens.zero_()
-    seq_lens[: len(requests)] = computed[requests] + offsets[: len(requests) + 1].diff()
+    places, lengths, counts = positions.numpy(), seq_lens.numpy(), computed.numpy()
+    lengths[:] = 0
+    for index, (request, start, end) in enumerate(_spans(requests, offsets)):
+        lengths[index] = counts[request] + end - start
+        places[start:end] = np.arange(counts[request], lengths[index])
 
 
 def prepare_mrope_positions(
@@ -116,10 +122,10 @@ def combine_sampled_and_draft_tokens(
     count = len(requests)
     if drafts.numel() or sampled_per_step != 1 or num_logits != count:
         raise NotImplementedError("corex-ops' CPU platform samples one token a sequence and step")
-    last = offsets[1 : count + 1].long() - 1
-    decoding = seq_lens[:count] > prefill_lens[requests]
-    input_ids[last[decoding]] = last_sampled[requests[decoding], 0].to(input_ids.dtype)
-    return last
+    rows, last = requests.numpy(), offsets.numpy()[1 : count + 1].astype(np.int64) - 1
+    decoding = seq_lens.numpy()[:count] > prefill_lens.numpy()[rows]
+    input_ids.numpy()[last[decoding]] = last_sampled.numpy()[rows[decoding], 0]
+    return torch.from_numpy(last)
 
 
 def post_update(
@@ -135,17 +141,18 @@ def post_update(
     total_lens: Tensor,
 ) -> None:
     """Append the step's samples and advance each request. A negative row has since finished."""
-    for index, request in enumerate(requests.tolist()):
+    lengths, bounds = total_lens.numpy(), None if offsets is None else offsets.tolist()
+    each = requests.tolist(), sampled.tolist(), num_sampled.tolist(), num_rejected.tolist()
+    for index, (request, tokens, count, rejected) in enumerate(zip(*each, strict=False)):
         if request < 0:
             continue
-        for token in sampled[index, : int(num_sampled[index])].tolist():
-            token_ids[request, int(total_lens[request])] = token
-            total_lens[request] += 1
-            last_sampled[request] = token
+        for token in tokens[:count]:
+            token_ids.numpy()[request, lengths[request]] = last_sampled.numpy()[request] = token
+            lengths[request] += 1
             if output_counts is not None:
-                output_counts[request, token] += 1
-        scheduled = 0 if offsets is None else offsets[index + 1] - offsets[index]
-        computed[request] += scheduled - num_rejected[index]
+                output_counts.numpy()[request, token] += 1
+        scheduled = 0 if bounds is None else bounds[index + 1] - bounds[index]
+        computed.numpy()[request] += scheduled - rejected
 
 
 def get_prompt_logprobs_token_ids(
