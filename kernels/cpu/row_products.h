@@ -40,7 +40,10 @@ COREX_INLINE void add_step(Floats (&sums)[kInputs][kTileRows], const Reader (&re
   for (int p = 0; p < Reader::kParts; ++p) {
     Floats x[kInputs];
     COREX_WHOLLY_UNROLL
-    for (int i = 0; i < kInputs; ++i) x[i] = load(inputs + i * pitch + p * kLanes);
+    for (int i = 0; i < kInputs; ++i) {
+      x[i] = load(inputs + i * pitch + p * kLanes);
+      asm("" : "+v"(x[i]));  // or the compiler loads it again for each row
+    }
     COREX_WHOLLY_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
       const Floats weights = readers[r].part(rows[r] + offset, p);

@@ -53,8 +53,15 @@ struct Bf16Reader : FloatOperands {
   static constexpr int kStepBytes = 2 * kVectorStep;
 
   Floats part(const char* step, int p) const {
-    const Bits pairs = load<Bits>(step + p / 2 * sizeof(Bits));
-    return Floats(p % 2 ? pairs & 0xffff0000 : pairs << 16);
+    static constexpr Bits kHighHalves = Bits{} + 0xffff0000;
+    Bits pairs = load<Bits>(step + p / 2 * sizeof(Bits));
+    if (p % 2 == 0) return Floats(pairs << 16);
+#ifdef __AVX512F__
+    pairs &= kHighHalves;
+#else
+    asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));  // No register is left for the mask.
+#endif
+    return Floats(pairs);
   }
 
   static void arrange(float* input, int64_t size) {
