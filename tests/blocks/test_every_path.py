@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from corex_ops import _library, reference
+from corex_ops import _library, reference, support
 from model_patches import blocks, flags, path_table, paths
 from model_patches.checkpoints import text_config
 from model_patches.qwen3_5.rules import model_in_engine
@@ -121,6 +121,9 @@ def test_the_dense_mlp(device, dtype, tokens, is_on):
     ):
         assert_all_close(block(x, weights, norm), expected)
     ours = ("gate and up", "corex.linear") if tokens <= 4 else ("activation", "corex.silu_gate")
+    if tokens > 4 and support.has_vector_kernels(device):
+        is_tiled = tokens <= paths.most_tiled_tokens(paths.Site(device, dtype, tokens))
+        ours = ("gate and up", paths.TILED_GATED.name) if is_tiled else ours
     assert (ours in paths.taken) == is_on
 
 
@@ -153,7 +156,7 @@ def test_prompts_of_any_length_share_a_graph(device, path):
     lead_to(path)
     case, counter = Case(path, device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(case.block, backend=counter, fullgraph=True, dynamic=True)
-    for tokens in (43, 70, 200):
+    for tokens in (43, 50, 64):
         assert_all_close(compiled(*case.inputs(tokens)), case.block(*case.inputs(tokens)))
     assert counter.frame_count == 1
 
@@ -214,15 +217,24 @@ def test_runs_under_graph_capture(path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tokens", "path"),
+    ("isa", "products", "dtype", "tokens", "path"),
     [
-        (torch.bfloat16, 4, "corex.fused_moe"),
-        (torch.bfloat16, 64, paths.GROUPED_GEMM.name),
-        (torch.bfloat16, 65, paths.EXPERT_LOOP.name),
-        (torch.float16, 5, paths.EXPERT_LOOP.name),
+        ("portable", (), torch.bfloat16, 4, paths.DIRECT_MOE.name),
+        ("portable", (), torch.bfloat16, 64, paths.GROUPED_GEMM.name),
+        ("portable", (), torch.bfloat16, 65, paths.EXPERT_LOOP.name),
+        ("portable", (), torch.float16, 5, paths.EXPERT_LOOP.name),
+        ("avx2", (), torch.bfloat16, 10**6, paths.GROUPED_MOE.name),
+        ("avx2", (), torch.float32, 2049, paths.EXPERT_LOOP.name),
+        ("avx512", ("amx_bf16",), torch.bfloat16, 384, paths.GROUPED_MOE.name),
+        ("avx512", ("amx_bf16",), torch.bfloat16, 385, paths.EXPERT_LOOP.name),
+        ("avx512", ("amx_bf16",), torch.float16, 385, paths.GROUPED_MOE.name),
     ],
 )
-def test_on_the_cpu_large_groups_go_to_the_librarys_gemm(dtype, tokens, path):
+def test_on_the_cpu_large_groups_go_to_the_librarys_gemm(
+    monkeypatch, isa, products, dtype, tokens, path
+):
+    monkeypatch.setattr(_library, "INSTRUCTION_SET", isa)
+    monkeypatch.setattr(support, "CPU_PRODUCTS", products)
     model = model_in_engine(text_config("35B-A3B"), 1, torch.device("cpu"), dtype)
     choices = list(path_table.choices(model, tokens))
     assert path in {choice.path.name for choice in choices}

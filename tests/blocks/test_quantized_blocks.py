@@ -40,7 +40,8 @@ def test_the_mlp(device, form, tokens):
     x = make(tokens, 128)
     out, _ = blocks.mlp_block(x, blocks.MlpWeights(*given))
     assert_close(out, reference.linear(x.double(), exact[:1], gated=True) @ exact[1].T)
-    many = paths.TILED_GATED if support.has_tensor_cores(device, x.dtype) else paths.LINEAR
+    has_tiles = support.has_tensor_cores(device, x.dtype) or support.has_vector_kernels(device)
+    many = paths.TILED_GATED if has_tiles else paths.LINEAR
     path = paths.STREAMED_LINEAR if tokens == 1 else many
     assert paths.taken["gate and up", f"{path.name} [{form.name}]"] == 1
 

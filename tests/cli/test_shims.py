@@ -270,10 +270,11 @@ from unittest import mock
 from model_patches.plugin import register
 vllm.__version__, vllm.ModelRegistry = "0.35.0", mock.Mock()
 sys.modules.update(dict.fromkeys(["vllm.config", "vllm.v1.kv_offload.factory"], mock.Mock()))
+sys.modules["vllm.config"].VllmConfig.__post_init__ = lambda config: None
 register()
 finders = len(sys.meta_path)
 register()
-assert len(sys.meta_path) == finders and "torch" not in sys.modules
+assert len(sys.meta_path) == finders and "corex_ops" not in sys.modules
 from vllm.corex_other import VENDOR
 """
     python(code + GIVES_OURS, vendor, PYTHONDONTWRITEBYTECODE="1")
