@@ -45,6 +45,7 @@ def test_the_ops_modules_and_blocks(like_corex):
     command = like_corex.python, "-m", "pytest", "-q", f"--config-file={ROOT / 'pyproject.toml'}"
     options = "--rootdir=.", "--override-ini=pythonpath=", "-m", "not gpu and not large"
     # These need torch.compile's fakes, transformers' model, or float16 in torch's own CPU kernels.
+    options += ("--ignore=tests/ops/test_instruction_sets.py",)
     options += "--ignore=tests/compat/test_gdn_modules.py", "-k"
     options += ("not (opcheck or compiles or reference] or reference- or reference_in_chunks)",)
     run(*command, *options, *tests, cwd=FOLDER / "suite", COREX_TEST_EXAMPLES=5)
