@@ -17,7 +17,7 @@ TESTS += [f"test_moe.py::test_{op}" for op in ("topk_softmax", "experts_up")]
 # These do not run our kernels, or would take the fibers too long.
 LEFT_OUT = "opcheck or reference] or reference- or arrival or carried"
 # These take the tensors for a CPU's, and so expect errors where a GPU gives NaN.
-LEFT_OUT += " or raise or bad_checkpoint or own_slot or wrong_batch or past_the_cache"
+LEFT_OUT += " or raise or refused or bad_checkpoint or own_slot or wrong_batch or past_the_cache"
 
 
 @pytest.fixture(scope="module")
