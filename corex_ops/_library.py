@@ -32,11 +32,8 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
 
 
 _handle, LOAD_ERROR = _load()
-REMEDY = (
-    "Rebuild it against this torch: pip install --no-build-isolation --no-deps --force-reinstall ."
-)
-if _paddle.IS_PADDLE:
-    REMEDY = REMEDY.replace("torch: ", "Paddle: COREX_FRAMEWORK=paddle ")
+_INSTALL = "pip install --no-build-isolation --no-deps --force-reinstall ."
+REMEDY = (_paddle.REBUILD if _paddle.IS_PADDLE else "Rebuild it against this torch: ") + _INSTALL
 if LOAD_ERROR:
     warnings.warn(f"corex_ops: {LOAD_ERROR}. {REMEDY}", RuntimeWarning, stacklevel=2)
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 HAS_FAKES = hasattr(torch.library, "register_fake") and hasattr(torch, "compiler")
+_LACKS_CPU_HALF_PRODUCTS = str(torch.__version__).startswith("2.1.")
 
 
 def is_compiling() -> bool:
@@ -13,6 +14,6 @@ def is_compiling() -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, which has no float16 on the CPU in 2.1."""
-    if not HAS_FAKES and x.dtype == torch.float16 and x.device.type == "cpu":
+    if _LACKS_CPU_HALF_PRODUCTS and x.dtype == torch.float16 and x.device.type == "cpu":
         return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).half()
     return F.linear(x, weight, bias)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 IS_PADDLE = torch.Tensor.__module__.startswith("paddle")
+REBUILD = "Rebuild it against this Paddle: COREX_FRAMEWORK=paddle "
 
 
 def _as_torch_raises(op: str, error: RuntimeError) -> Exception:

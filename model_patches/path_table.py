@@ -29,19 +29,8 @@ from model_patches.paths import (
     most_tiled_tokens,
     name_of,
 )
+from model_patches.sites import ModelOnRank
 from model_patches.tables import format_table
-
-
-class ModelOnRank(NamedTuple):
-    """The sites of one rank's layers. Their token counts are filled in later."""
-
-    projections: Site  # a GDN layer's input projections stand for all
-    mlp: Site  # the MoE block's, or with no experts a dense model's gate and up projection
-    gdn: Site
-    lm_head: Site
-    attention: Site
-    engine_attends: str | None  # why vLLM's backend attends, if it does
-    verifies_drafts: bool = False
 
 
 class Choice(NamedTuple):

@@ -1,48 +1,13 @@
 """The two entry points that vLLM calls in each of its processes."""
 
 import logging
-from pathlib import Path
 
-_TESTED_VLLM = "0.35."
-_OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
-ARCHITECTURES = (
-    "Qwen3_5MoeForCausalLM",
-    "Qwen3_5MoeForConditionalGeneration",
-    "Qwen3_5ForCausalLM",
-    "Qwen3_5ForConditionalGeneration",
-)
-_DRAFTERS = ("Qwen3_5MoeMTP", "Qwen3_5MTP")
+from model_patches.rules.model import ARCHITECTURES, DRAFTERS
+from model_patches.rules.versions import why_not_in_this_process, why_not_this_vllm
+
+__all__ = ["ARCHITECTURES", "cpu_platform", "register", "why_not_this_vllm"]
 
 logger = logging.getLogger("vllm.corex")
-
-
-def why_not_this_vllm(version: str) -> str | None:
-    """Why the model override stays out of this version of vLLM, or None if it goes in."""
-    # A source checkout that was never built calls itself "dev".
-    if version.startswith((_TESTED_VLLM, "dev")):
-        return None
-    return f"the model override needs vLLM {_TESTED_VLLM}x, not {version}"
-
-
-def why_not_here(vllm_folder: Path, vllm_version: str, torch_version: str) -> str | None:
-    """The same, for the vLLM in that folder on this version of torch."""
-    # The wheel of vLLM 0.6.3 calls itself "dev" too.
-    if vllm_version == "dev" and not (vllm_folder / "models" / "qwen3_5").is_dir():
-        vllm_version = "one without Qwen3.5"
-    if reason := why_not_this_vllm(vllm_version):
-        return reason
-    if _OLDEST_TORCH <= tuple(map(int, torch_version.split(".")[:2])) <= _NEWEST_TORCH:
-        return None
-    tested = "{}.{} to {}.{}".format(*_OLDEST_TORCH, *_NEWEST_TORCH)
-    return f"the model override needs torch {tested}, not {torch_version}"
-
-
-def why_not_loaded() -> str | None:
-    """The same, in this process."""
-    import torch
-    import vllm
-
-    return why_not_here(Path(vllm.__file__).parent, vllm.__version__, torch.__version__)
 
 
 def register() -> None:
@@ -51,7 +16,7 @@ def register() -> None:
 
     from model_patches import flags, vllm_names
 
-    reason = why_not_loaded()
+    reason = why_not_in_this_process()
     if not reason:
         # Known variables draw no warning from vLLM, and they enter its compile cache's key.
         from vllm.envs import environment_variables
@@ -76,7 +41,7 @@ def register() -> None:
     selection.install()
     admission.install()
     worker_selection.install()
-    for architecture in ARCHITECTURES + _DRAFTERS:
+    for architecture in ARCHITECTURES + DRAFTERS:
         vllm.ModelRegistry.register_model(
             architecture, f"model_patches.qwen3_5.model:{architecture}"
         )

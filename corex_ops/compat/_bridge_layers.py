@@ -4,9 +4,10 @@ import math
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops import _old_torch
 from corex_ops.compat._call import Call
+from corex_ops.ops import linear as projections
+from corex_ops.ops import norm
 
 # Beyond this the library's GEMM is faster than our kernel, which is made for decoding.
 _FEW_ROWS = 16
@@ -44,7 +45,7 @@ def silu_and_mul(input: Tensor) -> Tensor:
         width, is_odd = divmod(input.shape[-1], 2)
         if is_odd:
             raise call.error(f"input has rows of {input.shape[-1]}; expected an even number")
-        out = corex_ops.silu_gate(rows[..., width:], rows[..., :width])
+        out = projections.silu_gate(rows[..., width:], rows[..., :width])
         return out.view(*input.shape[:-1], width)
 
 
@@ -65,7 +66,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             call.floats("bias", bias, "N", input.dtype)
         if rows.shape[0] > _FEW_ROWS:
             return _old_torch.linear(input, weight, bias)
-        return corex_ops.linear(rows, [weight], bias).view(*input.shape[:-1], weight.shape[0])
+        return projections.linear(rows, [weight], bias).view(*input.shape[:-1], weight.shape[0])
 
 
 def rms_norm(output: Tensor, input: Tensor, weight: Tensor, eps: float) -> None:
@@ -73,7 +74,7 @@ def rms_norm(output: Tensor, input: Tensor, weight: Tensor, eps: float) -> None:
     with Call("rms_norm") as call:
         rows = _rows(call, "input", input)
         out = _rows_like(call, "output", output, input)
-        corex_ops.rms_norm_into(out, rows, None, weight, eps)
+        norm.rms_norm_into(out, rows, None, weight, eps)
         _write_back(output, out)
 
 
@@ -82,6 +83,6 @@ def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: flo
     with Call("fused_add_rms_norm") as call:
         rows = _rows_like(call, "input", input, input)
         sums = _rows_like(call, "residual", residual, input)
-        corex_ops.rms_norm_into(rows, rows, sums, weight, eps)
+        norm.rms_norm_into(rows, rows, sums, weight, eps)
         _write_back(input, rows)
         _write_back(residual, sums)

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call, check_experts, has_rank
+from corex_ops.ops import moe, sorted_experts
 
 
 def moe_gen_idx(expert_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A stable sort of M ids: src_dst (M,), dst_src (M,), sizes (E,) and their inclusive sum."""
     with Call("moe_gen_idx", ids="expert_ids", experts="num_experts") as call:
         call.integers("expert_ids", expert_ids)
-        src_dst, dst_src, sizes = corex_ops.sort_routes(expert_ids.reshape(-1), num_experts)
+        src_dst, dst_src, sizes = sorted_experts.sort_routes(expert_ids.reshape(-1), num_experts)
         return src_dst, dst_src, sizes, sizes.cumsum(0, dtype=torch.int32)
 
 
@@ -28,13 +28,13 @@ def moe_expand_input(input: Tensor, gather_index: Tensor, combine_idx: Tensor, t
             raise call.error(f"topk is {topk}; expected at least 1")
         routes = call.flat("gather_index", gather_index, input.shape[0] * topk)
         call.flat("combine_idx", combine_idx, input.shape[0] * topk)
-        return corex_ops.gather_rows(input[:, None], routes // topk)[:, 0]
+        return sorted_experts.gather_rows(input[:, None], routes // topk)[:, 0]
 
 
 def moe_group_gemm(input: Tensor, weight: Tensor, tokens_per_experts: Tensor) -> Tensor:
     """input (M, in), sorted by expert, times weight (E, out, in). Further rows give zeros."""
     with Call("moe_group_gemm", x="input", sizes="tokens_per_experts"):
-        return corex_ops.grouped_linear(input, weight, tokens_per_experts)
+        return sorted_experts.grouped_linear(input, weight, tokens_per_experts)
 
 
 def moe_combine_result(input: Tensor, weights: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def moe_combine_result(input: Tensor, weights: Tensor) -> Tensor:
             call.sizes["T*K"] = weights.numel()
             call.floats("input", input, "T*K H")
             input = input.unflatten(0, weights.shape)
-        return corex_ops.reduce_experts(input, weights, "unrounded")
+        return moe.reduce_experts(input, weights, "unrounded")
 
 
 def fused_moe_forward(
@@ -64,6 +64,6 @@ def fused_moe_forward(
         check_experts(call, w13, w2, hidden_states.dtype)
         if num_experts != w2.shape[0]:
             raise call.error(f"num_experts is {num_experts}; expected {w2.shape[0]}, as in w13")
-        weights, ids = corex_ops.topk_softmax(router_logits, topk, renormalize)
-        activated = corex_ops.experts_up(hidden_states, w13, ids)
-        return corex_ops.experts_down(activated, w2, ids, weights)
+        weights, ids = moe.topk_softmax(router_logits, topk, renormalize)
+        activated = moe.experts_up(hidden_states, w13, ids)
+        return moe.experts_down(activated, w2, ids, weights)

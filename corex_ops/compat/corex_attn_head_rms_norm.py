@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.ops import norm
 
 __all__ = ["apply_inverse", "prepare"]
 
@@ -11,7 +11,7 @@ __all__ = ["apply_inverse", "prepare"]
 def prepare(input: Tensor) -> tuple[Tensor, Tensor]:
     """input (R, D) in fp32, and its squares."""
     with Call("prepare", x="input"):
-        return corex_ops.widen_and_square(input)
+        return norm.widen_and_square(input)
 
 
 def apply_inverse(input: Tensor, weight: Tensor, inverse: Tensor) -> Tensor:
@@ -21,4 +21,4 @@ def apply_inverse(input: Tensor, weight: Tensor, inverse: Tensor) -> Tensor:
         call.floats("weight", weight, "D")
         call.floats("inverse", inverse)
         inverse = call.flat("inverse", inverse, input.shape[0])
-        return corex_ops.apply_inverse_rms(input, inverse, weight, weight_offset=1.0)
+        return norm.apply_inverse_rms(input, inverse, weight, weight_offset=1.0)

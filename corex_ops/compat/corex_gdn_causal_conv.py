@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.ops import gdn
 
 __all__ = ["causal_conv_update"]
 
@@ -18,4 +18,4 @@ def causal_conv_update(state: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
         call.floats("weight", weight, "C W")
         call.sizes["W-1"] = call.sizes["W"] - 1
         call.floats("state", state, "B C W-1")
-        return corex_ops.gdn_conv(hidden[:, :, 0], weight, state)[:, :, None]
+        return gdn.gdn_conv(hidden[:, :, 0], weight, state)[:, :, None]

@@ -8,9 +8,9 @@ query and key are (B, T, Hk or Hv, Dk), value is (B, T, Hv, Dv), and the log dec
 import torch
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
 from corex_ops.gdn_support import prefills_on_tensor_cores
+from corex_ops.ops import gdn
 
 __all__ = ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"]
 
@@ -84,10 +84,10 @@ def _run(
     for first in range(0, tokens, step):
         part, length = slice(first, first + step), min(step, tokens - first)
         q, k, v, log_decay, b = (x[:, part].flatten(0, 1) for x in (query, key, value, g, beta))
-        both = corex_ops.gdn_qk_map(q, k, key_heads, normalize)
+        both = gdn.gdn_qk_map(q, k, key_heads, normalize)
         q, k = both.to(value.dtype) if in_chunks else both
         decay = log_decay.float().exp()
-        core = corex_ops.gdn_recurrence(
+        core = gdn.gdn_recurrence(
             q, k, v, b, decay, state, starts=edges * length, in_chunks=in_chunks
         )
         out[:, part] = core.unflatten(0, (count, length))

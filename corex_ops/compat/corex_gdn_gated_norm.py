@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.ops import norm
 
 __all__ = ["apply_inverse"]
 
@@ -16,4 +16,4 @@ def apply_inverse(input: Tensor, gate: Tensor, weight: Tensor, inverse: Tensor) 
         call.floats("weight", weight, "D")
         call.floats("inverse", inverse)
         inverse = call.flat("inverse", inverse, input.shape[0])
-        return corex_ops.apply_inverse_rms(input, inverse, weight, gate=gate)
+        return norm.apply_inverse_rms(input, inverse, weight, gate=gate)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.ops import gdn
 
 __all__ = ["packed_decode"]
 
@@ -20,6 +20,4 @@ def packed_decode(
     with Call("packed_decode", qkv="mixed_qkv", b="beta_input", a="decay_input") as call:
         call.floats("mixed_qkv", mixed_qkv, "B C")
         call.floats("state", state, "B Hv Dk Dv")
-        return corex_ops.gdn_delta_rule(
-            mixed_qkv, beta_input, decay_input, a_log, dt_bias, state.mT
-        )
+        return gdn.gdn_delta_rule(mixed_qkv, beta_input, decay_input, a_log, dt_bias, state.mT)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.ops import gdn
 
 __all__ = ["qk_map"]
 
@@ -11,4 +11,4 @@ __all__ = ["qk_map"]
 def qk_map(query: Tensor, key: Tensor, value_heads: int) -> Tensor:
     """fp32 (2, B, Hv, Dk): query · Dk^-1/2 and key, both (B, Hk, Dk), not normalised."""
     with Call("qk_map", heads="value_heads"):
-        return corex_ops.gdn_qk_map(query, key, value_heads)
+        return gdn.gdn_qk_map(query, key, value_heads)

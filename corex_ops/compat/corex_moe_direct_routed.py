@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call, has_rank
+from corex_ops.ops import moe
 
 __all__ = ["w2_reduce", "w13"]
 
@@ -15,9 +15,9 @@ def w13(input: Tensor, w13: Tensor, expert_ids: Tensor) -> Tensor:
     """
     with Call("w13", x="input", ids="expert_ids") as call:
         if not has_rank(expert_ids, 1):
-            return corex_ops.experts_up(input, w13, expert_ids, gated=False)
+            return moe.experts_up(input, w13, expert_ids, gated=False)
         call.floats("input", input, "1 H")
-        return corex_ops.experts_up(input, w13, expert_ids[None], gated=False)[0]
+        return moe.experts_up(input, w13, expert_ids[None], gated=False)[0]
 
 
 def w2_reduce(activated: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
@@ -27,8 +27,8 @@ def w2_reduce(activated: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor
     """
     with Call("w2_reduce", ids="expert_ids") as call:
         if has_rank(activated, 3):
-            return corex_ops.experts_down(activated, w2, expert_ids, weights)
+            return moe.experts_down(activated, w2, expert_ids, weights)
         call.floats("activated", activated, "K I")
         call.integers("expert_ids", expert_ids, "K")
         call.floats("weights", weights, "K")
-        return corex_ops.experts_down(activated[None], w2, expert_ids[None], weights[None])
+        return moe.experts_down(activated[None], w2, expert_ids[None], weights[None])

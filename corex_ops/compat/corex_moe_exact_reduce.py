@@ -5,8 +5,8 @@ The result is (1, H). With a leading token dimension on both arguments, it is (T
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call, has_rank
+from corex_ops.ops import moe
 
 __all__ = ["serial_float", "serial_half", "tree_float"]
 
@@ -14,10 +14,10 @@ __all__ = ["serial_float", "serial_half", "tree_float"]
 def _reduce(order: str, expert_output: Tensor, weights: Tensor) -> Tensor:
     with Call(order, outputs="expert_output") as call:
         if has_rank(expert_output, 3):
-            return corex_ops.reduce_experts(expert_output, weights, order)
+            return moe.reduce_experts(expert_output, weights, order)
         call.floats("expert_output", expert_output, "K H")
         call.floats("weights", weights, "K")
-        return corex_ops.reduce_experts(expert_output[None], weights[None], order)
+        return moe.reduce_experts(expert_output[None], weights[None], order)
 
 
 def serial_float(expert_output: Tensor, weights: Tensor) -> Tensor:

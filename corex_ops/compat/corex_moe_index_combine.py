@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.ops import moe, sorted_experts
 
 __all__ = ["moe_combine_result", "moe_compute_index"]
 
@@ -12,7 +12,7 @@ def moe_compute_index(expert_id: Tensor, num_experts: int) -> tuple[Tensor, Tens
     """A stable sort of M ids of any shape: src_dst (M,), dst_src (M,) and expert_sizes (E,)."""
     with Call("moe_compute_index", ids="expert_id", experts="num_experts") as call:
         call.integers("expert_id", expert_id)
-        return corex_ops.sort_routes(expert_id.reshape(-1), num_experts)
+        return sorted_experts.sort_routes(expert_id.reshape(-1), num_experts)
 
 
 def moe_combine_result(gemm2: Tensor, reduce_weight: Tensor, N: int, topk: int) -> Tensor:
@@ -24,4 +24,4 @@ def moe_combine_result(gemm2: Tensor, reduce_weight: Tensor, N: int, topk: int) 
         call.floats("gemm2", gemm2, "N*topk H")
         call.floats("reduce_weight", reduce_weight)
         weights = call.flat("reduce_weight", reduce_weight, N * topk).view(N, topk)
-        return corex_ops.reduce_experts(gemm2.unflatten(0, (N, topk)), weights, "unrounded")
+        return moe.reduce_experts(gemm2.unflatten(0, (N, topk)), weights, "unrounded")

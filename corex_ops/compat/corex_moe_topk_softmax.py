@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call
+from corex_ops.ops import moe
 
 __all__ = ["moe_topk_softmax"]
 
@@ -11,4 +11,4 @@ __all__ = ["moe_topk_softmax"]
 def moe_topk_softmax(gating_output: Tensor, topk: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     """The fp32 weights and int32 ids (T, K) of the largest of a softmax over (T, E)."""
     with Call("moe_topk_softmax", logits="gating_output", top_k="topk"):
-        return corex_ops.topk_softmax(gating_output, topk, renormalize)
+        return moe.topk_softmax(gating_output, topk, renormalize)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-import corex_ops
 from corex_ops.compat._call import Call, check_experts
+from corex_ops.ops import sorted_experts
 
 __all__ = ["gather"]
 
@@ -13,4 +13,6 @@ def gather(w13: Tensor, w2: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]
     with Call("gather", ids="expert_ids") as call:
         check_experts(call, w13, w2)
         call.integers("expert_ids", expert_ids, "K")
-        return corex_ops.gather_rows(w13, expert_ids), corex_ops.gather_rows(w2, expert_ids)
+        return sorted_experts.gather_rows(w13, expert_ids), sorted_experts.gather_rows(
+            w2, expert_ids
+        )

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from model_patches import flags
-from model_patches.plugin import ARCHITECTURES, why_not_loaded
 from model_patches.quantization.admission import plan_of
 from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.rules.model import ARCHITECTURES
+from model_patches.rules.versions import why_not_in_this_process
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -21,7 +22,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
 
 
 def _why_not_our_kernels(config: "VllmConfig") -> str:
-    from model_patches.qwen3_5.ownership import reasons_to_stay_stock
+    from model_patches.rules.engine import reasons_to_stay_stock
 
     try:
         plan_of(config.model_config, config.parallel_config)
@@ -35,7 +36,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     if config.speculative_config is not None:
         yield "speculative decoding (vLLM's CPU runner samples one token a step)"
     is_ours = model is not None and flags._USE_COREX and model.architecture in ARCHITECTURES
-    is_ours = is_ours and not why_not_loaded()
+    is_ours = is_ours and not why_not_in_this_process()
     if model is not None and model.quantization is not None:
         cause = _why_not_our_kernels(config) if is_ours else "only our Qwen3.5 layers have kernels"
         if cause:

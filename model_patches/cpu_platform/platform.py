@@ -24,6 +24,8 @@ _COMMUNICATOR = "model_patches.cpu_platform.communicator.CorexCpuCommunicator"
 class CorexCpuPlatform(CpuPlatform):
     """vLLM builds this while it is still being imported, so methods import what they use."""
 
+    runs_corex_layers = True
+
     def __init__(self) -> None:
         super().__init__()
         # vLLM takes an empty list for a GPU that Ray will reveal later, and keeps Triton on.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from model_patches import checkpoints
 from model_patches.doctor.findings import Findings
-from model_patches.plugin import ARCHITECTURES
 from model_patches.quantization.formats import method_of
+from model_patches.rules.model import ARCHITECTURES
 
 # What transformers gives an entry that is left out.
 _DEFAULTS = checkpoints.SIZES["35B-A3B"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from corex_ops.support import why_no_kernels
-from model_patches import flags, path_table, plugin
+from model_patches import flags, path_table, sites
 from model_patches.doctor import config as configs
 from model_patches.doctor.config import Config, ConfigError
 from model_patches.doctor.findings import Findings
@@ -18,7 +18,8 @@ from model_patches.doctor.vllm_copies import loads_plugin
 from model_patches.paths import PATHS, InvarianceError
 from model_patches.quantization.formats import UnsupportedVariant
 from model_patches.quantization.plan import Plan
-from model_patches.qwen3_5 import rules
+from model_patches.rules.model import model_reasons
+from model_patches.rules.versions import why_not_beside
 
 TOKEN_COUNTS = (1, 16, 2048)
 
@@ -59,7 +60,7 @@ def check_model(
     on_gpu, types = device.type == "cuda", text["layer_types"]
     reasons = list(_set_up_reasons(vllm, device))
     plan, own = _plan(config, text, ranks, findings)
-    own += rules.model_reasons(SimpleNamespace(**text))
+    own += model_reasons(SimpleNamespace(**text))
     if own:
         findings.warning(
             f"every layer stays vLLM's own: {'; '.join(own)}",
@@ -82,7 +83,7 @@ def check_model(
         "stays_on_vllm": reasons + own,
     }
     if not report["stays_on_vllm"]:
-        on_rank = rules.model_in_engine(text, ranks, device, getattr(torch, dtype), plan=plan)
+        on_rank = sites.model_in_engine(text, ranks, device, getattr(torch, dtype), plan=plan)
         order = list(PATHS)
         try:
             rows = _paths(on_rank, findings)
@@ -129,14 +130,14 @@ def _set_up_reasons(vllm: dict[str, Any], device: torch.device) -> Iterator[str]
     if vllm["imported"] and not loads_plugin(vllm):
         yield "vLLM does not load the plugin"
     if (copy := vllm["imported"]) and (
-        reason := plugin.why_not_here(Path(copy["folder"]), copy["version"], torch.__version__)
+        reason := why_not_beside(Path(copy["folder"]), copy["version"])
     ):
         yield reason
     if device.type == "cuda" and (reason := why_no_kernels(device)):
         yield reason
 
 
-def _paths(model: path_table.ModelOnRank, findings: Findings) -> Iterator[dict[str, Any]]:
+def _paths(model: sites.ModelOnRank, findings: Findings) -> Iterator[dict[str, Any]]:
     # That no kernel runs at all is a fault already.
     known = why_no_kernels(model.projections.device)
     for tokens in TOKEN_COUNTS:

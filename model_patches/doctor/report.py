@@ -35,14 +35,15 @@ def _imports_ops(findings: Findings) -> bool:
         warnings.filterwarnings("ignore", "corex_ops: ", RuntimeWarning)
         try:
             import_module("corex_ops")
-        except ValueError as error:
-            findings.fault(str(error), "Correct it, or: unset COREX_CPU_ISA")
-            return False
         except Exception as error:
-            findings.fault(
-                f"corex_ops does not import: {first_line(error)}",
-                "Its library may be older than its Python files. Install corex-ops again",
-            )
+            # No class of error can be imported from a package whose import fails.
+            if str(error).startswith("COREX_CPU_ISA"):
+                findings.fault(str(error), "Correct it, or: unset COREX_CPU_ISA")
+            else:
+                findings.fault(
+                    f"corex_ops does not import: {first_line(error)}",
+                    "Its library may be older than its Python files. Install corex-ops again",
+                )
             return False
     return True
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from model_patches.doctor.config import ConfigError
-from model_patches.qwen3_5.rules import padded_vocabulary
+from model_patches.sites import padded_vocabulary
 
 _HEADS = "num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"
 _EXPERT_WIDTHS = "moe_intermediate_size", "shared_expert_intermediate_size"

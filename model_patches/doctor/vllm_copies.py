@@ -8,10 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from model_patches import plugin
 from model_patches.doctor.findings import Findings
+from model_patches.rules.versions import why_not_beside
 
 _ENTRY_POINTS = (
     ("vllm.general_plugins", "corex", plugin.register),
@@ -70,7 +69,7 @@ def check_vllm(findings: Findings) -> dict[str, Any]:
                 f"the vLLM in {imported} shadows {', '.join(map(str, shadowed))}",
                 "If you meant the other, start from another directory, or mend PYTHONPATH",
             )
-        if reason := plugin.why_not_here(imported, _version_of(imported), torch.__version__):
+        if reason := why_not_beside(imported, _version_of(imported)):
             findings.fallback(
                 f"Qwen3.5 stays on vLLM's own layers: {reason}",
                 "Call the modules or the blocks from your own model file, or: "

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,6 +9,7 @@ from functools import partial
 import torch
 
 import corex_ops
+from model_patches.capture import no_waits
 
 Call = Callable[[], object]
 
@@ -56,16 +56,12 @@ class Timer:
 
     def _capture(self, run: Call) -> "torch.cuda.CUDAGraph | None":
         """None if `run` waits for the device, which a graph cannot hold."""
-        graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(), suppress(RuntimeError):
-            warnings.simplefilter("ignore")
+        graph = torch.cuda.CUDAGraph()
+        with suppress(RuntimeError), no_waits():
             graph.capture_begin()
             try:
-                # torch then refuses a wait itself, before CUDA sees it and spoils the stream.
-                torch.cuda.set_sync_debug_mode("error")
                 run()
             finally:
-                torch.cuda.set_sync_debug_mode(mode)
                 graph.capture_end()
             return graph
         return None

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
-from model_patches.plugin import ARCHITECTURES
 from model_patches.quantization.formats import UnsupportedVariant, read_format
 from model_patches.quantization.plan import Plan
+from model_patches.rules.model import ARCHITECTURES
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, ParallelConfig

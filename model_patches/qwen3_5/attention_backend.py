@@ -36,6 +36,7 @@ class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
     # A graph of decodes ignores the offsets, so it must not be replayed for other batches.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
+    metadata_is_steady = True  # What a step changes lies in the runner's own buffers.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # The parent's is abstract.

@@ -1,30 +1,5 @@
-"""Whose attention backend serves our layers, as far as it can be said without vLLM."""
+"""A released name for what `model_patches.rules.attention` holds."""
 
-from collections.abc import Callable
+from model_patches.rules.attention import why_engine_attends
 
-import torch
-
-from corex_ops.attention_support import has_warpgroup_prefill, why_attention_is_untuned
-from model_patches import flags
-
-_FLAG = flags.FLAGS["_USE_COREX_FUSED_PAGED_PREFILL"]
-
-
-def why_engine_attends(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    engine_has_tuned_kernel: Callable[[], bool] = lambda: True,
-) -> str | None:
-    """Why attention stays on vLLM's backend, or None if ours takes it."""
-    if device.type != "cuda":
-        return None
-    if not flags._USE_COREX_FUSED_PAGED_PREFILL:
-        return f"{_FLAG.variable} is off"
-    if _FLAG.from_environment() or flags._BATCH_INVARIANT:
-        return None
-    if reason := why_attention_is_untuned(device, dtype, head_size):
-        return reason
-    if has_warpgroup_prefill(device) or not engine_has_tuned_kernel():
-        return None
-    return f"ours is known to be as fast only on Hopper; {_FLAG.variable}=1 selects it"
+__all__ = ["why_engine_attends"]

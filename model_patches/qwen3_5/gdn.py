@@ -17,7 +17,7 @@ from model_patches.blocks import gdn
 from model_patches.blocks.projection import project
 from model_patches.qwen3_5.adapters import weight_of
 from model_patches.qwen3_5.gdn_backend import use_our_backend
-from model_patches.qwen3_5.rules import gdn_site
+from model_patches.sites import gdn_site
 
 
 class GdnMixer:

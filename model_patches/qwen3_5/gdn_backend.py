@@ -16,6 +16,8 @@ from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
     """Our kernels find their chunks on the GPU. Stock's builder lists them on the host."""
 
+    metadata_is_steady = True  # What a step changes lies in the runner's own buffers.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.plan_flashinfer_checkpoints = False

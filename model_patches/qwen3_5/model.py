@@ -22,11 +22,15 @@ from model_patches.quantization.admission import expert_slices
 from model_patches.quantization.formats import UnsupportedVariant
 from model_patches.quantization.stream import Tensors
 from model_patches.quantization.vllm_config import CorexQuantConfig
-from model_patches.qwen3_5.attention import CorexAttention, why_attention_stays_stock
+from model_patches.qwen3_5.attention import CorexAttention
 from model_patches.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
-from model_patches.qwen3_5.ownership import reasons_to_stay_stock
-from model_patches.qwen3_5.rules import model_in_engine
 from model_patches.qwen3_5.sampler_warmup import start_compiling_sampler
+from model_patches.rules.engine import (
+    reasons_to_stay_stock,
+    why_attention_stays_stock,
+    why_head_stays_stock,
+)
+from model_patches.sites import model_in_engine
 
 
 @cache
@@ -66,11 +70,6 @@ _OUR_PARTS = {
 }
 
 
-def _why_head_stays_stock(config: VllmConfig) -> str | None:
-    model = config.model_config
-    return None if model.head_dtype == model.dtype else f"head_dtype is {model.head_dtype}"
-
-
 def _stays_stock(config: VllmConfig, is_drafter: bool, variant: list[str]) -> bool:
     device: torch.device = config.device_config.device
     reasons = "; ".join(variant + reasons_to_stay_stock(config))
@@ -79,7 +78,7 @@ def _stays_stock(config: VllmConfig, is_drafter: bool, variant: list[str]) -> bo
         cause := reasons
         or missing
         or why_attention_stays_stock(config)
-        or _why_head_stays_stock(config)
+        or why_head_stays_stock(config)
     ):
         raise InvarianceError(f"VLLM_BATCH_INVARIANT needs corex-ops' layers, but {cause}")
     if reasons:

@@ -14,7 +14,7 @@ from model_patches.blocks.moe import shared_expert
 from model_patches.blocks.projection import normalize
 from model_patches.quantization.methods import CorexExpertsMethod
 from model_patches.qwen3_5.adapters import base_weight_of, is_adapted, unwrapped
-from model_patches.qwen3_5.rules import first_expert_of_rank
+from model_patches.sites import first_expert_of_rank
 
 
 class MoeHalf:

@@ -1,104 +1,20 @@
-"""What our layers serve, as far as it can be said without vLLM. The engine and `doctor` ask."""
+"""Released names for what `model_patches.sites` and `model_patches.rules.model` hold."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from model_patches.rules import model
+from model_patches.sites import first_expert_of_rank, gdn_site, model_in_engine, padded_vocabulary
 
-from model_patches.path_table import ModelOnRank
-from model_patches.paths import Site
-from model_patches.quantization.plan import Plan
-from model_patches.qwen3_5.attention_rule import why_engine_attends
-
-_VOCABULARY_PADDING = 64
-
-# Entries of a model's config with the values that our layers implement. The first is the default.
-_ARCHITECTURE: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu",),
-    "output_gate_type": ("silu", "swish"),
-    "attn_output_gate": (True,),
-    "is_causal": (True,),
-    "qkv_bias": (False,),
-    "layer_scale": (False,),
-    "linear_allow_neg_eigval": (False,),
-}
+__all__ = [
+    "first_expert_of_rank",
+    "gdn_site",
+    "model_in_engine",
+    "model_reasons",
+    "padded_vocabulary",
+]
 
 
-def model_reasons(text_config: Any) -> Iterator[str]:
-    """Why this architecture stays on vLLM's own layers."""
-    for name, values in _ARCHITECTURE.items():
-        if (value := getattr(text_config, name, values[0])) not in values:
-            yield f"the model has {name}={value!r}"
-    rope = text_config.rope_parameters
-    if rope.get("rope_type", "default") not in ("default", "yarn"):
-        yield f"the model has rope_type={rope['rope_type']!r}"
-    if rope.get("mrope_section") and not rope.get("mrope_interleaved"):
-        yield "the model's M-RoPE is not interleaved"
-    if getattr(text_config, "shared_expert_intermediate_size", 1) <= 0:
-        yield "the model has no shared expert"
-
-
-def first_expert_of_rank(experts: int, rank: int, ranks: int) -> int:
-    """vLLM gives each rank a run of experts, and the first ranks one more if need be."""
-    return rank * (experts // ranks) + min(rank, experts % ranks)
-
-
-def padded_vocabulary(config: dict[str, Any]) -> int:
-    return -(-config["vocab_size"] // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
-
-
-def gdn_site(
-    device: torch.device, dtype: torch.dtype, hidden: int, key_size: int, value_size: int, taps: int
-) -> Site:
-    # vLLM's chunked kernels need a GPU, and refuse fp32.
-    has_kernel = device.type == "cuda" and dtype != torch.float32
-    site = Site(device, dtype, 1, hidden, engine_has_kernel=has_kernel)
-    return site._replace(key_size=key_size, value_size=value_size, taps=taps)
-
-
-def _mlp_site(site: Site, config: dict[str, Any], ranks: int, expert_slices: int) -> Site:
-    if "num_experts" not in config:
-        return site._replace(outputs=(2 * config["intermediate_size"] // ranks,))
-    shared = config["shared_expert_intermediate_size"] // ranks
-    return site._replace(
-        widths=(config["moe_intermediate_size"] // expert_slices, shared),
-        experts=config["num_experts"],
-        engine_has_kernel=site.device.type == "cuda",
-        top_k=config["num_experts_per_tok"],
-    )
-
-
-def _with_formats(model: ModelOnRank, plan: Plan) -> ModelOnRank:
-    has_kernel = model.mlp.engine_has_kernel and not plan.formats("experts")
-    in_mlp = plan.formats("experts", "gate_up_proj", "down_proj")
-    in_mixers = plan.formats("in_proj_qkvz", "in_proj_ba", "out_proj", "qkv_proj", "o_proj")
-    return model._replace(
-        projections=model.projections._replace(formats=in_mixers),
-        mlp=model.mlp._replace(formats=in_mlp, engine_has_kernel=has_kernel),
-    )
-
-
-def model_in_engine(
-    config: dict[str, Any],
-    ranks: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    expert_slices: int | None = None,
-    plan: Plan | None = None,
-) -> ModelOnRank:
-    """One rank's layers, with the kernels that vLLM has for them on `device`.
-
-    Each routed expert is cut into `expert_slices`, by default one for each of the `ranks`.
-    """
-    site = Site(device, dtype, 1, config["hidden_size"])
-    key_size, value_size = config["linear_key_head_dim"], config["linear_value_head_dim"]
-    key_heads, heads = (config[f"linear_num_{kind}_heads"] // ranks for kind in ("key", "value"))
-    model = ModelOnRank(
-        site._replace(outputs=(2 * key_heads * key_size + 2 * heads * value_size, 2 * heads)),
-        _mlp_site(site, config, ranks, expert_slices or ranks),
-        gdn_site(device, dtype, site.row, key_size, value_size, config["linear_conv_kernel_dim"]),
-        site._replace(outputs=(padded_vocabulary(config) // ranks,)),
-        site._replace(row=config["head_dim"]),
-        why_engine_attends(device, dtype, config["head_dim"]),
-    )
-    return _with_formats(model, plan) if plan else model
+def model_reasons(text_config: Any, quantization: str | None = None) -> Iterator[str]:
+    """A method of quantization is no reason by itself."""
+    return model.model_reasons(text_config)

@@ -11,11 +11,6 @@ from torch import Tensor
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from model_patches import flags, paths
-from model_patches.qwen3_5.attention_backend import CorexAttentionMetadataBuilder
-from model_patches.qwen3_5.gdn_backend import CorexGdnMetadataBuilder
-
-# Their metadata holds nothing that a step changes, but in the runner's own buffers.
-_OUR_BUILDERS = CorexAttentionMetadataBuilder, CorexGdnMetadataBuilder
 
 
 class SteadyModelState(MambaHybridModelState):
@@ -80,7 +75,7 @@ class SteadyModelState(MambaHybridModelState):
         builders = [
             b for groups in attn_groups for group in groups for b in group.metadata_builders
         ]
-        is_reusable = shape and all(isinstance(builder, _OUR_BUILDERS) for builder in builders)
+        is_reusable = shape and all(getattr(b, "metadata_is_steady", False) for b in builders)
         self._built = (shape, metadata) if shape and is_reusable else None
         return metadata
 

@@ -10,12 +10,13 @@ from unittest import mock
 
 import numpy as np
 import torch
-from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import model_runner as stock
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu_worker import Worker
 
 from model_patches import paths
+from model_patches.rules.engine import why_steps_are_not_recorded
 from model_patches.steady.model_state import SteadyModelState
 from model_patches.steady.tape import Recorder, Tape, play
 
@@ -29,18 +30,6 @@ _STOCK_PROCESSORS = 3  # Bias, penalties and bad words, which read nothing of a 
 @cache
 def _say(what: str, reason: str) -> None:
     paths.logger.info("corex-ops: %s is not played from a recording: %s", what, reason)
-
-
-def _why_not_this_engine(config: VllmConfig) -> str | None:
-    drafting = config.speculative_config
-    host_work = {
-        "LoRA is on": config.lora_config,
-        "a KV connector is on": config.kv_transfer_config,
-        "an encoder connector is on": config.ec_transfer_config,
-        "graph metrics are on": config.observability_config.cudagraph_metrics,
-        "verification is adaptive": drafting and drafting.enable_adaptive_verification,
-    }
-    return next((reason for reason, holds in host_work.items() if holds), None)
 
 
 def _shape_of(step: Any) -> tuple[Any, ...] | None:
@@ -88,7 +77,7 @@ class CorexModelRunner(stock.GPUModelRunner):
     def _has_runs(self) -> bool:
         if not isinstance(self.model_state, SteadyModelState) or self.is_pooling_model:
             return False
-        reason = _why_not_this_engine(self.vllm_config)
+        reason = why_steps_are_not_recorded(self.vllm_config)
         if self.aux_output_connector or self.fast_prefill:
             reason = "auxiliary outputs or fast prefill are on"
         if reason:

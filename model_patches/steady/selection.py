@@ -4,7 +4,7 @@ from functools import cache, wraps
 from typing import Any
 
 from model_patches import flags
-from model_patches.plugin import ARCHITECTURES
+from model_patches.rules.model import ARCHITECTURES
 
 _STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 OUR_WORKER = "model_patches.steady.runner.CorexWorker"

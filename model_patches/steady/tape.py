@@ -1,8 +1,6 @@
 """Records a function's GPU work, its replays of other CUDA graphs included, to be played again."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -10,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from model_patches.capture import no_waits
 
 Tape = list[torch.cuda.CUDAGraph]
 
@@ -26,19 +26,6 @@ class _OnlyDeviceWork(TorchDispatchMode):
         if len(places) > 1:
             raise RuntimeError(f"{op} moves data between the host and the GPU")
         return op(*args, **options)
-
-
-@contextmanager
-def _no_waits() -> Iterator[None]:
-    """torch then refuses a wait itself, before CUDA sees it and spoils the capture."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the mode is a prototype, or a graph is empty.
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
 
 
 class Recorder:
@@ -64,7 +51,7 @@ class Recorder:
 
         # CUDA cannot capture the launch of a graph, and vLLM launches its own from deep inside.
         splicing = mock.patch.object(torch.cuda.CUDAGraph, "replay", splice_in)
-        with torch.cuda.stream(self._stream), _no_waits(), splicing:
+        with torch.cuda.stream(self._stream), no_waits(), splicing:
             begin()
             try:
                 with _OnlyDeviceWork():

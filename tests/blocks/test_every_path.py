@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from corex_ops import _library, reference, support
 from model_patches import blocks, flags, path_table, paths
 from model_patches.checkpoints import text_config
-from model_patches.qwen3_5.rules import model_in_engine
+from model_patches.sites import model_in_engine
 from tests.blocks.layers import Decoder, causal_attention, random_model
 from tests.ops.cases import moe_weights
 from tests.tensors import Maker, assert_close, exact

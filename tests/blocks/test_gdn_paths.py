@@ -7,7 +7,7 @@ import torch
 
 from model_patches import blocks, flags, paths
 from model_patches.blocks import gdn
-from model_patches.qwen3_5.rules import gdn_site
+from model_patches.sites import gdn_site
 from tests.ops.cases import gdn_arguments
 from tests.tensors import Maker, assert_close
 

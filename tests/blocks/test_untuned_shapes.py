@@ -9,7 +9,7 @@ from corex_ops import _library
 from model_patches import flags, path_table, paths
 from model_patches.blocks import MoeWeights
 from model_patches.checkpoints import text_config
-from model_patches.qwen3_5.rules import model_in_engine
+from model_patches.sites import model_in_engine
 
 GPU = torch.device("cuda:0")
 H100, ADA = 227 << 10, 99 << 10  # shared memory

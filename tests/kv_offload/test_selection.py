@@ -16,7 +16,7 @@ from model_patches.cpu_platform import platform
 from model_patches.kv_offload import selection
 from model_patches.kv_offload.spec import CorexOffloadingSpec
 from model_patches.plugin import register
-from model_patches.qwen3_5.attention import why_attention_stays_stock
+from model_patches.rules.engine import why_attention_stays_stock
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_loaded_in_the_parent_only(configure):
 def test_only_the_offloading_connector_allows_our_attention(
     configure, monkeypatch, transfer, is_refused
 ):
-    monkeypatch.setattr("model_patches.qwen3_5.attention.why_engine_attends", lambda *_: None)
+    monkeypatch.setattr("model_patches.rules.engine.why_engine_attends", lambda *_: None)
     reason = why_attention_stays_stock(configure(transfer=transfer))
     assert reason == ("a KV connector is enabled" if is_refused else None)
 

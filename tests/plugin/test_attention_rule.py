@@ -7,7 +7,7 @@ import torch
 
 from corex_ops import _library
 from model_patches import flags
-from model_patches.qwen3_5.attention_rule import why_engine_attends
+from model_patches.rules.attention import why_engine_attends
 
 GPU = torch.device("cuda:0")
 FLAG = flags.FLAGS["_USE_COREX_FUSED_PAGED_PREFILL"]
@@ -58,7 +58,7 @@ def test_the_flag_and_the_chip(machine, arch, variable, dtype, head_size, has_fl
 )
 def test_settings_that_even_the_flag_does_not_overrule(machine, section, name, value, reason):
     vllm_config = pytest.importorskip("vllm.config")
-    from model_patches.qwen3_5.attention import why_attention_stays_stock
+    from model_patches.rules.engine import why_attention_stays_stock
 
     config = SimpleNamespace(
         model_config=SimpleNamespace(
