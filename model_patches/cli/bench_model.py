@@ -5,12 +5,14 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
 from model_patches.cli import arguments
 from model_patches.cli.arguments import CommandError, counts, progress
+from model_patches.compare.engine import DECODE_PROMPT
 from model_patches.compare.process import Call, plugin_report, run_side
 from model_patches.tables import format_table
 
@@ -33,15 +35,20 @@ def add_parser(commands: Any) -> None:
         "--prompts", type=counts, help="default: 512,2048,8192 with a GPU, else 512"
     )
     parser.add_argument(
+        "--contexts", type=counts, default=[], help="also decode after prompts of these lengths"
+    )
+    parser.add_argument(
         "--steps", type=arguments.positive, help="to time; default: 128 with a GPU, else 16"
     )
     parser.set_defaults(run=run)
 
 
-def engine_options(batches: list[int], prompts: list[int], steps: int, gpu: bool) -> dict[str, Any]:
-    longest = max([*prompts, steps + max(batches, default=0)])
+def engine_options(
+    batches: list[int], prompts: list[int], steps: int, gpu: bool, contexts: Sequence[int] = ()
+) -> dict[str, Any]:
+    longest = max([*prompts, *contexts, steps + max(batches, default=0)])
     options: dict[str, Any] = {
-        "max_model_len": longest + 256,
+        "max_model_len": max([longest, *(tokens + steps for tokens in contexts)]) + 256,
         "max_num_seqs": max(batches, default=1),
         "max_num_batched_tokens": max(longest, 2048),
     }
@@ -59,6 +66,14 @@ def _device_name(gpu: bool) -> str:
     return torch.cuda.get_device_name() if gpu else f"CPU, {len(os.sched_getaffinity(0))} cores"
 
 
+def _memory_speed(gpu: bool) -> float:
+    import torch
+
+    from model_patches.op_bench.timer import Timer
+
+    return Timer(torch.device("cuda" if gpu else "cpu")).bytes_per_second()
+
+
 def _from_logs(pattern: str, **logs: str) -> dict[str, float | None]:
     """A figure that vLLM gives only in its log, for each side."""
     found = {side: re.search(pattern, log) for side, log in logs.items()}
@@ -71,8 +86,13 @@ def run(args: argparse.Namespace) -> int:
     batches = ([1, 4, 16, 64] if gpu else [1, 4]) if args.batches is None else args.batches
     prompts = ([512, 2048, 8192] if gpu else [512]) if args.prompts is None else args.prompts
     steps = args.steps or (128 if gpu else 16)
+    decodes = {f"decode, batch {n}": (n, DECODE_PROMPT) for n in batches}
+    decodes |= {f"decode, batch 1, after {n}": (1, n) for n in args.contexts}
     cases: dict[str, Call] = {
-        **{f"decode, batch {n}": ("decode_ms", {"batch": n, "steps": steps}) for n in batches},
+        **{
+            name: ("decode_ms", {"batch": batch, "steps": steps, "prompt": prompt})
+            for name, (batch, prompt) in decodes.items()
+        },
         **{f"prefill {n}": ("prefill_ms", {"tokens": n}) for n in prompts},
     }
     if not cases:
@@ -83,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
 
     # vLLM draws random weights by itself, in no time and with no file.
     no_file = against == "stock" and arguments.is_size(args.model)
-    options = engine_options(batches, prompts, steps, gpu) | {"dtype": args.dtype}
+    options = engine_options(batches, prompts, steps, gpu, args.contexts) | {"dtype": args.dtype}
     options |= {"load_format": "dummy"} if no_file else {}
     with arguments.model_folder(args.model, args.layers, weights=not no_file) as folder:
         # The prompts are token ids, but vLLM's image processor does not start without a tokenizer.
@@ -100,11 +120,17 @@ def run(args: argparse.Namespace) -> int:
             return run_side(*job, on_call_done=done, python=python)
 
         cache: list[Call] = [("cache_tokens", {})]
-        routing: list[Call] = [("distinct_experts", {"batch": n, "steps": 16}) for n in batches]
-        plugin = measure("plugin", cache + routing)
+        loads: list[Call] = [
+            ("step_load", {"batch": batch, "keys": prompt + steps // 2})
+            for batch, prompt in decodes.values()
+        ]
+        plugin = measure("plugin", cache + loads)
         baseline, baseline_log = measure(against, cache if against == "stock" else [])
 
-    experts = dict(zip(names, plugin.results[len(names) + 1 :], strict=False))
+    speed = _memory_speed(gpu)
+    found = dict(zip(decodes, plugin.results[len(names) + 1 :], strict=True))
+    experts = {name: load["distinct_experts"] for name, load in found.items()}
+    floors = {name: load["bytes"] and load["bytes"] / speed * 1e3 for name, load in found.items()}
     logs = {"plugin": plugin.log, "baseline": baseline_log}
     report = {
         "model": args.model,
@@ -114,12 +140,14 @@ def run(args: argparse.Namespace) -> int:
         "versions": {name: version(name) for name in ("corex-ops", "vllm", "torch")},
         "flashinfer": find_spec("flashinfer") is not None,
         "against": against,
+        "bytes_per_second": speed,
         "cases": [
             {
                 "case": name,
                 "plugin_ms": ours,
                 "baseline_ms": theirs,
                 "speedup": theirs / ours,
+                "floor_ms": floors.get(name),
                 "distinct_experts": experts.get(name),
             }
             for name, ours, theirs in zip(names, plugin.results, baseline, strict=False)
@@ -138,11 +166,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _text(report: dict[str, Any]) -> str:
-    rows = [["", "plugin, ms", f"{report['against']}, ms", "speed-up", "experts a layer"]]
+    rows = [
+        ["", "plugin, ms", f"{report['against']}, ms", "speed-up", "experts a layer", "floor, ms"]
+    ]
     for case in report["cases"]:
         times = [f"{case[side]:.2f}" for side in ("plugin_ms", "baseline_ms")]
         experts = f"{case['distinct_experts']:.1f}" if case["distinct_experts"] else ""
-        rows.append([case["case"], *times, f"{case['speedup']:.2f}x", experts])
+        floor = f"{case['floor_ms']:.2f}" if case["floor_ms"] else ""
+        rows.append([case["case"], *times, f"{case['speedup']:.2f}x", experts, floor])
     weights = " with random weights" if report["random_weights"] else ""
     lines = [f"\n{report['model']}{weights}, on {report['device']}:", format_table(rows)]
     if (cache := report["cache_tokens"])["baseline"]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from model_patches.cli import bench_model, bench_ops, demo, doctor, shims, verify
+from model_patches.cli import bench_chart, bench_model, bench_ops, demo, doctor, shims, verify
 from model_patches.cli.arguments import CommandError
 from model_patches.compare.process import EngineError
 
@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     benchmarks = bench.add_subparsers(required=True, metavar="WHAT")
     bench_model.add_parser(benchmarks)
     bench_ops.add_parser(benchmarks)
+    bench_chart.add_parser(benchmarks)
     demo.add_parser(commands)
     shims.add_parser(commands)
     args = parser.parse_args(argv)

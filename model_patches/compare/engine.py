@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 Tokens = list[int]
 
-_DECODE_PROMPT, _SHORT_RUN, _REPEATS = 16, 8, 3
+DECODE_PROMPT, _SHORT_RUN, _REPEATS = 16, 8, 3
 
 
 class Engine(ABC):
@@ -41,10 +41,10 @@ class Engine(ABC):
             runs.append((time.perf_counter() - start, steps))
         return sorted(runs[1:])[_REPEATS // 2]
 
-    def decode_ms(self, batch: int, steps: int) -> float:
+    def decode_ms(self, batch: int, steps: int, prompt: int = DECODE_PROMPT) -> float:
         """A step's time, as the difference between a long run and a short one."""
-        long, many = self._median_run(batch, _DECODE_PROMPT, _SHORT_RUN + steps)
-        short, few = self._median_run(batch, _DECODE_PROMPT, _SHORT_RUN)
+        long, many = self._median_run(batch, prompt, _SHORT_RUN + steps)
+        short, few = self._median_run(batch, prompt, _SHORT_RUN)
         return (long - short) / max(1, many - few) * 1e3
 
     def prefill_ms(self, tokens: int) -> float:

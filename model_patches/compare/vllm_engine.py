@@ -9,6 +9,7 @@ from vllm import LLM, SamplingParams
 from corex_ops import reference
 from model_patches import blocks, paths
 from model_patches.compare.engine import Engine, Tokens
+from model_patches.compare.step_bytes import cache_bytes, weight_bytes
 from model_patches.quantization.layouts import DUMMY_SCALES
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -82,11 +83,25 @@ class VllmEngine(Engine):
     def cache_tokens(self) -> int:
         return self.config.cache_config.kv_cache_size_tokens
 
+    def _own_runner(self) -> Any:
+        """None unless the model runs in this process."""
+        worker = getattr(self.llm.llm_engine.model_executor, "driver_worker", None)
+        return worker and worker.model_runner
+
+    def step_load(self, batch: int, keys: int) -> dict[str, float | None]:
+        """A decode step's distinct experts a layer, and its bytes. None for what is not known."""
+        experts, runner, moved = self.distinct_experts(batch, 16), self._own_runner(), None
+        is_moe = self.config.model_config.is_moe
+        if runner and not self.config.speculative_config and (experts or not is_moe):
+            share = (experts or 0) / max(1, self.config.model_config.get_num_experts())
+            model = runner.get_model()
+            moved = weight_bytes(model, share) + batch * cache_bytes(model, self.config, keys)
+        return {"distinct_experts": experts, "bytes": moved}
+
     def distinct_experts(self, batch: int, steps: int) -> float | None:
         """How many experts a layer touches in a decode step, on average. Random weights can
         collapse the routing, which flatters a time. None unless our layers run in this process."""
-        worker = getattr(self.llm.llm_engine.model_executor, "driver_worker", None)
-        if worker is None:
+        if (runner := self._own_runner()) is None:
             return None
         counts, moe_block = [], blocks.moe_block
         tokens = batch * (1 + self.config.num_speculative_tokens)
@@ -100,7 +115,7 @@ class VllmEngine(Engine):
             return moe_block(x, w, norm, **options)
 
         # A graph's replay runs no Python, and the runner has no public switch for them.
-        graphs = getattr(worker.model_runner, "cudagraph_manager", None) or mock.Mock()
+        graphs = getattr(runner, "cudagraph_manager", None) or mock.Mock()
         with (
             mock.patch.object(graphs, "_graphs_captured", False),
             mock.patch.object(blocks, "moe_block", counting),
