@@ -77,9 +77,13 @@ def assert_all_same(actual, expected):
         assert_same_bits(one, other)
 
 
+def is_ours(event):
+    return event.device_type == torch.autograd.DeviceType.CUDA and "corex" in event.name
+
+
 def kernels_of(run):
-    """The names of the GPU kernels that `run` launches, in one string."""
+    """The names of our GPU kernels that `run` launches, in one string."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    return " ".join(event.name for event in profile.events())
+    return " ".join(event.name for event in profile.events() if is_ours(event))

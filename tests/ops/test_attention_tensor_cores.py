@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import corex_ops
 from corex_ops.attention_support import has_warpgroup_prefill, why_attention_is_untuned
 from tests.ops.paged import Batch
-from tests.tensors import Maker, assert_all_same, assert_close
+from tests.tensors import Maker, assert_all_same, assert_close, kernels_of
 
 pytestmark = pytest.mark.gpu
 
@@ -238,10 +238,7 @@ def test_a_capture_whose_lengths_the_kernel_before_writes():
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_the_rule_says_which_kernels_run(dtype, size):
     arguments = batch_of(*SHAPES["mixed"], dtype, size=size).arguments
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        corex_ops.paged_attention(**arguments)
-        torch.cuda.synchronize()
-    launches = " ".join(event.key for event in profile.key_averages())
+    launches = kernels_of(lambda: corex_ops.paged_attention(**arguments))
     is_tuned = why_attention_is_untuned(GPU, dtype, size) is None
     prefill = "warpgroup_prefill_kernel" if has_warpgroup_prefill(GPU) else "warp_prefill_kernel"
     for kernel in (prefill, "split_decode_kernel", "merge_parts_kernel"):

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 import corex_ops
 from corex_ops import reference
 from tests.ops.cases import every_op
-from tests.tensors import Maker, assert_all_same, assert_close, exact
+from tests.tensors import Maker, assert_all_same, assert_close, exact, kernels_of
 
 OPS = sorted(every_op(Maker("cpu", torch.float32), 1))
 PER_TOKEN = {"x", "residual", "gate", "logits", "activated", "outputs", "qkv", "query", "key"}
@@ -73,11 +73,7 @@ def test_an_idle_rank_launches_nothing():
     def launches(tokens):
         cases = every_op(Maker("cuda", torch.bfloat16), tokens)
         del cases["sort_routes"]  # It has a size of zero to write for each expert.
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for name, arguments in cases.items():
-                getattr(corex_ops, name)(**arguments)
-            torch.cuda.synchronize()
-        return " ".join(event.key for event in profile.key_averages() if "corex" in event.key)
+        return kernels_of(lambda: [getattr(corex_ops, op)(**case) for op, case in cases.items()])
 
     assert not launches(0)
     for tuned in ("linear_kernel", "experts_up_kernel", "experts_down_kernel", "decode_kernel"):

@@ -1,5 +1,6 @@
 """`gdn_prefill`, mostly at the sizes that a GPU takes in chunks on tensor cores."""
 
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -13,7 +14,16 @@ from corex_ops.compat import corex_gdn_chunk_recurrent
 from corex_ops.support import has_tensor_cores
 from tests.ops.cases import conv_arguments, delta_rule_arguments, gdn_arguments
 from tests.ops.test_gdn import NAN, coarsest, exact_copy, ragged_batch
-from tests.tensors import DTYPES, LAYOUTS, ROUNDING, Maker, assert_all_same, assert_same_bits, exact
+from tests.tensors import (
+    DTYPES,
+    LAYOUTS,
+    ROUNDING,
+    Maker,
+    assert_all_same,
+    assert_same_bits,
+    exact,
+    kernels_of,
+)
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 PER_TOKEN, POOLS = ("qkv", "gate", "b", "a"), ("conv_state", "state")
@@ -301,16 +311,12 @@ def test_the_tuned_kernels_run(half):
     heads, gates = make.matrix(1, 100, 2, 128), make(1, 100, 2).sigmoid()
     rule = corex_gdn_chunk_recurrent.torch_chunk_gated_delta_rule
 
-    def kernels_of(function, *values, **options):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            function(*values, **options)
-            torch.cuda.synchronize()
-        return " ".join(event.key for event in profile.key_averages() if "corex" in event.key)
-
-    whole = kernels_of(prefill, arguments)
+    whole = kernels_of(partial(prefill, arguments))
     assert "scan_kernel" in whole and "run_tasks" not in whole
-    assert "conv_kernel" in kernels_of(corex_ops.gdn_conv, **conv_arguments(arguments), **batch)
-    assert "scan_kernel" in kernels_of(rule, heads, heads, heads, -gates, gates)
+    assert "conv_kernel" in kernels_of(
+        partial(corex_ops.gdn_conv, **conv_arguments(arguments), **batch)
+    )
+    assert "scan_kernel" in kernels_of(partial(rule, heads, heads, heads, -gates, gates))
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from corex_ops import reference
 from model_patches import paths
 from model_patches.blocks.projection import site_of
 from tests.ops.cases import input_norm, moe_weights
-from tests.tensors import Maker, assert_close, assert_same_bits, exact
+from tests.tensors import Maker, assert_close, assert_same_bits, exact, kernels_of
 
 pytestmark = pytest.mark.gpu
 
@@ -162,10 +162,7 @@ def test_a_graph_follows_the_routing_and_gives_the_same_bits(tokens):
 def test_the_tuned_kernels_run(tokens):
     make = Maker("cuda", torch.bfloat16)
     x, weights = make(tokens, 64), moe_weights(make, 64, 32, 8, 32)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        corex_ops.fused_moe(x, **weights, top_k=2, renormalize=True)
-        torch.cuda.synchronize()
-    names = " ".join(event.name for event in profile.events())
+    names = kernels_of(lambda: corex_ops.fused_moe(x, **weights, top_k=2, renormalize=True))
     assert "grouped_gemm_kernel" in names and "sort_kernel" in names
 
 
@@ -174,9 +171,6 @@ def test_the_tuned_kernels_run(tokens):
 def test_projections_take_tiles_where_the_path_table_says(tokens, outputs):
     make = Maker("cuda", torch.bfloat16)
     x, weight = make(tokens, 64), make.matrix(outputs, 64)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        corex_ops.linear(x, [weight])
-        torch.cuda.synchronize()
-    is_tiled = any("grouped_gemm_kernel" in event.name for event in profile.events())
+    is_tiled = "grouped_gemm_kernel" in kernels_of(lambda: corex_ops.linear(x, [weight]))
     path, _ = paths.explain("projections", site_of(x, outputs=(outputs,)))
     assert is_tiled == (path is paths.TILED_LINEAR)
