@@ -10,7 +10,7 @@ from kernel_build.framework import Framework
 from kernel_build.gpu_compiler import GpuCompiler
 
 KERNELS = Path(__file__).resolve().parent.parent / "kernels"
-_PORTABLE_ONLY = KERNELS / "common" / "portable_only.cu"
+_PORTABLE_ONLY = KERNELS / "corex" / "portable_only.cu"
 
 
 def _escaped(path: Path) -> str:
