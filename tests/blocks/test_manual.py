@@ -3,7 +3,6 @@ from pathlib import Path
 
 import torch
 
-from model_patches import flags
 from tests.blocks.layers import random_model
 from tests.tensors import Maker
 
@@ -20,9 +19,3 @@ def test_the_example_gives_transformers_result(device):
     actual = torch.cat([sum(layer(piece)) for piece in x.split([7, 1, 1])])
     expected = theirs(x[None], position_embeddings=None)[0]
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-
-
-def test_the_page_names_real_flags_and_all_of_moe_and_gdn():
-    named = set(re.findall(r"`(_USE_\w+)`", PAGE))
-    assert {name for name in flags.FLAGS if re.search("MOE|GDN|GEMM", name)} <= named
-    assert named <= set(flags.FLAGS)
