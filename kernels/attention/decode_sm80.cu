@@ -2,6 +2,7 @@
 // Of each 64 keys a warp scores eight, and then sums an eighth of the columns over all of them, so
 // that no sums pass between warps at the end.
 #include "attention/tensor_cores.cuh"
+#include "common/running_sum.cuh"
 
 namespace corex::attention {
 namespace {
@@ -45,13 +46,7 @@ __device__ __forceinline__ Job find_job(const Params& p, int slot, Sequence own)
   COREX_NO_UNROLL
   for (int first = 0, taken = 0;;) {
     const int count = larger<int>(tiles_of(own) * p.decode_shares / all_tiles, own.queries);
-    int end = count;
-    COREX_UNROLL
-    for (int gap = 1; gap < kWarpSize; gap *= 2) {
-      const int before = __shfl_up_sync(kWholeWarp, end, gap);
-      if (lane_index() >= gap) end += before;
-    }
-    end += taken;
+    const int end = taken + running_sum(count);
     if (const unsigned beyond = __ballot_sync(kWholeWarp, end > slot)) {
       const int owner = __ffs(beyond) - 1;
       const auto of_owner = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };

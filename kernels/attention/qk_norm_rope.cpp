@@ -1,5 +1,6 @@
 #include "attention/qk_norm_rope.h"
 
+#include "attention/rotation.h"
 #include "common/rows.h"
 #include "common/tasks.h"
 
@@ -23,28 +24,31 @@ void rotate(Rows, const QkNormRopeArgs& a, const Target& device) {
         };
         const auto x = row(a.query, a.key), out = row(a.query_out, a.key_out);
         const auto weight = is_query ? Rows::of(a.query_weight) : Rows::of(a.key_weight);
+        const auto position_of = [&](int i) {
+          const int turn = a.positions.size[0] == 1 ? 0 : i % 3;
+          const bool has_turn = i / 3 < (turn == 1 ? a.height_frequencies : a.width_frequencies);
+          return a.positions.row(has_turn ? turn : 0).integer(at.token);
+        };
+        const auto rotated = [&](int i, int64_t position) {
+          const float first = x[i] * (1.0f + weight[i]);
+          const float second = x[half + i] * (1.0f + weight[half + i]);
+          return rotate_pair<Rows>(first, second, a.cos_sin, position, i);
+        };
+        // A lane mostly has one pair. Its loads go before the sum, to travel with the others.
+        const int64_t own_position = position_of(team.lane);
         float squares = 0;
         COREX_FOR_PACK(i, team, size) {
           const Pack value = x.load(i);
           COREX_FOR_ELEMENT(j) squares += value.at[j] * value.at[j];
         }
+        Rotated pair = team.lane < half ? rotated(team.lane, own_position) : Rotated{};
         const float inverse = inverse_sqrt(team.sum(squares) * inverse_size + a.eps);
 
         COREX_NO_UNROLL
         for (int i = team.lane; i < half; i += team.width) {
-          const int turn = a.positions.size[0] == 1 ? 0 : i % 3;
-          const int axis =
-              i / 3 < (turn == 1 ? a.height_frequencies : a.width_frequencies) ? turn : 0;
-          const int64_t position = a.positions.row(axis).integer(at.token);
-          const float first = x[i] * inverse * (1.0f + weight[i]);
-          const float second = x[half + i] * inverse * (1.0f + weight[half + i]);
-          float cos = not_a_number(), sin = cos;
-          if (position >= 0 && position < a.cos_sin.size[0]) {
-            cos = Rows::of(a.cos_sin, position)[i];
-            sin = Rows::of(a.cos_sin, position)[half + i];
-          }
-          out.set(i, first * cos - second * sin);
-          out.set(half + i, second * cos + first * sin);
+          if (i != team.lane) pair = rotated(i, position_of(i));
+          out.set(i, pair.first * inverse);
+          out.set(half + i, pair.second * inverse);
         }
 
         const int64_t rest = size - 2 * half;

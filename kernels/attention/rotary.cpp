@@ -1,5 +1,6 @@
 #include "attention/rotary.h"
 
+#include "attention/rotation.h"
 #include "common/rows.h"
 #include "common/tasks.h"
 
@@ -16,15 +17,10 @@ void rotary_embedding(const RotaryArgs& a, const Target& device) {
                                             : a.key.row(at.token, at.head - query_heads);
         const int64_t position = a.positions.row().integer(at.token);
         COREX_FOR_LANE(i, team, half) {
-          float cos = not_a_number(), sin = cos;
-          if (position >= 0 && position < a.cos_sin.size[0]) {
-            cos = a.cos_sin.row(position)[i];
-            sin = a.cos_sin.row(position)[half + i];
-          }
           const int64_t one = a.neox ? i : 2 * i, other = a.neox ? half + i : 2 * i + 1;
-          const float first = x[one], second = x[other];
-          x.set(one, first * cos - second * sin);
-          x.set(other, second * cos + first * sin);
+          const Rotated pair = rotate_pair<AnyRows>(x[one], x[other], a.cos_sin, position, i);
+          x.set(one, pair.first);
+          x.set(other, pair.second);
         }
       });
 }

@@ -41,20 +41,29 @@ COREX_INLINE float input_at(const CausalConvArgs& a, const Sequence& sequence, i
   return a.state.row(sequence.slot, channel)[sequence.kept_drafts + a.history() - age];
 }
 
-// Writes one channel of a live sequence's checkpoint, and then of its state.
-COREX_INLINE void remember_inputs(const CausalConvArgs& a, const Sequence& sequence,
-                                  int64_t channel) {
+// Goes through a live sequence's checkpoint, and then its state. `keep(slot, age, token)` stores a
+// token's input there. Oldest first, each entry comes from a later one, so this shifts in place.
+#ifdef __NVCC__
+#pragma nv_exec_check_disable
+#endif
+template <typename Keep>
+COREX_INLINE void for_each_kept_input(const CausalConvArgs& a, const Sequence& sequence,
+                                      Keep keep) {
   const bool keeps_drafts = a.sequences.draft_slots && a.history() > 0;
   const int64_t count = a.history() + (keeps_drafts ? sequence.end - sequence.first - 1 : 0);
   const auto write = [&](int64_t slot, int64_t end) {
-    // Oldest first, each entry comes from a later one, so this shifts in place.
-    for (int64_t age = 0; age < count; ++age) {
-      a.state.row(slot, channel).set(age, input_at(a, sequence, end - count + age, channel));
-    }
+    for (int64_t age = 0; age < count; ++age) keep(slot, age, end - count + age);
   };
   if (sequence.checkpoint_offset)
     write(sequence.checkpoint_slot, sequence.first + sequence.checkpoint_offset);
   write(sequence.slot, sequence.end);
+}
+
+COREX_INLINE void remember_inputs(const CausalConvArgs& a, const Sequence& sequence,
+                                  int64_t channel) {
+  for_each_kept_input(a, sequence, [&](int64_t slot, int64_t age, int64_t token) {
+    a.state.row(slot, channel).set(age, input_at(a, sequence, token, channel));
+  });
 }
 
 COREX_INLINE float activate_convolution(float sum, DType type) {

@@ -58,7 +58,6 @@ void write_outputs(const CausalConvArgs& a, const Cpu& device) {
   });
 }
 
-// `remember_inputs`, likewise.
 void write_states(const CausalConvArgs& a, const Cpu& device) {
   const int64_t channels = a.x.size[1], parts = ceil_div(channels, kChannels);
   const View by_age = a.state.swap(1, 2);
@@ -67,17 +66,10 @@ void write_states(const CausalConvArgs& a, const Cpu& device) {
       const Sequence sequence = a.sequences[task / parts];
       if (!sequence.is_live) return;
       const int64_t first = task % parts * kChannels, count = smaller(channels - first, +kChannels);
-      const bool keeps_drafts = a.sequences.draft_slots && a.history() > 0;
-      const int64_t ages = a.history() + (keeps_drafts ? sequence.end - sequence.first - 1 : 0);
-      const auto write = [&](int64_t slot, int64_t end) {
-        for (int64_t age = 0; age < ages; ++age) {
-          widen_inputs(a, sequence, end - ages + age, first, *device.vectors, inputs);
-          device.vectors->narrow(inputs, by_age.row(slot, age).slice(first, count));
-        }
-      };
-      if (sequence.checkpoint_offset)
-        write(sequence.checkpoint_slot, sequence.first + sequence.checkpoint_offset);
-      write(sequence.slot, sequence.end);
+      for_each_kept_input(a, sequence, [&](int64_t slot, int64_t age, int64_t token) {
+        widen_inputs(a, sequence, token, first, *device.vectors, inputs);
+        device.vectors->narrow(inputs, by_age.row(slot, age).slice(first, count));
+      });
     };
   });
 }

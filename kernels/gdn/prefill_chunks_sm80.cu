@@ -1,6 +1,7 @@
 // The parallel pass: all that a chunk needs which does not depend on the state. A block takes one
 // chunk of one key head. Half its warps work on k · k' and half on q · k', 16 rows each.
 #include "common/pipeline_sm90.cuh"
+#include "common/running_sum.cuh"
 #include "gdn/prefill_sm80.cuh"
 
 namespace corex {
@@ -39,16 +40,9 @@ struct TileRow {
 };
 
 __device__ int64_t sequence_at_place(const Sequences& sequences, int64_t place) {
-  int64_t low = 0, high = sequences.count - 1;
-  while (low < high) {
-    const int64_t middle = (low + high + 1) / 2;
-    if (PrefillArgs::first_place(middle, sequences.starts.row().integer(middle)) <= place) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return low;
+  return run_holding(place, sequences.count, [&](int64_t b) {
+    return PrefillArgs::first_place(b, sequences.starts.row().integer(b));
+  });
 }
 
 // An element of any format, loaded without a branch, so that several can be under way at once.
@@ -98,11 +92,7 @@ __device__ void compute_gates(const PrefillArgs& a, const GateInputs& inputs, in
     if (log_decay[i] < kLeastLogDecay) log_decay[i] = kLeastLogDecay;
     if (2 * lane_index() + i >= tokens) beta[i] = log_decay[i] = 0;
   }
-  float total = log_decay[0] + log_decay[1];
-  COREX_FOR(round, 5) {
-    const float earlier = __shfl_up_sync(~0u, total, 1 << round);
-    if (lane_index() >= 1 << round) total += earlier;
-  }
+  const float total = running_sum(log_decay[0] + log_decay[1]);
   const float earlier = __shfl_up_sync(~0u, total, 1);
   reinterpret_cast<float2*>(gates.beta)[lane_index()] = {beta[0], beta[1]};
   reinterpret_cast<float2*>(gates.log_decay)[lane_index()] = {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/device.h"
+#include "common/search.h"
 
 namespace corex {
 
@@ -86,16 +87,7 @@ struct Sequences {
     if (count == 0 || token < starts.row().integer(0) || token >= starts.row().integer(count)) {
       return {token, token + 1, -1, false, false, 0.0f};
     }
-    int64_t low = 0, high = count - 1;
-    while (low < high) {
-      const int64_t middle = (low + high + 1) / 2;
-      if (starts.row().integer(middle) <= token) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    return (*this)[low];
+    return (*this)[run_holding(token, count, [&](int64_t b) { return starts.row().integer(b); })];
   }
 };
 

@@ -2,7 +2,7 @@
 // a tile is one share by one column of weight rows.
 #pragma once
 
-#include "common/team.cuh"
+#include "common/running_sum.cuh"
 
 namespace corex {
 namespace gemm {
@@ -125,14 +125,8 @@ class Tiles {
     int64_t own_rows = 0;
     uint32_t own_shares = 0;
     for (int g = first; g < end; ++g) own_rows += table[g].x, own_shares += table[g].y;
-    int64_t rows = own_rows;
-    uint32_t shares = own_shares;
-    COREX_UNROLL
-    for (int gap = 1; gap < kWarpSize; gap *= 2) {
-      const int64_t earlier_rows = __shfl_up_sync(~0u, rows, gap);
-      const uint32_t earlier_shares = __shfl_up_sync(~0u, shares, gap);
-      if (lane >= gap) rows += earlier_rows, shares += earlier_shares;
-    }
+    const int64_t rows = running_sum(own_rows);
+    const uint32_t shares = running_sum(own_shares);
     if (rows > tiling_.rows) return false;
     int2 total = {static_cast<int>(rows - own_rows), static_cast<int>(shares - own_shares)};
     if (lane == 0) table[0] = total;

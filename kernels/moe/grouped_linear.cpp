@@ -1,5 +1,6 @@
 #include "moe/grouped_linear.h"
 
+#include "common/search.h"
 #include "common/tasks.h"
 #include "linear/grouped_gemm.h"
 
@@ -9,18 +10,8 @@ namespace {
 constexpr int64_t kColumnsPerTask = 16;
 constexpr int64_t kBadSizes = -1;
 
-// The last expert whose group starts at or before `row`.
 COREX_DEVICE int64_t expert_of(int64_t row, const int64_t* firsts, int64_t experts) {
-  int64_t low = 0, high = experts - 1;
-  while (low < high) {
-    const int64_t middle = (low + high + 1) / 2;
-    if (firsts[middle] <= row) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return low;
+  return run_holding(row, experts, [&](int64_t expert) { return firsts[expert]; });
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // One more block takes the ids that are no expert's.
 #include "common/launch.cuh"
 #include "common/prefetch.cuh"
+#include "common/running_sum.cuh"
 #include "moe/sort_routes.h"
 
 namespace corex {
@@ -16,16 +17,9 @@ struct Params {
   Upcoming upcoming;
 };
 
-__device__ int sum_so_far(int value) {
-  COREX_UNROLL
-  for (int gap = 1; gap < kWarpSize; gap *= 2) {
-    const int earlier = __shfl_up_sync(~0u, value, gap);
-    if (threadIdx.x % kWarpSize >= gap) value += earlier;
-  }
-  return value;
+__device__ int sum_of_warp(int value) {
+  return __shfl_sync(~0u, running_sum(value), kWarpSize - 1);
 }
-
-__device__ int sum_of_warp(int value) { return __shfl_sync(~0u, sum_so_far(value), kWarpSize - 1); }
 
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sort_kernel(const Params p) {
   extern __shared__ uint32_t matches[];  // a bit for each route
@@ -63,7 +57,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sort_kernel(const Params
   int next = sum_of_warp((is_warp ? lower_in_warp[lane] : 0) + (lane < warp ? own : 0));
   for (int word = first + lane; word - lane < end; word += kWarpSize) {
     uint32_t bits = word < end ? matches[word] : 0;
-    const int so_far = sum_so_far(__popc(bits));
+    const int so_far = running_sum(__popc(bits));
     for (int position = next + so_far - __popc(bits); bits; bits &= bits - 1, ++position) {
       const int route = word * kWarpSize + __ffs(bits) - 1;
       p.positions[route] = is_expert ? position : -1;
