@@ -62,13 +62,17 @@ def runs(tmp_path_factory):
         f"model.layers.3.self_attn.{kind}_scale": torch.tensor([scale])
         for kind, scale in CACHE_SCALES.items()
     }
-    # Not every install has Marlin's kernels. Triton's take GPTQ and AWQ only under this method.
+    # Not every install has Marlin's kernels. Triton's take GPTQ and AWQ only under this method,
+    # which needs the unquantized gates listed.
     triton, wna16 = {"moe_backend": "triton"}, {"quantization": "moe_wna16"}
     # name: the checkpoint and its twin, and stock's options
     pairs = {
         "fp8": (write(fp8), triton),
         "fp8 with its cache": (write(with_cache, extra=scales), triton),
-        "gptq": (write(writers.gptq(128)), triton | wna16),
+        "gptq": (
+            write(writers.gptq(128).listing(dynamic={"-:.*in_proj_[ab]": {}})),
+            triton | wna16,
+        ),
         "awq": (write(writers.awq(128).listing(**gates)), triton | wna16),
         "compressed": (write(writers.compressed(64, symmetric=False)), triton),
     }
