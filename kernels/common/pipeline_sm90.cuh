@@ -68,6 +68,17 @@ struct Barrier {
                  : "memory");
 #undef COREX_POLL
   }
+
+  __device__ bool has_completed(int parity) const {
+    uint32_t is_done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(is_done)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return is_done;
+  }
 };
 
 // Writes a word to another block of the cluster, and arrives at its barrier when that has landed.
@@ -99,6 +110,23 @@ __device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   }
   return policy;
+}
+
+// Chips after Hopper may take a slow path for the cluster-wide name of a block's own memory.
+#if __CUDA_ARCH__ >= 1000
+#define COREX_OWN_SHARED "shared::cta"
+#else
+#define COREX_OWN_SHARED "shared::cluster"
+#endif
+
+// One thread copies a multiple of 16 bytes.
+__device__ __forceinline__ void copy_bytes(uint32_t to, const char* from, int bytes, Barrier done,
+                                           uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk." COREX_OWN_SHARED
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address), "l"(policy)
+      : "memory");
 }
 
 // One thread copies a box of a three-dimensional map, which must be a __grid_constant__ parameter.

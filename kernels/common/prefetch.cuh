@@ -21,9 +21,11 @@ struct Upcoming {
 
   Upcoming() = default;
 
-  Upcoming(const View& weight, End end, int blocks) {
-    // About what memory delivers during the routing.
-    const int64_t most_bytes = size_of(weight.dtype) == 1 ? 12 << 20 : 16 << 20;
+  // About what memory delivers during the routing of a few tokens.
+  Upcoming(const View& weight, End end, int blocks)
+      : Upcoming(weight, end, blocks, size_of(weight.dtype) == 1 ? 12 << 20 : 16 << 20) {}
+
+  Upcoming(const View& weight, End end, int blocks, int64_t most_bytes) {
     if (!weight || !weight.has_aligned_rows()) return;
     int64_t all = size_of(weight.dtype);
     for (int d = weight.rank - 1; d >= 0; all *= weight.size[d--]) {
@@ -34,10 +36,10 @@ struct Upcoming {
   }
 
   // By whole warps, of whose `threads` this is number `thread`.
-  __device__ void fetch(int thread, int threads) const {
+  __device__ void fetch(int thread, int threads, int block = blockIdx.x) const {
     constexpr int kPiece = 1024;  // measured on an H100, longer pieces help less
     for (int at = thread * kPiece; at < share; at += threads * kPiece)
-      fetch_into_l2(data + blockIdx.x * share + at, smaller(share - at, +kPiece));
+      fetch_into_l2(data + block * share + at, smaller(share - at, +kPiece));
     __syncwarp();
   }
 };

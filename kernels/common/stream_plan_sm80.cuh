@@ -1,28 +1,15 @@
 // The host's side of the weight stream: shared memory, warps and the launch.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/launch.cuh"
 #include "common/stream_formats_sm80.cuh"
 
 namespace corex {
 namespace stream {
 
-constexpr int kMinWarps = 6, kSmallBlockWarps = 8, kMaxWarps = 12, kMaxTokens = 4 * kQuad;
-
-// Launch bounds. Short quantized rows need many warps to keep as many bytes in flight.
-constexpr int most_threads(Format format) {
-  return (format == Format::plain ? kMaxWarps : 32) * kWarpSize;
-}
-constexpr int fewest_blocks(Format format) { return format == Format::plain ? 2 : 1; }
-
-// Division by a multiplication, exact while dividend · value < 2^31.
-struct Divisor {
-  int value;
-  uint32_t magic;
-
-  Divisor(int64_t divisor = 1) : value(divisor), magic(ceil_div(int64_t{1} << 31, divisor)) {}
-  __device__ int quotient(int dividend) const { return __umulhi(2 * dividend, magic); }
-};
+constexpr int kMinWarps = 6, kSmallBlockWarps = 8, kLargeBlockWarps = 12, kMaxWarps = 16;
+constexpr int kMaxTokens = 4 * kQuad;
 
 // How far apart tokens lie in shared memory.
 inline int token_pitch(int row_bytes, Format format) {
@@ -46,6 +33,8 @@ class SharedPlan {
     return static_cast<int>(offset);
   }
 
+  size_t used() const { return used_; }
+
   Buffers buffers(Format format, int longest_row = kChunkBytes) const {
     const int row = format == Format::plain ? kChunkBytes : smaller(longest_row, +kChunkBytes);
     const int pitch = (row + 127) / 128 * 128 + Buffers::kPadding;
@@ -62,6 +51,11 @@ class SharedPlan {
  private:
   int64_t used_ = 0;
 };
+
+inline int blocks_per_multiprocessor(const Chip& chip, size_t shared_bytes) {
+  constexpr int kReservedPerBlock = 1024;
+  return chip.shared_bytes_per_multiprocessor / (shared_bytes + kReservedPerBlock);
+}
 
 // Halves the tokens of a launch until `plan`, which gives the warps, finds room for them.
 template <typename Plan>

@@ -24,7 +24,7 @@ struct Rounds {
 
   void plan(SharedPlan& shared, int chunk_count, int quads, int most_tiles) {
     chunks = chunk_count;
-    const int jobs = (quads == 1 ? 4 : 2) * kMaxWarps;
+    const int jobs = quads == 1 ? 48 : 24;
     tiles_per_round = larger(1, smaller(jobs / chunk_count, most_tiles));
     products_at = shared.take(tiles_per_round * chunk_count * quads * kWarpSize * sizeof(float));
   }

@@ -7,15 +7,7 @@
 #pragma once
 
 #include "common/pipeline_sm90.cuh"
-#include "common/prefetch.cuh"
 #include "common/stream_plan_sm80.cuh"
-
-// A bulk copy's destination. Chips after Hopper may take a slow path for the cluster-wide name.
-#if __CUDA_ARCH__ >= 1000
-#define COREX_OWN_SHARED "shared::cta"
-#else
-#define COREX_OWN_SHARED "shared::cluster"
-#endif
 
 namespace corex {
 namespace stream {
@@ -34,12 +26,10 @@ __device__ __forceinline__ void copy_row_async(uint32_t to, const char* from, in
 template <DType kType, Format kFormat, typename Describe>
 class WeightStream {
  public:
-  __device__ WeightStream(char* shared, const Buffers& buffers, int jobs, int tokens,
-                          Describe describe)
+  __device__ WeightStream(char* shared, const Buffers& buffers, int tokens, Describe describe)
       : buffer_(shared_address(shared) + buffers.at + warp() * buffers.bytes),
         pitch_(kFormat == Format::plain ? Buffers::kFullPitch : buffers.row_pitch),
         job_(warp()),
-        jobs_(jobs),
         describe_(describe) {
 #if __CUDA_ARCH__ >= 900
     if (lane() == 0) barrier().init(1);
@@ -47,22 +37,19 @@ class WeightStream {
     __syncwarp();
     cache_policy_ = cache_policy(tokens <= kQuad);  // more tokens may read an expert twice
 #endif
-    start();
+  }
+
+  __device__ void start(int jobs) {
+    jobs_ = jobs;
+    fetch(job_or_nothing(job_));
+    next_ = job_or_nothing(job_ + warps());
   }
 
   // Before any multiplication: drops what was fetched, because `describe` has changed its mind.
   __device__ void restart(int jobs) {
     wait_for_buffer();
     __syncwarp();
-    jobs_ = jobs;
-    start();
-  }
-
-  // Brings the job after the one in the buffer as far as L2.
-  __device__ void look_ahead() const {
-    if (next_.bytes > 0 && lane() % 8 < 2)
-      fetch_into_l2(lane() % 2 ? next_.rows[1] : next_.rows[0], next_.bytes);
-    __syncwarp();
+    start(jobs);
   }
 
   // Multiplies this warp's jobs before `end` with kQuads quads of tokens. `input(j, token, bytes)`
@@ -111,11 +98,6 @@ class WeightStream {
     if (group_shift_ != 0) Policy<kFormat>::fetch_scales(job, scales());
   }
 
-  __device__ void start() {
-    fetch(job_or_nothing(job_));
-    next_ = job_or_nothing(job_ + warps());
-  }
-
   __device__ Job job_or_nothing(int job) const { return job < jobs_ ? describe_(job) : Job{}; }
 
 #if __CUDA_ARCH__ >= 900
@@ -127,12 +109,7 @@ class WeightStream {
     if (lane() == 0) barrier().arrive_expecting(kTileRows * bytes_);
     if (lane() % 8 < 2) {
       const uint32_t to = buffer_ + (lane() / 8 + lane() % 2 * kHalfTile) * pitch_;
-      const char* from = lane() % 2 ? job.rows[1] : job.rows[0];
-      asm volatile("cp.async.bulk." COREX_OWN_SHARED
-                   ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
-                   "[%1], %2, [%3], %4;" ::"r"(to),
-                   "l"(from), "r"(bytes_), "r"(barrier().address), "l"(cache_policy_)
-                   : "memory");
+      copy_bytes(to, lane() % 2 ? job.rows[1] : job.rows[0], bytes_, barrier(), cache_policy_);
     }
     __syncwarp();
   }
@@ -175,10 +152,9 @@ class WeightStream {
 };
 
 template <DType kType, Format kFormat, typename Describe>
-__device__ WeightStream<kType, kFormat, Describe> start_stream(char* shared, const Buffers& buffers,
-                                                               int jobs, int tokens,
-                                                               Describe describe) {
-  return {shared, buffers, jobs, tokens, describe};
+__device__ WeightStream<kType, kFormat, Describe> make_stream(char* shared, const Buffers& buffers,
+                                                              int tokens, Describe describe) {
+  return {shared, buffers, tokens, describe};
 }
 
 #endif  // __CUDA_ARCH__ >= 800

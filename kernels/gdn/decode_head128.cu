@@ -14,8 +14,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const P p) {
   constexpr bool kRagged = std::is_same_v<P, RaggedParams>;
   __shared__ __align__(16) float vectors[3][kHead], outputs[kHead];
   __shared__ __align__(16) float squares[2][kHead / kWarpSize], beta_and_decay[2];
-  // For one token, the next kernel's weights would only delay this one's state.
-  if (kRagged || gridDim.y > 1) let_next_kernel_start();
+  let_next_kernel_start();
   const int head = blockIdx.x;
   int token = blockIdx.y;
   bool has_state = true;
@@ -82,7 +81,6 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const P p) {
 #endif
 
   wait_for_earlier_kernels();
-  let_next_kernel_start();
   float output_scale = 1;
   if (role == kGate) {
     const float z = input[0], b_value = b[0], a_value = a[0];

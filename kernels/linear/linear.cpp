@@ -55,7 +55,8 @@ bool multiply_in_tiles(const LinearArgs& a, const Target& device) {
 }  // namespace
 
 void linear(const LinearArgs& a, const Target& device) {
-  if (a.x.size[0] == 0 || multiply_in_tiles(a, device) || linear_streamed(a, device)) return;
+  if (a.x.size[0] == 0 || multiply_in_tiles(a, device)) return;
+  if (linear_in_slabs(a, device) || linear_streamed(a, device)) return;
   if (a.norm.weight) {
     rms_norm(a.norm.args(a.x, a.normed), device);
     LinearArgs rest = a;

@@ -24,12 +24,16 @@ struct LinearArgs {
   View normed{};            // (T, H): receives the normalised input; required with a norm
   bool invariant = false;   // the weights alone choose the kernel, so a token's bits are its own
   bool fp8_inputs = false;  // x may be rounded to FP8, to meet FP8 weights on tensor cores
+  bool is_urgent = false;   // the kernel before is short, so the weights have little time to arrive
 };
 
 void linear(const LinearArgs& args, const Cpu& device);
 void linear(const LinearArgs& args, const Cuda& device);
 
-// The tensor-core kernel. Returns false, having launched nothing, for arguments it cannot take.
+// The tensor-core kernels, for one token and for few. They return false, having launched nothing,
+// for arguments that they cannot take.
+bool linear_in_slabs(const LinearArgs& args, const Cuda& device);
+inline bool linear_in_slabs(const LinearArgs&, const Cpu&) { return false; }
 bool linear_streamed(const LinearArgs& args, const Cuda& device);
 inline bool linear_streamed(const LinearArgs&, const Cpu&) { return false; }
 

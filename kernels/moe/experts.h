@@ -20,9 +20,10 @@ struct ExpertsUpArgs {
   // outputs.
   View logits{}, weights{};
   bool renormalize = false;
-  View upcoming[2]{};    // matrices that later kernels read, to fetch while memory would be idle
-  View padding{};        // as in TopkSoftmaxArgs
-  int first_expert = 0;  // the logits' column for w13[0]
+  View upcoming[2]{};      // matrices that later kernels read, to fetch while memory would be idle
+  View padding{};          // as in TopkSoftmaxArgs
+  int first_expert = 0;    // the logits' column for w13[0]
+  bool invariant = false;  // as in LinearArgs
 
   OwnExperts own() const { return {first_expert, static_cast<int>(w13.matrices())}; }
 };
@@ -41,6 +42,7 @@ struct ExpertsDownArgs {
   View out;           // (T, H), contiguous
   bool static_weights;
   SharedExpertDown shared{};
+  bool invariant = false;
 };
 
 void experts_up(const ExpertsUpArgs& args, const Cpu& device);
@@ -48,7 +50,12 @@ void experts_up(const ExpertsUpArgs& args, const Cuda& device);
 void experts_down(const ExpertsDownArgs& args, const Cpu& device);
 void experts_down(const ExpertsDownArgs& args, const Cuda& device);
 
-// The tensor-core kernels. They return false, having launched nothing, for what they cannot take.
+// The tensor-core kernels, for one token and for few. They return false, having launched nothing,
+// for what they cannot take.
+bool experts_up_in_slabs(const ExpertsUpArgs& args, const Cuda& device);
+bool experts_down_in_slabs(const ExpertsDownArgs& args, const Cuda& device);
+inline bool experts_up_in_slabs(const ExpertsUpArgs&, const Cpu&) { return false; }
+inline bool experts_down_in_slabs(const ExpertsDownArgs&, const Cpu&) { return false; }
 bool experts_up_streamed(const ExpertsUpArgs& args, const Cuda& device);
 bool experts_down_streamed(const ExpertsDownArgs& args, const Cuda& device);
 inline bool experts_up_streamed(const ExpertsUpArgs&, const Cpu&) { return false; }

@@ -8,7 +8,7 @@ namespace {
 
 using namespace stream;
 
-constexpr int kMaxTilesPerBlock = 4;
+constexpr int kMaxTilesPerBlock = 4, kMostWarps = 18;
 
 struct Params {
   int tokens, experts, pitch;
@@ -28,7 +28,7 @@ struct Place {
 };
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     experts_down_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
@@ -57,17 +57,19 @@ __global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
     const int token = (group - routed_groups) * kQuad + index;
     return token < p.tokens ? routes + token : RouteGroups::kNoRoute;
   };
-  auto stream = start_stream<kType, kFormat>(shared, p.buffers, jobs, p.tokens, [&](int job) {
+  auto stream = make_stream<kType, kFormat>(shared, p.buffers, p.tokens, [&](int job) {
     const Place at = place_of(job);
     if (at.group >= routed_groups) return p.shared_w2.job<kFormat>(first_tile + at.tile, at.chunk);
     const int id = groups.expert(p.tokens, at.group);
     if (id < 0 || id >= p.experts) return Job{};
     return p.routed_w2.job<kFormat>(first_tile + at.tile, at.chunk, id);
   });
-  if (kFormat != Format::plain) stream.look_ahead();
-  const int own_token = p.slots.quotient(threadIdx.x);
-  const Row weight = p.weights.row(own_token).slice(threadIdx.x - own_token * p.slots.value, 1);
-  const Row gate = p.gate.row(threadIdx.x);
+  stream.start(jobs);
+  // Ids, weights and gates go to different warps, since a warp would wait for each in turn.
+  const int own_route = blockDim.x - 1 - threadIdx.x, own_token = p.slots.quotient(own_route);
+  const Row weight = p.weights.row(own_token).slice(own_route - own_token * p.slots.value, 1);
+  const unsigned gate_token = threadIdx.x - warps() / 2 * kWarpSize;
+  const Row gate = p.gate.row(gate_token);
 
   wait_for_earlier_kernels();
   COREX_NO_UNROLL
@@ -79,11 +81,9 @@ __global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
                    is_routed ? p.routed_bytes : p.shared_bytes, lane(), kWarpSize);
   }
   float* gates = reinterpret_cast<float*>(shared + p.gates_at);
-  const float own_weight = threadIdx.x < routes ? weight[0] : 0;
-  const float own_gate = threadIdx.x < shared_routes ? gate[0] : 0;
   const int own_id = RouteGroups::load_id(p.ids, p.slots, p.experts);
-  if (threadIdx.x < routes) groups.weights[threadIdx.x] = own_weight;
-  if (threadIdx.x < shared_routes) gates[threadIdx.x] = sigmoid(own_gate);
+  if (own_route < routes) groups.weights[own_route] = weight[0];
+  if (gate_token < shared_routes) gates[gate_token] = sigmoid(gate[0]);
   wait_for_copies();
   if (__syncthreads_or(own_id != early_id)) {
     plan_jobs(own_id);
@@ -154,8 +154,10 @@ int plan(Params& p, Format format, const Chip& chip) {
   p.gates_at = shared.take(p.tokens * sizeof(float));
   p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
   p.buffers = shared.buffers(format, larger(p.routed_w2.row_bytes, p.shared_w2.row_bytes));
+  // Measured on an H100.
   const bool has_short_rows = p.buffers.row_pitch <= kChunkBytes / 2 + Buffers::kPadding;
-  return shared.warps(chip, p.buffers, has_short_rows ? 18 : kMaxWarps);
+  const bool is_quad = p.tokens > 1 && p.tokens <= kQuad;
+  return shared.warps(chip, p.buffers, has_short_rows || is_quad ? kMostWarps : kLargeBlockWarps);
 }
 
 bool can_take(const ExpertsDownArgs& a, Format& format) {

@@ -4,13 +4,12 @@
 #include "common/tile_rounds_sm80.cuh"
 #include "moe/experts.h"
 #include "moe/route_groups_sm80.cuh"
+#include "moe/warp_routing_sm80.cuh"
 
 namespace corex {
 namespace {
 
 using namespace stream;
-
-constexpr int kMaxRoutedExperts = 2 * kWarpSize * kPack;  // two packs of scores a lane
 
 struct Params {
   int tokens, experts, pitch;
@@ -34,45 +33,8 @@ struct Params {
   View ids;
 };
 
-#if __CUDA_ARCH__ >= 800
-
-// Called by one warp, for a single token. A rough look at its logits names an expert long before
-// the routing ends, which gives memory something to do meanwhile.
-__device__ void fetch_likeliest_expert(const Params& p) {
-  int32_t best = INT32_MIN;  // a logit's bits in an order that sorts, with the id in the lowest
-  COREX_UNROLL
-  for (int i = 0; i < kMaxRoutedExperts; i += kWarpSize) {
-    const int id = smaller(i + lane(), p.scored - 1);
-    best = larger(best, (ordered_bits(to_bits(p.logits[id])) & -kMaxRoutedExperts) | id);
-  }
-  const int id = p.own.id_of(this_warp().max(best) & (kMaxRoutedExperts - 1));
-  if (id < 0 || blockIdx.x >= p.tiles_per_expert.value || lane() % 8 >= 2) return;
-  COREX_NO_UNROLL
-  for (int chunk = 0; chunk < p.rounds.chunks.value; ++chunk) {
-    const Job job = p.matrix.job<Format::plain>(blockIdx.x, chunk, id);
-    fetch_into_l2(lane() % 2 ? job.rows[1] : job.rows[0], job.bytes);
-  }
-}
-
-template <int kPacks>
-__device__ void route_in_registers(const Params& p, int token, RouteGroups& groups) {
-  Pack scores[kPacks];
-  const OwnExperts own = p.own.unless(p.padding && p.padding[token * p.padding_stride]);
-  const float* logits = p.logits + token * p.scored;
-  COREX_UNROLL
-  for (int i = 0; i < kPacks; ++i) {
-    const int first = (lane() + i * kWarpSize) * kPack;
-    if (first < p.scored) scores[i] = *reinterpret_cast<const Pack*>(logits + first);
-  }
-  const int first = token * p.slots.value;
-  route_token(this_warp(), scores, kPacks, 1, p.scored, p.slots.value, p.renormalize, own,
-              groups.ids + first, groups.weights + first);
-}
-
-#endif
-
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
+__global__ void __launch_bounds__(kLargeBlockWarps* kWarpSize, 2)
     experts_up_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
@@ -85,6 +47,15 @@ __global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
     COREX_UNROLL
     for (const Upcoming& part : p.upcoming) part.fetch(lane(), kWarpSize);
   }
+  TilesOfBlock tiles(blockIdx.x, gridDim.x, 0);
+  auto stream = make_stream<kType, kFormat>(shared, p.buffers, p.tokens, [&](int job) {
+    const int tile = rounds.tile_of_job(tiles, job), group = p.tiles_per_expert.quotient(tile);
+    const int id = groups.expert(p.tokens, group);
+    if (id < 0 || id >= p.experts) return Job{};
+    return p.matrix.job<kFormat>(tile - group * p.tiles_per_expert.value, rounds.chunk_of_job(job),
+                                 id);
+  });
+
   wait_for_earlier_kernels();
   // The last warp copies the first token, while the first routes it.
   COREX_NO_UNROLL
@@ -93,37 +64,29 @@ __global__ void __launch_bounds__(most_threads(kFormat), fewest_blocks(kFormat))
                    kWarpSize);
   }
   if (p.logits) {
-    if (p.tokens == 1 && warp() == 1) fetch_likeliest_expert(p);
     COREX_NO_UNROLL
     for (int token = warp(); token < p.tokens; token += warps()) {
-      if (p.scored <= kWarpSize * kPack) {
-        route_in_registers<1>(p, token, groups);
-      } else {
-        route_in_registers<2>(p, token, groups);
-      }
+      const OwnExperts own = p.own.unless(p.padding && p.padding[token * p.padding_stride]);
+      const int first = token * p.slots.value;
+      route_in_warp(p.logits + token * p.scored, p.scored, p.slots.value, p.renormalize, own,
+                    groups.ids + first, groups.weights + first);
     }
   } else {
     groups.set_id(RouteGroups::load_id(p.ids, p.slots, p.experts));
   }
   wait_for_copies();
   __syncthreads();
-  const TilesOfBlock tiles(blockIdx.x, gridDim.x,
-                           groups.build(p.tokens, routes) * p.tiles_per_expert.value);
-  auto stream = start_stream<kType, kFormat>(
-      shared, p.buffers, tiles.count * rounds.chunks.value, p.tokens, [&](int job) {
-        const int tile = rounds.tile_of_job(tiles, job), group = p.tiles_per_expert.quotient(tile);
-        const int id = groups.expert(p.tokens, group);
-        if (id < 0 || id >= p.experts) return Job{};
-        return p.matrix.job<kFormat>(tile - group * p.tiles_per_expert.value,
-                                     rounds.chunk_of_job(job), id);
-      });
+  const int group_count = groups.build(p.tokens, routes);
+  tiles = {tiles.first, tiles.step, group_count * p.tiles_per_expert.value};
+  stream.start(tiles.count * rounds.chunks.value);
   if (p.logits && blockIdx.x == 0 && threadIdx.x < routes) {
     reinterpret_cast<int32_t*>(p.ids.data)[threadIdx.x] = groups.ids[threadIdx.x];
     p.weights[threadIdx.x] = groups.weights[threadIdx.x];
   }
 
-  // The next kernel's weights should queue behind this one's, and arrive while it finishes.
-  const int last_jobs = tiles.count * rounds.chunks.value - 2 * warps();
+  // For one token, the next kernel's weights should queue behind this one's, and arrive while it
+  // finishes. For more, its blocks need this one's room, and take it as it comes free.
+  const int last_jobs = p.tokens > 1 ? 0 : tiles.count * rounds.chunks.value - 2 * warps();
   if (warp() >= last_jobs) let_next_kernel_start();
   rounds.run<1>(
       stream, shared, tiles,
@@ -165,14 +128,10 @@ int blocks_for(const Params& p, Format format, int warps, const Chip& chip) {
 
 bool can_take(const ExpertsUpArgs& a, Format& format) {
   const int64_t slots = a.ids.size[1], outputs = a.out.size[2], experts = a.w13.matrices();
-  const int64_t scored = a.logits.size[1];
-  const bool takes_logits = a.logits.dtype == DType::f32 && scored <= kMaxRoutedExperts &&
-                            scored % kPack == 0 && a.logits.stride[0] == scored;
   // The bound on the outputs keeps a Divisor exact for every tile of a launch.
   return can_stream(a.x, a.out.dtype) && can_stream(a.w13, a.out.dtype, format, a.gated) &&
          a.x.size[0] * slots * outputs > 0 && slots <= kMaxRoutes && experts <= kMaxExperts &&
-         outputs <= (a.gated ? 13000 : 26000) &&
-         (!a.logits || (takes_logits && a.logits.has_aligned_rows()));
+         outputs <= (a.gated ? 13000 : 26000) && (!a.logits || can_route_in_warp(a.logits));
 }
 
 }  // namespace

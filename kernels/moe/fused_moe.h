@@ -38,6 +38,7 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
 
   const View logits = host.scratch(DType::f32, {tokens, a.router.rows()});
   LinearArgs front{a.x, {{a.router, logits}}, 1, a.static_weights, a.norm};
+  front.is_urgent = true;
   front.invariant = a.invariant;
   if (a.norm.weight) front.normed = host.scratch(type, {tokens, hidden});
   SharedExpertDown shared;
@@ -60,8 +61,10 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   up.upcoming[1] = a.upcoming;
   up.padding = a.padding;
   up.first_expert = a.first_expert;
+  up.invariant = a.invariant;
   experts_up(up, device);
-  experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, shared}, device);
+  experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, shared, a.invariant},
+               device);
 }
 
 }  // namespace corex

@@ -5,6 +5,7 @@
 namespace corex {
 
 void topk_softmax(const TopkSoftmaxArgs& a, const Target& device) {
+  if (topk_softmax_in_warps(a, device)) return;
   const int64_t experts = a.logits.size[1];
   const Tasks tasks{a.logits.size[0], experts, experts, true};
   for_each_task(

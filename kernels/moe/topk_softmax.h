@@ -31,6 +31,10 @@ struct TopkSoftmaxArgs {
 void topk_softmax(const TopkSoftmaxArgs& args, const Cpu& device);
 void topk_softmax(const TopkSoftmaxArgs& args, const Cuda& device);
 
+// The tuned kernel. Returns false, having launched nothing, for arguments that it cannot take.
+bool topk_softmax_in_warps(const TopkSoftmaxArgs& args, const Cuda& device);
+inline bool topk_softmax_in_warps(const TopkSoftmaxArgs&, const Cpu&) { return false; }
+
 // Floats from zero up sort like their bits. This turns the others round, and is its own inverse.
 COREX_INLINE int32_t ordered_bits(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
 

@@ -77,7 +77,7 @@ def test_an_idle_rank_launches_nothing():
 
     assert not launches(0)
     for tuned in ("linear_kernel", "experts_up_kernel", "experts_down_kernel", "decode_kernel"):
-        assert tuned in launches(1)
+        assert tuned in launches(2)
 
 
 @each_op

@@ -55,6 +55,7 @@ def test_projections(device, hidden, outputs, gated, dtype):
 @given(st.tuples(SIZE, SIZE, SIZE), st.sampled_from([(7, 3), (16, 4), (24, 1)]), DTYPES)
 @example((1024, 256, 256), (32, 8), BF16)
 @example((256, 64, 64), (256, 8), FP16)
+@example((1024, 74, 64), (16, 4), BF16)
 def test_the_moe_block(device, sizes, routing, dtype):
     make, tokens = Maker(device, dtype), 3000 if device.type == "cuda" else 20
     (hidden, width, shared), (experts, top_k) = sizes, routing

@@ -41,10 +41,11 @@ def test_graph_padding_holds_nan(device, dtype, ops):
 def test_graph_padding_holds_nan_through_the_fused_block(device, dtype):
     make = Maker(device, dtype)
     x, weights = make(4, 64), moe_weights(make, 64, 32, 256, 32)
+    clean = corex_ops.fused_moe(x, **weights, top_k=8, renormalize=True)
     x[0], x[1], x[2, 5] = NAN, -INF, INF
     out = corex_ops.fused_moe(x, **weights, top_k=8, renormalize=True)
     assert out[0].isnan().all()
-    assert_same_bits(out[3:], corex_ops.fused_moe(x[3:], **weights, top_k=8, renormalize=True))
+    assert_same_bits(out[3:], clean[3:])
 
 
 @given(

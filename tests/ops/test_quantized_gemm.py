@@ -187,7 +187,7 @@ def test_a_graph_gives_the_same_bits(form, tokens):
 @pytest.mark.profiled
 @pytest.mark.parametrize("form", [FP8, INT4], ids=str)
 @pytest.mark.parametrize(
-    ("tokens", "kernel"), [(1, "experts_down_kernel"), (17, "grouped_gemm_kernel")]
+    ("tokens", "kernel"), [(2, "experts_down_kernel"), (17, "grouped_gemm_kernel")]
 )
 def test_the_tuned_kernels_run(form, tokens, kernel):
     make = Maker("cuda", torch.bfloat16)

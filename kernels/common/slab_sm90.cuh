@@ -1,0 +1,362 @@
+// The engine of the projections and experts for one token. A slab is a few whole rows of a weight,
+// which the copy engine brings to shared memory before the token exists. A lane keeps its few
+// elements of the token in registers, and goes down one column of the slab.
+//
+// The lane's weights are its part of the tensor cores' first operand, and its elements are its part
+// of the second. So the result's diagonal holds the sums of each four lanes.
+#pragma once
+
+#include "common/mma_sm80.cuh"
+#include "common/pipeline_sm90.cuh"
+#include "common/stream_plan_sm80.cuh"
+#include "common/widen_sm80.cuh"
+
+namespace corex {
+namespace slab {
+
+constexpr int kUnitLanes = 4, kUnitBytes = kUnitLanes * sizeof(Words);  // a unit of a row
+constexpr int kShortestRun = 2, kInt4Run = 4;
+
+// Whole rows are copied together, and in four bits a unit has one scale.
+inline bool takes(const Weight& weight, DType type, Format& format) {
+  const View& values = weight.values;
+  return stream::can_stream(weight, type, format) && weight.rows() > 0 &&
+         weight.rows() < (1 << 23) && values.stride_bytes(values.rank - 2) == weight.row_bytes() &&
+         (weight.format() != Format::int4 || 1 << weight.group_shift == 2 * kUnitBytes);
+}
+
+// A stack of matrices, cut into slabs. A slab has two halves: gate rows and their up rows, or
+// neighbouring rows. Four lanes take one unit of a run of rows, in both halves.
+struct Cut {
+  const char *data, *scales, *zeros;
+  int64_t matrix_bytes;
+  int scales_per_matrix, rows, outputs;
+  Divisor units;
+  int half, run;  // rows
+  bool gated;
+
+  // `run` is a power of two, which keeps a run within one block of FP8's scales.
+  static Cut of(const Weight& stack, bool gated, int half, int run) {
+    const int rows = stack.rows();
+    return {stack.values.data,
+            stack.scales.data,
+            stack.zeros.data,
+            stack.values.stride_bytes(0),
+            static_cast<int>(stack.scales.size[1] * stack.scales.size[2]),
+            rows,
+            rows >> gated,
+            stack.row_bytes() / kUnitBytes,
+            half,
+            run,
+            gated};
+  }
+
+  // For a block of `threads`, with slabs of about `bytes`.
+  static Cut for_block(const Weight& stack, bool gated, int threads, int bytes) {
+    const int runs = threads * sizeof(Words) / stack.row_bytes();
+    int run = kShortestRun;
+    while (run < 16 && 4 * run * runs * stack.row_bytes() <= bytes) run *= 2;
+    if (stack.format() == Format::int4) run = kInt4Run;
+    return of(stack, gated, runs * run, run);
+  }
+
+  bool has_whole_runs() const { return !scales || !gated || outputs % run == 0; }
+  int slabs() const { return ceil_div(outputs, slab_outputs()); }
+  int threads() const {
+    return ceil_div(half / run * units.value * kUnitLanes, kWarpSize) * kWarpSize;
+  }
+  COREX_INLINE int slab_outputs() const { return gated ? half : 2 * half; }
+  COREX_INLINE int half_bytes() const { return half * units.value * kUnitBytes; }
+  COREX_INLINE int sums_bytes() const { return half * units.value * sizeof(float2); }
+};
+
+// The threads that take whole rows of `row_bytes`: about `wanted`, and at least one row's.
+inline int threads_for(int64_t row_bytes, int wanted) {
+  const int64_t lanes = row_bytes / sizeof(Words);
+  return ceil_div(larger<int64_t>(wanted / lanes, 1) * lanes, kWarpSize) * kWarpSize;
+}
+
+// Launches nothing and returns false unless all the blocks fit on the chip at once. Later ones
+// would start their copies late, where the weight stream never pauses. `most_threads` is the
+// kernel's launch bound, at which two blocks have registers enough.
+template <typename Params>
+bool launch_slabs(const Cuda& device, void (*kernel)(Params), int most_threads,
+                  const Params& params, const Launch& shape) {
+  const Chip& chip = device.chip;
+  if (shape.threads > most_threads || shape.shared_bytes > chip.shared_bytes_per_block)
+    return false;
+  const int resident = smaller(stream::blocks_per_multiprocessor(chip, shape.shared_bytes),
+                               2 * most_threads / shape.threads);
+  if (int64_t{shape.blocks.x} * shape.blocks.y > resident * chip.multiprocessors) return false;
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), chip.shared_bytes_per_block);
+  launch(device, shape, kernel, params);
+  return true;
+}
+
+#if __CUDA_ARCH__ >= 900
+
+// Where a lane's run starts in each half, and which unit it has.
+struct Place {
+  int rows[2], unit;
+};
+
+// Each format has:
+//   kPieces       of the token, for each piece of a weight's row
+//   load_scales   for the lane's run
+//   take_input    the lane's pieces of the token
+//   multiply      a piece of a row in each half, to the tensor cores' sums
+//   scale         of that row's sum
+template <DType kType, Format kFormat>
+struct Lane;
+
+template <DType kType>
+struct Lane<kType, Format::plain> {
+  static constexpr int kPieces = 1;
+  Words x[kPieces];
+
+  __device__ void load_scales(const Cut&, int, const Place&) {}
+  __device__ void take_input(const Words* from) { x[0] = *from; }
+  __device__ float scale(int, int) const { return 1; }
+
+  __device__ void multiply(int, const Words& low, const Words& high, float (&sums)[4]) const {
+    COREX_UNROLL
+    for (int i = 0; i < 4; i += 2)
+      warp_product<kType>(sums, {low.at[i], high.at[i], low.at[i + 1], high.at[i + 1]}, x[0].at[i],
+                          x[0].at[i + 1]);
+  }
+};
+
+// One instruction turns FP8 into fp16, where bf16 takes three. So a token in bf16 becomes fp16 too,
+// scaled by a power of two that fits its unit: elements down to 2^-31 of the largest stay exact.
+template <DType kType>
+struct Lane<kType, Format::fp8> {
+  static constexpr int kPieces = 2;
+  Words x[kPieces];
+  float scales[2], unscale = 1;
+
+  __device__ void load_scales(const Cut& cut, int matrix, const Place& place) {
+    const float* all =
+        reinterpret_cast<const float*>(cut.scales) + int64_t{matrix} * cut.scales_per_matrix;
+    COREX_UNROLL
+    for (int side = 0; side < 2; ++side)
+      scales[side] =
+          all[(place.rows[side] >> kFp8BlockShift) * ((cut.units.value + 1) / 2) + place.unit / 2];
+  }
+
+  __device__ void take_input(const Words* from) {
+    x[0] = from[0], x[1] = from[1];
+    if (kType == DType::f16) return;
+    uint32_t top = 0x08000800;  // any lower, and the factor would be no float
+    COREX_UNROLL
+    for (int i = 0; i < 8; ++i) top = __vmaxu2(top, x[i / 4].at[i % 4] & 0x7f807f80);
+    top = larger(top << 16, top & 0xffff0000);
+    top = larger(top, __shfl_xor_sync(~0u, top, 1));
+    top = larger(top, __shfl_xor_sync(~0u, top, 2));
+    constexpr uint32_t kFourteen = 14 << 23, kInverse = 254u << 23;  // as exponents
+    unscale = from_bits(top - kFourteen);
+    const float factor = from_bits(kInverse - (top - kFourteen));
+    COREX_UNROLL
+    for (Words& words : x) {
+      Pack values = decode_pack(words, kType);
+      COREX_UNROLL
+      for (float& value : values.at) value *= factor;
+      words = encode_pack(values, DType::f16);
+    }
+  }
+
+  __device__ float scale(int, int side) const { return scales[side] * unscale; }
+
+  __device__ void multiply(int, const Words& low, const Words& high, float (&sums)[4]) const {
+    COREX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      uint32_t wide[4];
+      widen(low.at[i], wide[0], wide[2]);
+      widen(high.at[i], wide[1], wide[3]);
+      warp_product<DType::f16>(sums, wide, x[i / 2].at[i % 2 * 2], x[i / 2].at[i % 2 * 2 + 1]);
+    }
+  }
+
+  static __device__ void widen(uint32_t four, uint32_t& first, uint32_t& second) {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
+        "cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+        : "=r"(first), "=r"(second)
+        : "r"(four));
+  }
+};
+
+template <DType kType>
+struct Lane<kType, Format::int4> {
+  static constexpr int kPieces = 4;
+  Words x[kPieces];
+  uint64_t scales[2];  // of the run's rows
+  uint16_t zeros[2];
+
+  __device__ void load_scales(const Cut& cut, int matrix, const Place& place) {
+    COREX_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const int64_t run =
+          (int64_t{matrix} * cut.scales_per_matrix + place.unit * cut.rows + place.rows[side]) >> 2;
+      scales[side] = reinterpret_cast<const uint64_t*>(cut.scales)[run];
+      zeros[side] =
+          cut.zeros ? reinterpret_cast<const uint16_t*>(cut.zeros)[run] : kSymmetricZeros & 0xffff;
+    }
+  }
+
+  __device__ void take_input(const Words* from) {
+    COREX_UNROLL
+    for (int i = 0; i < kPieces; ++i) x[i] = from[i];
+  }
+
+  __device__ float scale(int row, int side) const {
+    return decode(scales[side] >> 16 * row & 0xffff, kType);
+  }
+
+  __device__ void multiply(int row, const Words& low, const Words& high, float (&sums)[4]) const {
+    const uint32_t offsets[2] = {int4_offset<kType>(zeros[0] >> 4 * row),
+                                 int4_offset<kType>(zeros[1] >> 4 * row)};
+    COREX_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int piece = i / 2, word = i % 2 * 2;
+      uint32_t wide[4];
+      COREX_UNROLL
+      for (int j = 0; j < 4; ++j)
+        wide[j] = widen_int4<kType>((j % 2 ? high : low).at[word + j / 2], piece, offsets[j % 2]);
+      warp_product<kType>(sums, wide, x[piece].at[word], x[piece].at[word + 1]);
+    }
+  }
+};
+
+// Slab number `index` of a matrix. Its sums lie as (row of a half, unit, half).
+struct Slab {
+  const Cut& cut;
+  int index;
+  uint32_t rows_at, sums_at;  // shared addresses
+
+  __device__ int first_output() const { return index * cut.slab_outputs(); }
+  __device__ int first_row(int side) const {
+    return first_output() + side * (cut.gated ? cut.outputs : cut.half);
+  }
+
+  // Called by one thread, for bytes `from` to `to` of each half. A negative matrix brings nothing.
+  // Nor does what overhangs a matrix, and the sums of either mean nothing.
+  __device__ void fetch(int matrix, Barrier done, int from = 0, int to = INT32_MAX) const {
+    const int row_bytes = cut.units.value * kUnitBytes;
+    const int left = matrix < 0 ? 0 : cut.outputs - first_output();
+    const int low = smaller(left, cut.half), high = cut.gated ? low : smaller(left - low, cut.half);
+    const auto bytes_of = [&](int rows) { return larger(smaller(rows * row_bytes, to) - from, 0); };
+    const int bytes[2] = {bytes_of(low), bytes_of(high)};
+    const char* source = cut.data + matrix * cut.matrix_bytes + from;
+    done.arrive_expecting(bytes[0] + bytes[1]);
+    COREX_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      if (bytes[side] == 0) continue;
+      copy_bytes(rows_at + side * cut.half_bytes() + from,
+                 source + int64_t{first_row(side)} * row_bytes, bytes[side], done,
+                 cache_policy(true));
+    }
+  }
+};
+
+// A lane's share of a slab. Whole warps take part, and of their threads this is number `thread`.
+template <DType kType, Format kFormat>
+class Share {
+ public:
+  __device__ Share(const Slab& slab, int thread) : slab_(slab) {
+    const Cut& cut = slab.cut;
+    const int number = cut.units.quotient(thread / kUnitLanes);
+    const bool is_spare = number * cut.run >= cut.half;
+    unit_ = thread / kUnitLanes - number * cut.units.value;
+    first_ = is_spare ? 0 : number * cut.run;
+    has_sums_ = !is_spare && thread % kUnitLanes == thread % kWarpSize / 8;
+  }
+
+  __device__ void load_scales(int matrix) {
+    if (!is_quantized()) return;
+    const int last_run = (slab_.cut.rows - 1) & -slab_.cut.run;
+    const auto row = [&](int side) { return smaller(slab_.first_row(side) + first_, last_run); };
+    lane_.load_scales(slab_.cut, larger(matrix, 0), {{row(0), row(1)}, unit_});
+  }
+
+  // `x` is the token, in global or shared memory.
+  __device__ void take_input(const char* x) {
+    const int piece = unit_ * kUnitLanes + threadIdx.x % kUnitLanes;
+    const Words* pieces = reinterpret_cast<const Words*>(x);
+    if (is_quantized()) return lane_.take_input(pieces + piece * lane_.kPieces);
+    lane_.x[0] = pieces[piece];
+  }
+
+  __device__ void multiply() const {
+    if (is_quantized()) return multiply(lane_);
+    multiply(Lane<kType, Format::plain>{{lane_.x[0]}});
+  }
+
+ private:
+  __device__ bool is_quantized() const { return kFormat != Format::plain && slab_.cut.scales; }
+
+  template <typename Own>
+  __device__ __forceinline__ void multiply(const Own& own) const {
+    constexpr int kAtOnce = Own::kPieces == 4 ? 1 : kShortestRun;
+    const int units = slab_.cut.units.value, half_bytes = slab_.cut.half_bytes(),
+              run = slab_.cut.run;
+    const int unit = first_ * units + unit_;
+    uint32_t from = slab_.rows_at + unit * kUnitBytes + threadIdx.x % kUnitLanes * sizeof(Words);
+    uint32_t to = slab_.sums_at + unit * sizeof(float2);
+    const bool is_odd = threadIdx.x & kUnitLanes;
+    COREX_NO_UNROLL
+    for (int row = 0; row < run; row += kAtOnce) {
+      float2 both[kAtOnce];
+      COREX_UNROLL
+      for (int i = 0; i < kAtOnce; ++i, from += units * kUnitBytes) {
+        float sums[4] = {};
+        own.multiply(row + i, load_shared<Words>(from), load_shared<Words>(from + half_bytes),
+                     sums);
+        both[i] = {(is_odd ? sums[1] : sums[0]) * own.scale(row + i, 0),
+                   (is_odd ? sums[3] : sums[2]) * own.scale(row + i, 1)};
+      }
+      COREX_UNROLL
+      for (int i = 0; i < kAtOnce; ++i, to += units * sizeof(float2)) {
+        if (has_sums_) store_shared(to, both[i]);
+      }
+    }
+  }
+
+  Slab slab_;
+  int unit_, first_;
+  bool has_sums_;
+  Lane<kType, kFormat> lane_;
+};
+
+// After a barrier. The whole block adds up the sums, and calls emit(output, value) for each.
+template <typename Emit>
+__device__ __forceinline__ void finish(const Slab& slab, int threads, Emit emit) {
+  constexpr int kLanes = 8;  // for each row
+  const Cut& cut = slab.cut;
+  const int side = threadIdx.x / kLanes % 2;
+  const GpuTeam team{static_cast<int>(threadIdx.x % kLanes), kLanes, nullptr, true};
+  COREX_NO_UNROLL
+  for (int row = threadIdx.x / (2 * kLanes); (row & ~1) < cut.half; row += threads / (2 * kLanes)) {
+    const uint32_t sums =
+        slab.sums_at + (2 * smaller(row, cut.half - 1) * cut.units.value + side) * sizeof(float);
+    float value = 0;
+    COREX_NO_UNROLL
+    for (int first = team.lane; first < cut.units.value; first += 4 * kLanes) {
+      COREX_UNROLL
+      for (int unit = first; unit < first + 4 * kLanes; unit += kLanes)
+        value += unit < cut.units.value ? load_shared<float>(sums + unit * sizeof(float2)) : 0.0f;
+    }
+    value = team.sum(value);
+    if (cut.gated) value = silu(value) * __shfl_down_sync(~0u, value, kLanes);
+    const int output = slab.first_row(side) + row;
+    if (team.lane == 0 && row < cut.half && output < cut.outputs) emit(output, value);
+  }
+}
+
+__device__ __forceinline__ void start_barrier(Barrier barrier) {
+  barrier.init(1);
+  publish_to_async_units();
+}
+
+#endif  // __CUDA_ARCH__ >= 900
+
+}  // namespace slab
+}  // namespace corex

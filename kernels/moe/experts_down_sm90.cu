@@ -1,0 +1,171 @@
+// The experts' down projection and ordered sum for one token. A block owns a few outputs, and has a
+// slab and a few warps for each route. The shared expert is one more route, after the others.
+#include "common/slab_sm90.cuh"
+#include "moe/experts.h"
+
+namespace corex {
+namespace {
+
+using namespace slab;
+
+constexpr int kMaxRoutes = 16;  // in the sum, a lane looks after each
+constexpr int kHalf = 8;        // rows
+
+constexpr int most_threads(Format format) { return format == Format::int4 ? 512 : 576; }
+
+struct Params {
+  Cut cuts[2];  // routed, then shared
+  Divisor route_warps;
+  int slots, routes, experts;
+  int sums_at, sums_pitch, rows_at;  // in shared memory, after a barrier for each route
+  int64_t route_bytes;
+  const char *routed, *shared;
+  const int32_t* ids;
+  const float *weights, *gate;
+  uint16_t* out;
+};
+
+#if __CUDA_ARCH__ >= 900
+
+// Reads past L1, where a buffer's earlier contents may linger while kernels overlap.
+__device__ int id_of_route(const Params& p, int route) {
+  int id = 0;
+  if (route < p.slots)
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(id) : "l"(p.ids + route) : "memory");
+  return id;
+}
+
+// Sixteen lanes make an output: one route's term each, and then the sum in order.
+template <DType kType>
+__device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weight) {
+  const int route = threadIdx.x % kMaxRoutes;
+  const int units = route < p.routes ? p.cuts[route == p.slots].units.value : 0;
+  COREX_NO_UNROLL
+  for (int row = threadIdx.x / kMaxRoutes; row < 2 * kHalf; row += blockDim.x / kMaxRoutes) {
+    const uint32_t sums =
+        sums_at + route * p.sums_pitch + (row / 2 * 2 * units + row % 2) * sizeof(float);
+    float product = 0;
+    COREX_NO_UNROLL
+    for (int first = 0; first < units; first += 8) {
+      COREX_UNROLL
+      for (int unit = first; unit < first + 8; ++unit)
+        product += unit < units ? load_shared<float>(sums + unit * sizeof(float2)) : 0.0f;
+    }
+    const float term = route >= p.routes           ? 0.0f
+                       : route == p.slots          ? sigmoid(weight) * product
+                       : id < 0 || id >= p.experts ? result_without_expert(id)
+                                                   : route_term(product, weight, kType);
+    float total = 0;
+    COREX_UNROLL
+    for (int other = 0; other < kMaxRoutes; ++other)
+      total += __shfl_sync(~0u, term, other, kMaxRoutes);
+    const int output = (2 * blockIdx.x + row % 2) * kHalf + row / 2;
+    if (route == 0 && output < p.cuts[0].outputs) p.out[output] = encode(total, kType);
+  }
+}
+
+#endif
+
+template <DType kType, Format kFormat>
+__global__ void __launch_bounds__(most_threads(kFormat), 2)
+    experts_down_slab_kernel(const __grid_constant__ Params p) {
+#if __CUDA_ARCH__ >= 900
+  extern __shared__ __align__(128) char shared[];
+  let_next_kernel_start();
+  const int route = smaller(p.route_warps.quotient(threadIdx.x / kWarpSize), p.slots);
+  const int thread = threadIdx.x - route * p.route_warps.value * kWarpSize;
+  const bool is_shared = route == p.slots;
+  // The ids are nearly always there before the activations. So the weights start on a first look
+  // at them, which is checked once the previous kernel has ended.
+  int id = id_of_route(p, route);
+  const uint32_t base = shared_address(shared);
+  const Slab slab{p.cuts[is_shared], static_cast<int>(blockIdx.x),
+                  base + p.rows_at + route * 2 * p.cuts[0].half_bytes(),
+                  base + p.sums_at + route * p.sums_pitch};
+  const Barrier arrived{base + route * static_cast<uint32_t>(sizeof(uint64_t))};
+  if (thread == 0) start_barrier(arrived);
+  Share<kType, kFormat> share(slab, thread);
+  const char* x = is_shared ? p.shared : p.routed + route * p.route_bytes;
+  const int summed = threadIdx.x % kMaxRoutes;
+  const float* weight_at = summed < p.slots    ? p.weights + summed
+                           : summed < p.routes ? p.gate
+                                               : p.weights;
+
+  int phase = 0, summed_id;
+  float weight;
+  COREX_NO_UNROLL
+  for (;; phase ^= 1) {
+    const int matrix = id < p.experts ? id : -1;
+    share.load_scales(matrix);
+    if (thread == 0) slab.fetch(matrix, arrived);
+    wait_for_earlier_kernels();
+    summed_id = id_of_route(p, summed);
+    weight = *weight_at;
+    share.take_input(x);
+    const int settled = __shfl_sync(~0u, summed_id, route);
+    const bool has_changed = __syncthreads_or(settled != id);
+    arrived.wait(phase);
+    if (!has_changed) break;
+    id = settled;
+    __syncthreads();
+  }
+  share.multiply();
+  __syncthreads();
+  sum_routes<kType>(p, base + p.sums_at, summed_id, weight);
+#endif
+}
+
+bool is_dense(const View& view, DType type) { return view.dtype == type && view.stride[1] == 1; }
+
+bool can_take(const ExpertsDownArgs& a, Format& format) {
+  const DType type = a.out.dtype;
+  const int64_t slots = a.ids.size[1];
+  const bool takes_shared = !a.shared.activated ||
+                            (stream::can_stream(a.shared.activated, type) &&
+                             takes(a.shared.w2, type, format) && a.shared.gate.dtype == DType::f32);
+  return a.out.size[0] == 1 && !a.invariant && slots > 0 && slots < kMaxRoutes &&
+         is_dense(a.ids, DType::i32) && is_dense(a.weights, DType::f32) &&
+         stream::can_stream(a.activated, type) && a.w2.matrices() > 0 &&
+         a.w2.matrices() <= INT32_MAX && takes(a.w2, type, format) && takes_shared;
+}
+
+Cut cut_of(const Weight& stack) {
+  return Cut::of(stack, false, kHalf, stack.format() == Format::int4 ? kInt4Run : kHalf);
+}
+
+}  // namespace
+
+bool experts_down_in_slabs(const ExpertsDownArgs& a, const Cuda& device) {
+  Format format = Format::plain;
+  if (device.chip.code_arch < 90 || !can_take(a, format)) return false;
+  const bool has_shared = static_cast<bool>(a.shared.activated);
+  Params p{{cut_of(a.w2)}};
+  const Cut &routed = p.cuts[0], &last = p.cuts[has_shared];
+  if (has_shared) p.cuts[1] = cut_of(a.shared.w2.as_stack());
+  p.route_warps = routed.threads() / kWarpSize;
+  p.slots = a.ids.size[1];
+  p.routes = p.slots + has_shared;
+  p.experts = a.w2.matrices();
+  const int threads = (p.routes - 1) * routed.threads() + last.threads();
+  // The lanes of a sum read a route each, so the routes lie one bank apart.
+  p.sums_pitch = larger(routed.sums_bytes(), last.sums_bytes()) + sizeof(float2);
+  stream::SharedPlan shared;
+  shared.take(kMaxRoutes * sizeof(uint64_t));
+  p.sums_at = shared.take(p.routes * p.sums_pitch);
+  p.rows_at = shared.take(2 * (int64_t{p.routes - 1} * routed.half_bytes() + last.half_bytes()));
+  p.route_bytes = a.activated.stride_bytes(1);
+  p.routed = a.activated.data;
+  p.shared = a.shared.activated.data;
+  p.ids = reinterpret_cast<const int32_t*>(a.ids.data);
+  p.weights = reinterpret_cast<const float*>(a.weights.data);
+  p.gate = reinterpret_cast<const float*>(a.shared.gate.data);
+  p.out = reinterpret_cast<uint16_t*>(a.out.data);
+  const auto kernel = with_format(format, [&](auto known) {
+    return a.out.dtype == DType::bf16 ? experts_down_slab_kernel<DType::bf16, known>
+                                      : experts_down_slab_kernel<DType::f16, known>;
+  });
+  return launch_slabs(device, kernel, most_threads(format), p,
+                      {dim3(routed.slabs()), threads, shared.used(), a.static_weights});
+}
+
+}  // namespace corex

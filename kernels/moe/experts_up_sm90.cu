@@ -1,0 +1,160 @@
+// The experts' gate and up projections for one token: a block to each slab of each route. With
+// logits, a block ranks them as far as its own slot, which is quicker than waiting for a kernel.
+#include "common/prefetch.cuh"
+#include "common/slab_sm90.cuh"
+#include "moe/experts.h"
+#include "moe/warp_routing_sm80.cuh"
+
+namespace corex {
+namespace {
+
+using namespace slab;
+
+// Measured on an H100. Small blocks multiply as their slabs arrive, and leave room for the next
+// kernel's.
+constexpr int kThreads = 128, kSlabBytes = 32 << 10;
+constexpr int kPrefetchingBlocks = 128, kPrefetchedElements = 6 << 20;
+
+constexpr int most_threads(Format format) { return format == Format::int4 ? 512 : 576; }
+
+// Shared memory starts with this.
+struct Routing {
+  uint64_t barrier;
+  int32_t id;  // of the block's slot
+  int32_t ids[kWarpSize];
+  float weights[kWarpSize];
+};
+
+struct Params {
+  Cut cut;
+  int experts;
+  int scored;  // the experts of all ranks
+  OwnExperts own;
+  bool renormalize;
+  int sums_at, rows_at;  // in shared memory
+  const char *x, *padding;
+  const float* logits;
+  int32_t* ids;
+  float* weights;
+  uint16_t* out;
+  int prefetching_blocks;
+  Upcoming upcoming[2];
+};
+
+#if __CUDA_ARCH__ >= 900
+
+// The block's last warp finds the expert and fetches its slab.
+__device__ __forceinline__ void route_and_fetch(const Params& p, const Slab& slab,
+                                                Routing& routing) {
+  const int lane = threadIdx.x % kWarpSize, slot = blockIdx.x, slots = gridDim.x;
+  const int block = slot + blockIdx.y * slots;
+  const Barrier arrived{shared_address(&routing.barrier)};
+  if (lane == 0) start_barrier(arrived);
+  // Until the routing is known, memory has nothing else to do.
+  if (block < p.prefetching_blocks) {
+    COREX_UNROLL
+    for (const Upcoming& part : p.upcoming) part.fetch(lane, kWarpSize, block);
+  }
+  wait_for_earlier_kernels();
+  int id;
+  OwnExperts own;
+  if (p.logits) {
+    const bool is_padding = p.padding && *p.padding;
+    const bool is_ranked = rank_roughly(p.logits, p.scored, slot + 1, id);
+    own = p.own.unless(is_padding);
+    id = own.id_of(__shfl_sync(~0u, id, slot));
+    if (!is_ranked) {
+      route_exactly(p.logits, p.scored, slots, p.renormalize, own, routing.ids, routing.weights);
+      __syncwarp();
+      id = routing.ids[slot];
+    }
+    // The next kernel looks at the ids as it starts. Of several stores, one gets ahead of the
+    // slabs.
+    if (lane == 0 && blockIdx.y % 8 == 0) p.ids[slot] = id;
+  } else {
+    id = p.ids[slot];
+  }
+  if (lane == 0) routing.id = id;
+  sync_threads(1, blockDim.x);
+  if (lane == 0) slab.fetch(id < p.experts ? id : -1, arrived);
+  __syncwarp();
+  if (p.logits && block == 0)
+    route_in_warp(p.logits, p.scored, slots, p.renormalize, own, routing.ids, p.weights);
+}
+
+#endif
+
+template <DType kType, Format kFormat>
+__global__ void __launch_bounds__(most_threads(kFormat), 2)
+    experts_up_slab_kernel(const __grid_constant__ Params p) {
+#if __CUDA_ARCH__ >= 900
+  extern __shared__ __align__(128) char shared[];
+  Routing& routing = *reinterpret_cast<Routing*>(shared);
+  const uint32_t base = shared_address(shared);
+  const Slab slab{p.cut, static_cast<int>(blockIdx.y), base + p.rows_at, base + p.sums_at};
+  const int threads = blockDim.x - kWarpSize;
+  if (threadIdx.x >= threads) return route_and_fetch(p, slab, routing);
+
+  Share<kType, kFormat> share(slab, threadIdx.x);
+  wait_for_earlier_kernels();
+  // Whatever is loaded after the slabs have started arrives after them.
+  share.take_input(p.x);
+  sync_threads(1, blockDim.x);
+  const int id = routing.id;
+  const bool has_expert = id >= 0 && id < p.experts;
+  share.load_scales(has_expert ? id : 0);
+  let_next_kernel_start();
+  Barrier{shared_address(&routing.barrier)}.wait(0);
+  share.multiply();
+  sync_threads(2, threads);
+  finish(slab, threads, [&](int output, float value) {
+    p.out[int64_t{blockIdx.x} * p.cut.outputs + output] =
+        encode(has_expert ? value : result_without_expert(id), kType);
+  });
+#endif
+}
+
+bool can_take(const ExpertsUpArgs& a, Format& format) {
+  const int64_t slots = a.ids.size[1];
+  return a.x.size[0] == 1 && !a.invariant && slots > 0 && slots <= kWarpSize &&
+         a.ids.dtype == DType::i32 && a.ids.stride[1] == 1 &&
+         stream::can_stream(a.x, a.out.dtype) && a.w13.matrices() > 0 &&
+         a.w13.matrices() <= INT32_MAX && takes(a.w13, a.out.dtype, format) &&
+         (!a.logits || can_route_in_warp(a.logits));
+}
+
+}  // namespace
+
+bool experts_up_in_slabs(const ExpertsUpArgs& a, const Cuda& device) {
+  Format format = Format::plain;
+  if (device.chip.code_arch < 90 || !can_take(a, format)) return false;
+  const int threads = threads_for(a.w13.row_bytes(), kThreads);
+  Params p{Cut::for_block(a.w13, a.gated, threads, kSlabBytes), static_cast<int>(a.w13.matrices()),
+           static_cast<int>(a.logits.size[1]), a.own(), a.renormalize};
+  stream::SharedPlan shared;
+  shared.take(sizeof(Routing));
+  p.sums_at = shared.take(p.cut.sums_bytes());
+  p.rows_at = shared.take(2 * p.cut.half_bytes());
+  if (!p.cut.has_whole_runs()) return false;
+  p.x = a.x.data;
+  p.padding = a.padding.data;
+  p.logits = reinterpret_cast<const float*>(a.logits.data);
+  p.ids = reinterpret_cast<int32_t*>(a.ids.data);
+  p.weights = reinterpret_cast<float*>(a.weights.data);
+  p.out = reinterpret_cast<uint16_t*>(a.out.data);
+  const dim3 blocks(a.ids.size[1], p.cut.slabs());
+  p.prefetching_blocks = smaller<int64_t>(int64_t{blocks.x} * blocks.y, kPrefetchingBlocks);
+  for (int i = 0; i < 2; ++i) {
+    const View& weight = a.upcoming[i];
+    p.upcoming[i] = {weight, Upcoming::first_rows, p.prefetching_blocks,
+                     kPrefetchedElements * size_of(weight.dtype)};
+  }
+  const auto kernel = with_format(format, [&](auto known) {
+    return a.x.dtype == DType::bf16 ? experts_up_slab_kernel<DType::bf16, known>
+                                    : experts_up_slab_kernel<DType::f16, known>;
+  });
+  return launch_slabs(device, kernel, most_threads(format), p,
+                      {blocks, threads + kWarpSize, shared.used(), a.static_weights});
+}
+
+}  // namespace corex
