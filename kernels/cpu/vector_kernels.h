@@ -54,6 +54,12 @@ struct VectorKernels {
   void (*activate)(float* gate, const float* up, int64_t size);
   // total += values · weight, with each term rounded to `type`
   void (*add_terms)(float* total, const float* values, float weight, DType type, int64_t size);
+  // x += other, rounded to `type`
+  void (*add)(float* x, const float* other, DType type, int64_t size);
+  // The sum of the squares. What follows x in its buffer must be zero.
+  float (*squares)(const float* x, int64_t size);
+  // out = x · factor · weights
+  void (*scale)(const float* x, float factor, const float* weights, int64_t size, float* out);
   // out = silu of the sum of weights[tap] · inputs[tap], which is rounded to `type`
   void (*convolve)(const float* const* inputs, const float* weights, int64_t taps, int64_t size,
                    DType type, float* out);

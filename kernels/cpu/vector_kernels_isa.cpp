@@ -42,6 +42,22 @@ void add_terms(float* total, const float* values, float weight, DType type, int6
     store(total + i, load(total + i) + rounded(load(values + i) * weight, type));
 }
 
+void add(float* x, const float* other, DType type, int64_t size) {
+  for (int64_t i = 0; i < size; i += kLanes)
+    store(x + i, rounded(load(x + i) + load(other + i), type));
+}
+
+float squares(const float* x, int64_t size) {
+  Floats sums{};
+  for (int64_t i = 0; i < size; i += kLanes) sums = multiply_add(load(x + i), load(x + i), sums);
+  return sum_of(sums);
+}
+
+void scale(const float* x, float factor, const float* weights, int64_t size, float* out) {
+  for (int64_t i = 0; i < size; i += kLanes)
+    store(out + i, load(x + i) * factor * load(weights + i));
+}
+
 void convolve(const float* const* inputs, const float* weights, int64_t taps, int64_t size,
               DType type, float* out) {
   for (int64_t i = 0; i < size; i += kLanes) {
@@ -134,7 +150,8 @@ void add_values(const ValueSums& job) {
 
 }  // namespace
 
-extern const VectorKernels COREX_ISA_KERNELS{widen,     narrow,   prepare, multiply, activate,
-                                             add_terms, convolve, step,    weigh,    add_values};
+extern const VectorKernels COREX_ISA_KERNELS{widen,     narrow, prepare,   multiply, activate,
+                                             add_terms, add,    squares,   scale,    convolve,
+                                             step,      weigh,  add_values};
 
 }  // namespace corex

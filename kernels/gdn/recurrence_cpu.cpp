@@ -6,6 +6,17 @@
 #include "gdn/delta_rule.h"
 
 namespace corex {
+namespace {
+
+// A head's rows lie too far apart for the CPU to fetch the next by itself.
+constexpr int kTokensAhead = 2;
+
+void fetch(const Row& row) {
+  for (int64_t i = 0; i < row.size; i += 64 / size_of(row.dtype))
+    __builtin_prefetch(row.address(i));
+}
+
+}  // namespace
 
 bool gdn_recurrence_in_vectors(const RecurrenceArgs& a, const Cpu& device) {
   if (!device.vectors) return false;
@@ -30,6 +41,12 @@ bool gdn_recurrence_in_vectors(const RecurrenceArgs& a, const Cpu& device) {
         kernels.widen(a.state.row(source, head, first + r), state + r * pitch);
 
       for (int64_t token = sequence.first; token < sequence.end; ++token) {
+        if (const int64_t later = token + kTokensAhead; later < sequence.end) {
+          fetch(a.query.row(later, key_head));
+          fetch(a.key.row(later, key_head));
+          fetch(a.value.row(later, head).slice(first, rows));
+          fetch(a.out.row(later, head).slice(first, rows));
+        }
         kernels.widen(a.query.row(token, key_head), query);
         kernels.widen(a.key.row(token, key_head), key);
         kernels.widen(a.value.row(token, head).slice(first, rows), values);

@@ -17,6 +17,10 @@ struct RmsNormArgs {
 void rms_norm(const RmsNormArgs& args, const Cpu& device);
 void rms_norm(const RmsNormArgs& args, const Cuda& device);
 
+// On the CPU's vector kernels. Returns false, having done nothing, where there are none.
+bool rms_norm_in_vectors(const RmsNormArgs& args, const Cpu& device);
+inline bool rms_norm_in_vectors(const RmsNormArgs&, const Cuda&) { return false; }
+
 // The residual addition and norm that open each half of a decoder layer.
 struct InputNorm {
   View weight{};    // (H), applied as 1 + weight. Absent: no norm
