@@ -32,6 +32,10 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
+// For launch bounds. Before Ampere a multiprocessor has too few threads for the tuned kernels'
+// blocks, which never run there.
+constexpr int resident_blocks(int blocks) { return COREX_NVIDIA_ARCH >= 800 ? blocks : 1; }
+
 struct Launch {
   dim3 blocks;
   int threads;

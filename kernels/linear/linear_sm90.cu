@@ -8,8 +8,7 @@ namespace {
 using namespace slab;
 using stream::BlockNorm;
 
-// Measured on an H100. A sip is about what a multiprocessor has on its way at full speed.
-constexpr int kSmallSlab = 32 << 10, kLargeSlab = 64 << 10, kSipBytes = 16 << 10;
+constexpr int kSmallSlab = 32 << 10, kLargeSlab = 64 << 10;  // measured on an H100
 
 // Few registers leave room for the next kernels, so that they start early.
 constexpr int most_threads(Format format) { return format == Format::int4 ? 512 : 640; }
@@ -35,7 +34,7 @@ struct Params {
 // stores of the kernels before this one. Until they have ended, the slab comes a sip at a time.
 // Returns how much of each half has come.
 __device__ __forceinline__ int sip(const Slab& slab, Barrier sipped, Barrier released) {
-  constexpr int kOfHalf = kSipBytes / 2;
+  constexpr int kOfHalf = 8 << 10;  // measured on an H100
   int taken = 0;
   COREX_NO_UNROLL
   for (int phase = 0; taken + kOfHalf < slab.cut.half_bytes() && !released.has_completed(0);
@@ -50,7 +49,7 @@ __device__ __forceinline__ int sip(const Slab& slab, Barrier sipped, Barrier rel
 #endif
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), 2)
+__global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
     linear_slab_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];

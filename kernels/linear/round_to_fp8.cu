@@ -38,7 +38,7 @@ __device__ uint32_t four_in_fp8(const float* values, float factor) {
 #endif
 
 template <DType kType>
-__global__ void __launch_bounds__(kMaxTeamWidth, 6)
+__global__ void __launch_bounds__(kMaxTeamWidth, resident_blocks(6))
     round_to_fp8_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 890
   constexpr float kLargestFp8 = 448, kLeastRange = 0x1p-60f;

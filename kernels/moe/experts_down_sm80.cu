@@ -28,7 +28,7 @@ struct Place {
 };
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, resident_blocks(2))
     experts_down_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];

@@ -67,7 +67,7 @@ __device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weig
 #endif
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), 2)
+__global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
     experts_down_slab_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];

@@ -85,7 +85,7 @@ __device__ __forceinline__ void route_and_fetch(const Params& p, const Slab& sla
 #endif
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), 2)
+__global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
     experts_up_slab_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];
