@@ -57,8 +57,10 @@ def test_projections(device, hidden, outputs, gated, dtype):
 @example((256, 64, 64), (256, 8), FP16)
 @example((1024, 74, 64), (16, 4), BF16)
 def test_the_moe_block(device, sizes, routing, dtype):
-    make, tokens = Maker(device, dtype), 3000 if device.type == "cuda" else 20
     (hidden, width, shared), (experts, top_k) = sizes, routing
+    # Only the grouped GEMM changes its tiles beyond the cuts, and racecheck is slow on the others.
+    is_grouped = dtype != FP32 and all(size % 8 == 0 for size in sizes)
+    make, tokens = Maker(device, dtype), 20 if device.type == "cpu" else 3000 if is_grouped else 400
     x, (residual, *norm) = make(tokens, hidden), input_norm(make, tokens, hidden).values()
     block = *moe_weights(make, hidden, width, experts, shared).values(), top_k, True
 
