@@ -16,7 +16,8 @@ from tests.tensors import Maker
 ROOT = Path(__file__).parents[2]
 # The ops that have vector kernels.
 FAMILIES = (
-    "linear norm moe sorted_experts quantized gdn gdn_prefill gdn_verify paged_attention invariance"
+    "linear norm norm_parts moe sorted_experts quantized gdn gdn_prefill gdn_verify "
+    "paged_attention invariance"
 )
 FEATURES = {
     "avx2": {"avx2", "fma"},
