@@ -36,6 +36,9 @@ void rotate(Rows, const QkNormRopeArgs& a, const Target& device) {
         };
         // A lane mostly has one pair. Its loads go before the sum, to travel with the others.
         const int64_t own_position = position_of(team.lane);
+        const int64_t rest = size - 2 * half, own_first = team.lane * kPack;
+        const auto scales = weight.slice(2 * half, rest);
+        Pack scale = own_first < rest ? scales.load(own_first) : Pack{};
         float squares = 0;
         COREX_FOR_PACK(i, team, size) {
           const Pack value = x.load(i);
@@ -51,10 +54,9 @@ void rotate(Rows, const QkNormRopeArgs& a, const Target& device) {
           out.set(half + i, pair.second * inverse);
         }
 
-        const int64_t rest = size - 2 * half;
         COREX_FOR_PACK(i, team, rest) {
           Pack value = x.slice(2 * half, rest).load(i);
-          const Pack scale = weight.slice(2 * half, rest).load(i);
+          if (i != own_first) scale = scales.load(i);
           COREX_FOR_ELEMENT(j) value.at[j] = value.at[j] * inverse * (1.0f + scale.at[j]);
           out.slice(2 * half, rest).store(i, value);
         }

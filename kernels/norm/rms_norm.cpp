@@ -14,25 +14,18 @@ void normalize(Rows, const RmsNormArgs& a, const Target& device) {
       device, {a.x.size[0] * heads, size}, COREX_TASK(int64_t task, const Team& team) {
         const TokenAndHead at(task, heads);
         const auto row = [&](const View& view) { return Rows::of(view, at.token, at.head); };
-        const auto scale_at = [&](int64_t i) {
-          Pack scale = Rows::of(a.weight).load(i);
-          COREX_FOR_ELEMENT(j) scale.at[j] += a.weight_offset;
-          if (a.gate) {
-            const Pack gate = row(a.gate).load(i);
-            COREX_FOR_ELEMENT(j) scale.at[j] *= silu(gate.at[j]);
-          }
-          return scale;
-        };
         // On a GPU a lane mostly has one pack. Keeping its last saves a second trip to memory.
-        Pack value{};
+        Pack value{}, scale{};
         int64_t last = -1;
         float squares = 0;
         COREX_FOR_PACK(i, team, size) {
+          // With no branch between them, the three loads travel together.
           value = row(a.x).load(i);
-          if (a.residual) {
-            const Pack residual = row(a.residual).load(i);
-            COREX_FOR_ELEMENT(j)
-              value.at[j] = round_to(value.at[j] + residual.at[j], row(a.x).dtype);
+          const Pack residual = row(a.residual ? a.residual : a.x).load(i);
+          scale = Rows::of(a.weight).load(i);
+          COREX_FOR_ELEMENT(j) {
+            const float sum = round_to(value.at[j] + residual.at[j], row(a.x).dtype);
+            value.at[j] = a.residual ? sum : value.at[j];
           }
           if (a.sum_out) row(a.sum_out).store(i, value);
           COREX_FOR_ELEMENT(j) squares += value.at[j] * value.at[j];
@@ -42,8 +35,15 @@ void normalize(Rows, const RmsNormArgs& a, const Target& device) {
                                         : inverse_sqrt(team.sum(squares) * inverse_size + a.eps);
         COREX_NO_UNROLL
         for (int64_t i = last; i >= 0; i -= team.width * kPack) {
-          if (i != last) value = (a.sum_out ? row(a.sum_out) : row(a.x)).load(i);
-          const Pack scale = scale_at(i);
+          if (i != last) {
+            value = (a.sum_out ? row(a.sum_out) : row(a.x)).load(i);
+            scale = Rows::of(a.weight).load(i);
+          }
+          COREX_FOR_ELEMENT(j) scale.at[j] += a.weight_offset;
+          if (a.gate) {
+            const Pack gate = row(a.gate).load(i);
+            COREX_FOR_ELEMENT(j) scale.at[j] *= silu(gate.at[j]);
+          }
           COREX_FOR_ELEMENT(j) value.at[j] = value.at[j] * inverse * scale.at[j];
           row(a.out).store(i, value);
         }
