@@ -9,7 +9,7 @@ namespace {
 using namespace head128;
 
 // With RaggedParams, for the single tokens among a batch's prompts.
-template <DType kState, typename P>
+template <DType kState, typename P, bool kLeavesL2 = false>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const P p) {
   constexpr bool kRagged = std::is_same_v<P, RaggedParams>;
   __shared__ __align__(16) float vectors[3][kHead], outputs[kHead];
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const P p) {
       const float step = steps[pass];
       s = {decay * s.x + step * key.x, decay * s.y + step * key.y, decay * s.z + step * key.z,
            decay * s.w + step * key.w};
-      store_quad<kState>(rows + pass * kPassRows * p.row_stride, column(quad), s);
+      store_quad<kState, kLeavesL2>(rows + pass * kPassRows * p.row_stride, column(quad), s);
       results[pass] = add_products(results[pass], s, query);
     }
   }
@@ -161,7 +161,11 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const P p) {
 template <typename P>
 void launch_decode(const GdnArgs& a, const P& params, bool starts_early, int cluster,
                    const Cuda& device) {
-  const auto kernel = a.state.dtype == DType::f32    ? decode_kernel<DType::f32, P>
+  // From 16 MiB on, the new states would push what later kernels need out of L2.
+  const bool is_large = a.sequences.count * a.state.size[1] >= 256;
+  const auto in_float =
+      is_large ? decode_kernel<DType::f32, P, true> : decode_kernel<DType::f32, P>;
+  const auto kernel = a.state.dtype == DType::f32    ? in_float
                       : a.state.dtype == DType::bf16 ? decode_kernel<DType::bf16, P>
                                                      : decode_kernel<DType::f16, P>;
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);

@@ -45,9 +45,11 @@ __device__ float4 load_quad(const char* row, int column) {
           decode(bits.y & 0xffff, kState), decode(bits.y >> 16, kState)};
 }
 
-template <DType kState>
+template <DType kState, bool kLeavesL2 = false>
 __device__ void store_quad(char* row, int column, float4 v) {
-  if (kState == DType::f32) {
+  if (kState == DType::f32 && kLeavesL2) {
+    __stcs(reinterpret_cast<float4*>(row + column * 4), v);
+  } else if (kState == DType::f32) {
     *reinterpret_cast<float4*>(row + column * 4) = v;
   } else {
     *reinterpret_cast<uint2*>(row + column * 2) = {encode_pair(v.x, v.y, kState),
