@@ -11,16 +11,19 @@ namespace stream {
 constexpr int kMinWarps = 6, kSmallBlockWarps = 8, kLargeBlockWarps = 12, kMaxWarps = 16;
 constexpr int kMaxTokens = 4 * kQuad;
 
-// How far apart tokens lie in shared memory.
+inline int whole_lines(int bytes) { return ceil_div(bytes, kLineBytes) * kLineBytes; }
+
+// How far apart tokens lie in shared memory. A product reads whole lines of a weight's row.
 inline int token_pitch(int row_bytes, Format format) {
   return with_format(format, [&](auto known) {
-    return (row_bytes + 127) / 128 * 128 + Policy<known>::kTokenPadding;
+    constexpr int kRatio = Policy<known>::kInputRatio;
+    return whole_lines(ceil_div(row_bytes, kRatio)) * kRatio + Policy<known>::kTokenPadding;
   });
 }
 
 // Each warp has one in shared memory: a tile's rows, a barrier, and the scales.
 struct Buffers {
-  static constexpr int kPadding = 16, kFullPitch = kChunkBytes + kPadding;
+  static constexpr int kBarrierBytes = 16;
   int at, row_pitch, bytes;
 };
 
@@ -37,9 +40,11 @@ class SharedPlan {
 
   Buffers buffers(Format format, int longest_row = kChunkBytes) const {
     const int row = format == Format::plain ? kChunkBytes : smaller(longest_row, +kChunkBytes);
-    const int pitch = (row + 127) / 128 * 128 + Buffers::kPadding;
-    const int scales = with_format(format, [](auto known) { return +Policy<known>::kScaleBytes; });
-    return {static_cast<int>(used_), pitch, kTileRows * pitch + Buffers::kPadding + scales};
+    return with_format(format, [&](auto known) {
+      const int pitch = whole_lines(row) + Policy<known>::kRowPadding;
+      const int bytes = kTileRows * pitch + Buffers::kBarrierBytes + Policy<known>::kScaleBytes;
+      return Buffers{static_cast<int>(used_), pitch, whole_lines(bytes)};
+    });
   }
 
   // As many as `wanted`, if their buffers fit. Zero if too few do to cover memory's latency.

@@ -8,7 +8,7 @@ namespace corex {
 namespace stream {
 
 constexpr int kTileRows = 8, kHalfTile = 4;  // a gated tile: four gate rows, then their up rows
-constexpr int kChunkBytes = 1024, kStepBytes = 64;
+constexpr int kChunkBytes = 1024, kStepBytes = 64, kLineBytes = 2 * kStepBytes;
 constexpr int kQuad = 4;  // the tokens that one multiplication takes
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }

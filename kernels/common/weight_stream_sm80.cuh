@@ -28,7 +28,7 @@ class WeightStream {
  public:
   __device__ WeightStream(char* shared, const Buffers& buffers, int tokens, Describe describe)
       : buffer_(shared_address(shared) + buffers.at + warp() * buffers.bytes),
-        pitch_(kFormat == Format::plain ? Buffers::kFullPitch : buffers.row_pitch),
+        pitch_(kFormat == Format::plain ? kChunkBytes : buffers.row_pitch),
         job_(warp()),
         describe_(describe) {
 #if __CUDA_ARCH__ >= 900
@@ -43,6 +43,32 @@ class WeightStream {
     jobs_ = jobs;
     fetch(job_or_nothing(job_));
     next_ = job_or_nothing(job_ + warps());
+  }
+
+  // Memory serves a multiprocessor in turn, so a burst would hold up the kernel before this one.
+  // Here a warp starts when the job of the fourth before it has arrived. The whole block calls
+  // this, and none of its jobs may be empty.
+  __device__ void start_in_turn(int jobs, const Buffers& buffers) {
+#if __CUDA_ARCH__ >= 900
+    constexpr int kAtOnce = 4;  // measured on an H100
+    __syncthreads();
+    if (job_ >= kAtOnce && job_ < jobs)
+      Barrier{barrier().address - kAtOnce * buffers.bytes}.wait(0);
+#endif
+    start(jobs);
+  }
+
+  // Keeps memory busy until the tokens come, by bringing the second job as far as L2.
+  __device__ void look_ahead(bool after_first_job) const {
+#if __CUDA_ARCH__ >= 900
+    if (next_.bytes <= 0) return;
+    if (after_first_job && bytes_ > 0) barrier().wait(phase_);
+    COREX_NO_UNROLL
+    for (int at = lane() % 8 * kStepBytes; at < next_.bytes; at += 8 * kStepBytes) {
+      COREX_UNROLL
+      for (const char* row : next_.rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
+    }
+#endif
   }
 
   // Before any multiplication: drops what was fetched, because `describe` has changed its mind.
@@ -85,12 +111,14 @@ class WeightStream {
                   Of::input_offset();
     }
     wait_for_buffer();
-    const uint32_t rows = buffer_ + lane() % 8 * pitch_ + lane() / 8 * 16;
+    const uint32_t rows = buffer_ + Of::row_offset(pitch_);
     Of::template multiply<kType>({rows, scales(), bytes_, group_shift_, zero_shift_}, inputs,
                                  products);
   }
 
-  __device__ uint32_t scales() const { return buffer_ + kTileRows * pitch_ + Buffers::kPadding; }
+  __device__ uint32_t scales() const {
+    return buffer_ + kTileRows * pitch_ + Buffers::kBarrierBytes;
+  }
 
   __device__ void fetch(const Job& job) {
     bytes_ = job.bytes, group_shift_ = job.group_shift, zero_shift_ = job.zero_shift;

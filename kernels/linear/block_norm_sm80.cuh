@@ -7,7 +7,7 @@
 namespace corex {
 namespace stream {
 
-// Beyond this many tokens a kernel of its own is cheaper.
+// Of a block. Each row of blocks has its own.
 constexpr int kMaxNormTokens = kQuad;
 
 struct Rows {
@@ -31,13 +31,14 @@ struct BlockNorm {
   float eps, inverse_hidden;
   // The last token stands in for those that the launch lacks.
   const char *x_rows[kMaxNormTokens], *residual_rows[kMaxNormTokens];
+  int64_t x_stride, residual_stride;  // bytes
   Rows sum_out, normed;
 
   static bool takes(const LinearArgs& a) {
     for (const View* view : {&a.norm.weight, &a.norm.residual, &a.norm.sum_out, &a.normed}) {
       if (*view && !can_stream(*view, a.x.dtype)) return false;
     }
-    return a.x.size[0] <= kMaxNormTokens;
+    return true;
   }
 
   static BlockNorm of(const LinearArgs& a, int64_t first, int tokens, int pitch, int squares_at) {
@@ -54,6 +55,8 @@ struct BlockNorm {
       norm.x_rows[t] = Rows::of(a.x, token).data;
       norm.residual_rows[t] = Rows::of(a.norm.residual, token).data;
     }
+    norm.x_stride = a.x.stride_bytes(0);
+    norm.residual_stride = a.norm.residual.stride_bytes(0);
     norm.sum_out = Rows::of(a.norm.sum_out, first);
     norm.normed = Rows::of(a.normed, first);
     return norm;
@@ -104,9 +107,11 @@ __device__ Words add(const Words& a, const Words& b) {
   return sum;
 }
 
-// Leaves the normalised tokens in shared memory. `weight` is from `prepare_norm`.
+// Leaves the normalised tokens from `first_token` on in shared memory. `weight` is from
+// `prepare_norm`.
 template <DType kType, int kTokens>
-__device__ void add_and_normalize(const BlockNorm& p, char* shared, Words weight) {
+__device__ void add_and_normalize(const BlockNorm& p, char* shared, Words weight,
+                                  int first_token = 0) {
   const int first = threadIdx.x * 16, step = blockDim.x * 16;
   const auto input = [&](int token, int at) -> Words& {
     return *reinterpret_cast<Words*>(shared + token * p.pitch + at);
@@ -117,19 +122,23 @@ __device__ void add_and_normalize(const BlockNorm& p, char* shared, Words weight
     COREX_NO_UNROLL
     for (int token = 0; token < p.tokens; ++token) {
       COREX_NO_UNROLL
-      for (int at = first; at < p.row_bytes; at += step) to.at(token, at) = input(token, at);
+      for (int at = first; at < p.row_bytes; at += step)
+        to.at(first_token + token, at) = input(token, at);
     }
   };
 
   float squares[kTokens] = {};
   COREX_NO_UNROLL
   for (int at = first; at < p.row_bytes; at += step) {
+    const int64_t x_at = first_token * p.x_stride + at,
+                  residual_at = first_token * p.residual_stride + at;
     Words x[kTokens], residual[kTokens];
     COREX_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      x[t] = *reinterpret_cast<const Words*>(p.x_rows[t] + at);
-      residual[t] = p.residual_rows[0] ? *reinterpret_cast<const Words*>(p.residual_rows[t] + at)
-                                       : Words{{kZeros, kZeros, kZeros, kZeros}};
+      x[t] = *reinterpret_cast<const Words*>(p.x_rows[t] + x_at);
+      residual[t] = p.residual_rows[0]
+                        ? *reinterpret_cast<const Words*>(p.residual_rows[t] + residual_at)
+                        : Words{{kZeros, kZeros, kZeros, kZeros}};
     }
     COREX_UNROLL
     for (int t = 0; t < kTokens; ++t) {

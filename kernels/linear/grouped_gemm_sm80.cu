@@ -125,9 +125,11 @@ Tiling tiling_for(const GroupedGemmArgs& a, const Chip& chip) {
   tiling.partners = chip.has_wgmma && has_long_groups && has_tall_tiles ? 2 : 1;
 
   // While one tile of the first product runs, the other blocks must find work that is ready.
+  // Measured on an H100, tiles of few rows do best with half the lead.
   const int64_t second_work = a.second.grouped.x.size[1] * tiling.columns[1][0];
   const int64_t tile_work = grouped.x.size[1] * chip.multiprocessors / tiling.partners;
-  tiling.lead = second_work ? smaller<int64_t>(tile_work * 3 / 2 / second_work + 1, INT32_MAX) : 0;
+  const int64_t ahead = tile_work * 3 / (tiling.most_rows <= kFewSlabs * kSlab ? 4 : 2);
+  tiling.lead = second_work ? smaller<int64_t>(ahead / second_work + 1, INT32_MAX) : 0;
   return tiling;
 }
 

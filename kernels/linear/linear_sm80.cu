@@ -28,6 +28,7 @@ struct Part {
 struct Params {
   int row_bytes, pitch;    // shared memory starts with the tokens
   int tokens, all_tokens;  // of a row of blocks, and of the launch
+  bool starts_in_turn, looks_ahead;
   Buffers buffers;
   Part parts[2];  // plain, then quantized
   BlockNorm norm;
@@ -53,7 +54,11 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
     return p.segments[index];
   };
 
-  const int first_token = kTokens == kMaxTokens ? blockIdx.y * p.tokens : 0;
+  // With a norm the last row of blocks repeats tokens, so that it has as many as the others.
+  const int first_token = kTokens == kMaxTokens ? blockIdx.y * p.tokens
+                          : kTokens == kQuad
+                              ? smaller<int>(blockIdx.y * kQuad, p.all_tokens - p.tokens)
+                              : 0;
   const int tokens =
       kTokens == kMaxTokens ? smaller(p.tokens, p.all_tokens - first_token) : p.tokens;
   const bool normalizes = kTokens <= kMaxNormTokens && p.norm.weight;
@@ -66,11 +71,17 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
     return segment.matrix.template job<kFormat>(tile - segment.first_tile,
                                                 rounds.chunk_of_job(job));
   });
-  stream.start(tiles.count * rounds.chunks.value);
+  if (p.starts_in_turn) {
+    stream.start_in_turn(tiles.count * rounds.chunks.value, p.buffers);
+  } else {
+    stream.start(tiles.count * rounds.chunks.value);
+  }
+  if (kTokens <= kQuad && !normalizes && p.looks_ahead) stream.look_ahead(true);
 
   wait_for_earlier_kernels();
   if (normalizes) {
-    add_and_normalize<kType, kTokens <= kMaxNormTokens ? kTokens : 1>(p.norm, shared, norm_weight);
+    add_and_normalize<kType, kTokens <= kMaxNormTokens ? kTokens : 1>(p.norm, shared, norm_weight,
+                                                                      first_token);
   } else {
     COREX_NO_UNROLL
     for (int t = 0; t < tokens; ++t) {
@@ -78,6 +89,7 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
                      p.x.data + (first_token + t) * p.x.stride, p.row_bytes, threadIdx.x,
                      blockDim.x);
     }
+    if (kTokens > kQuad && p.looks_ahead) stream.look_ahead(false);
     wait_for_copies();
   }
   __syncthreads();
@@ -104,18 +116,27 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
 #endif
 }
 
-bool can_take(const LinearArgs& a, Format& format) {
+// Each block repeats the norm. For more than a quad of tokens that pays only in a launch as small
+// as a router's, where each quad can have blocks of its own.
+bool norm_pays(int64_t tokens, int64_t rows, const Chip& chip) {
+  const int64_t blocks = ceil_div(tokens, kMaxNormTokens) * ceil_div(rows, kTileRows);
+  return tokens <= kMaxNormTokens || (tokens <= kMaxTokens && blocks <= 2 * chip.multiprocessors);
+}
+
+bool can_take(const LinearArgs& a, const Chip& chip, Format& format) {
   const DType type = a.x.dtype;
-  int64_t outputs = 0;
+  int64_t outputs = 0, rows = 0;
   for (int i = 0; i < a.count; ++i) {
     const View& out = a.projections[i].out;
     const bool takes_out = out.stride[1] == 1 && (out.dtype == type || out.dtype == DType::f32);
     if (!takes_out || !can_stream(a.projections[i].weight, type, format, a.projections[i].gated))
       return false;
     outputs += out.size[1];
+    rows += a.projections[i].weight.rows();
   }
   if (!can_stream(a.x, type) || outputs == 0 || outputs > (1 << 23)) return false;
-  return !a.norm.weight || (BlockNorm::takes(a) && !a.invariant);
+  return !a.norm.weight ||
+         (BlockNorm::takes(a) && !a.invariant && norm_pays(a.x.size[0], rows, chip));
 }
 
 int token_capacity(int tokens) { return tokens == 1 ? 1 : tokens <= kQuad ? kQuad : kMaxTokens; }
@@ -147,10 +168,16 @@ void list_segments(Params& p, const LinearArgs& a, int64_t first_token) {
   while (count < kMaxProjections) p.segments[count++].first_tile = INT32_MAX;
 }
 
+// As an LM head is.
+bool is_long(const Params& p, const Chip& chip) {
+  return p.jobs() > 64 * kSmallBlockWarps * chip.multiprocessors;
+}
+
 // Measured on an H100. Small blocks, several to a multiprocessor, hand over to the next kernel most
 // smoothly. But each block prepares all the tokens, so one large block wins where that is much of
-// its work.
+// its work, or where the launch is short and follows a kernel that leaves it room.
 bool prefers_small_blocks(const Params& p, const Chip& chip) {
+  if (!p.norm.weight && !is_long(p, chip)) return false;
   return p.tokens == 1 || (p.tokens <= kQuad && p.jobs() > kMaxWarps * chip.multiprocessors);
 }
 
@@ -164,21 +191,24 @@ int plan(Params& p, Format format, const Chip& chip) {
   for (Part& part : p.parts) {
     if (part.tiles() == 0) continue;
     part.rounds.plan(shared, part.rounds.chunks.value, ceil_div(capacity, kQuad),
-                     is_small ? 4 : INT32_MAX);
+                     is_small && p.tokens == 1 ? 4 : INT32_MAX);
   }
   p.buffers = shared.buffers(format);
   const int large = p.tokens > kQuad || p.norm.weight ? kLargeBlockWarps : kMaxWarps;
-  return shared.warps(chip, p.buffers, is_small ? kSmallBlockWarps : large);
+  const bool is_in_quads = p.norm.weight && p.all_tokens > kQuad;
+  return shared.warps(chip, p.buffers, is_small || is_in_quads ? kSmallBlockWarps : large);
 }
 
 int64_t blocks_wanted(const Params& p, int warps, int rows, const Chip& chip) {
   if (!prefers_small_blocks(p, chip)) return larger(chip.multiprocessors / rows, 1);
-  const int64_t jobs_per_warp = ceil_div(p.jobs(), warps * chip.multiprocessors);
-  // An LM head is long enough for short-lived blocks to even out the multiprocessors' speeds.
-  if (jobs_per_warp > 64) {
+  // Short-lived blocks even out the multiprocessors' speeds. More tokens need more work to repay.
+  if (is_long(p, chip)) {
     const Part& part = p.parts[p.parts[1].jobs() > p.parts[0].jobs()];
-    return ceil_div(p.parts[1].end_tile, ceil_div(warps, part.rounds.chunks.value));
+    const int chunks = part.rounds.chunks.value, tiles = ceil_div(warps, chunks);
+    return ceil_div(p.parts[1].end_tile,
+                    p.tokens == 1 ? tiles : larger<int>(ceil_div(warps * 3 / 2, chunks), 2));
   }
+  const int64_t jobs_per_warp = ceil_div(p.jobs(), warps * chip.multiprocessors);
   const int resident = blocks_per_multiprocessor(chip, p.buffers.at + warps * p.buffers.bytes);
   return smaller<int64_t>(jobs_per_warp, larger(resident, 1)) * chip.multiprocessors;
 }
@@ -198,12 +228,13 @@ dim3 deal_blocks(Params& p, int warps, const Chip& chip) {
 
 bool linear_streamed(const LinearArgs& a, const Cuda& device) {
   Format format = Format::plain;
-  if (device.chip.code_arch < 80 || !can_take(a, format)) return false;
+  if (device.chip.code_arch < 80 || !can_take(a, device.chip, format)) return false;
   Params p{};
   p.row_bytes = a.x.size[1] * 2;
   p.pitch = token_pitch(p.row_bytes, format);
   p.norm.weight = a.norm.weight.data;
-  p.tokens = smaller<int64_t>(a.x.size[0], kMaxTokens);
+  p.tokens = smaller<int64_t>(a.x.size[0], a.norm.weight ? kMaxNormTokens : kMaxTokens);
+  p.all_tokens = smaller<int64_t>(a.x.size[0], INT32_MAX);
   list_segments(p, a, 0);
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
   if (warps == 0) return false;
@@ -213,13 +244,15 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
                                     : kernel_for<DType::f16, known>(p.tokens);
   });
   for (int64_t first = 0; first < a.x.size[0]; first += p.all_tokens) {
-    const int most_rows = p.tokens > kQuad ? UINT16_MAX : 1;
+    const int most_rows = p.tokens > kQuad || (p.tokens == kQuad && a.norm.weight) ? UINT16_MAX : 1;
     p.all_tokens = smaller<int64_t>(p.tokens * most_rows, a.x.size[0] - first);
     p.tokens = smaller(p.tokens, p.all_tokens);
     p.x = Rows::of(a.x, first);
     p.norm = BlockNorm::of(a, first, p.tokens, p.pitch, p.norm.squares_at);
     list_segments(p, a, first);
     const dim3 blocks = deal_blocks(p, warps, device.chip);
+    p.looks_ahead = a.static_weights && !is_long(p, device.chip);
+    p.starts_in_turn = p.looks_ahead && !a.is_urgent && blocks.y == 1;
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

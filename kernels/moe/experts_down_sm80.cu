@@ -12,6 +12,7 @@ constexpr int kMaxTilesPerBlock = 4, kMostWarps = 18;
 
 struct Params {
   int tokens, experts, pitch;
+  int warps_ahead;                       // that look ahead
   int routes_at, gates_at, products_at;  // in shared memory, after a row for each route
   Buffers buffers;
   Divisor slots, tiles, chunks;  // of a token, of a block, of the longer row
@@ -27,8 +28,10 @@ struct Place {
   int group, tile, chunk;
 };
 
+// Few registers let the next kernel start early. Four bits lose more by spills than that gains.
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, resident_blocks(2))
+__global__ void __launch_bounds__(kMostWarps* kWarpSize,
+                                  resident_blocks(kFormat == Format::int4 ? 1 : 2))
     experts_down_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
@@ -70,6 +73,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, resident_blocks(2))
   const Row weight = p.weights.row(own_token).slice(own_route - own_token * p.slots.value, 1);
   const unsigned gate_token = threadIdx.x - warps() / 2 * kWarpSize;
   const Row gate = p.gate.row(gate_token);
+  if (warp() < p.warps_ahead) stream.look_ahead(true);
 
   wait_for_earlier_kernels();
   COREX_NO_UNROLL
@@ -155,9 +159,9 @@ int plan(Params& p, Format format, const Chip& chip) {
   p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
   p.buffers = shared.buffers(format, larger(p.routed_w2.row_bytes, p.shared_w2.row_bytes));
   // Measured on an H100.
-  const bool has_short_rows = p.buffers.row_pitch <= kChunkBytes / 2 + Buffers::kPadding;
-  const bool is_quad = p.tokens > 1 && p.tokens <= kQuad;
-  return shared.warps(chip, p.buffers, has_short_rows || is_quad ? kMostWarps : kLargeBlockWarps);
+  if (format == Format::int4) return shared.warps(chip, p.buffers, kMaxWarps);
+  const bool has_room = p.buffers.row_pitch <= kChunkBytes / 2 || p.tokens <= kQuad;
+  return shared.warps(chip, p.buffers, has_room ? kMostWarps : kLargeBlockWarps);
 }
 
 bool can_take(const ExpertsDownArgs& a, Format& format) {
@@ -190,6 +194,7 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
   p.shared_stride = a.shared.activated.stride_bytes(0);
   const int tiles = p.routed_w2.tiles();
   p.tiles = smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
+  p.warps_ahead = a.static_weights ? kMinWarps : 0;
   p.tokens = tokens_per_launch(tokens, p.slots.value);
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
   if (warps == 0) return false;

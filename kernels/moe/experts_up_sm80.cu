@@ -15,7 +15,7 @@ struct Params {
   int tokens, experts, pitch;
   int scored;  // the experts of all ranks
   OwnExperts own;
-  int routes_at;  // in shared memory, which starts with the tokens
+  int routes_at, release_at;  // in shared memory, which starts with the tokens
   Buffers buffers;
   int x_bytes;
   Divisor slots, tiles_per_expert;
@@ -42,11 +42,8 @@ __global__ void __launch_bounds__(kLargeBlockWarps* kWarpSize, 2)
   const Rounds& rounds = p.rounds;
   const int routes = p.tokens * p.slots.value;
 
-  // Until the routing is known, memory has nothing else to do.
-  if (warp() == warps() - 1) {
-    COREX_UNROLL
-    for (const Upcoming& part : p.upcoming) part.fetch(lane(), kWarpSize);
-  }
+  const Release release{{shared_address(shared) + p.release_at}};
+  release.prepare();
   TilesOfBlock tiles(blockIdx.x, gridDim.x, 0);
   auto stream = make_stream<kType, kFormat>(shared, p.buffers, p.tokens, [&](int job) {
     const int tile = rounds.tile_of_job(tiles, job), group = p.tiles_per_expert.quotient(tile);
@@ -56,10 +53,16 @@ __global__ void __launch_bounds__(kLargeBlockWarps* kWarpSize, 2)
                                  id);
   });
 
-  wait_for_earlier_kernels();
-  // The last warp copies the first token, while the first routes it.
+  // Until the routing is known, memory has nothing else to do.
+  if (warp() == warps() - 1) {
+    COREX_UNROLL
+    for (const Upcoming& part : p.upcoming)
+      part.fetch(blockIdx.x, gridDim.x, kWarpSize, [&] { return release.is_pending(); });
+  }
+  release.after_earlier_kernels();
+  // The last warp but one copies the first token, while the first routes it.
   COREX_NO_UNROLL
-  for (int t = warps() - 1 - warp(); t < p.tokens; t += warps()) {
+  for (int t = warps() - 2 - warp(); t >= 0 && t < p.tokens; t += warps() - 1) {
     copy_row_async(shared_address(shared) + t * p.pitch, p.x + t * p.x_stride, p.x_bytes, lane(),
                    kWarpSize);
   }
@@ -113,17 +116,20 @@ int plan(Params& p, Format format, const Chip& chip) {
   SharedPlan shared;
   shared.take(int64_t{p.tokens} * p.pitch);
   p.routes_at = shared.take(sizeof(RouteGroups));
+  p.release_at = shared.take(sizeof(uint64_t));
   p.rounds.plan(shared, p.matrix.chunks(), 1, INT32_MAX);
   p.buffers = shared.buffers(format, p.matrix.row_bytes);
   return shared.warps(chip, p.buffers, kSmallBlockWarps);
 }
 
-// Blocks that start early crowd onto whichever multiprocessors are free. In a long launch that
-// costs more than a second block on each does. Widening weights takes a second block's warps.
+// Blocks that start early crowd onto whichever multiprocessors are free. Unless the launch is
+// short, that costs more than a second block on each does. Widening weights takes a second block's
+// warps.
 int blocks_for(const Params& p, Format format, int warps, const Chip& chip) {
   const int tiles = p.tokens * p.slots.value * p.tiles_per_expert.value;
-  const bool is_long = int64_t{tiles} * p.rounds.chunks.value > 24 * warps * chip.multiprocessors;
-  return smaller(tiles, (is_long || format != Format::plain ? 2 : 1) * chip.multiprocessors);
+  const bool is_short =
+      p.tokens == 1 && int64_t{tiles} * p.rounds.chunks.value <= 8 * warps * chip.multiprocessors;
+  return smaller(tiles, (is_short && format == Format::plain ? 1 : 2) * chip.multiprocessors);
 }
 
 bool can_take(const ExpertsUpArgs& a, Format& format) {
@@ -151,6 +157,8 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
   p.pitch = token_pitch(p.x_bytes, format);
   p.tiles_per_expert = p.matrix.tiles();
   p.x_stride = a.x.stride_bytes(0);
+  p.upcoming[0] = Upcoming::first_rows(a.upcoming[0]);
+  p.upcoming[1] = Upcoming::spread(a.upcoming[1]);
   p.tokens = tokens_per_launch(tokens, p.slots.value);
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
   if (warps == 0) return false;
@@ -169,7 +177,6 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.padding_stride = a.padding.stride[0];
     p.ids = a.ids.narrow(0, first, p.tokens);
     const int blocks = blocks_for(p, format, warps, device.chip);
-    for (int i = 0; i < 2; ++i) p.upcoming[i] = {a.upcoming[i], Upcoming::last_rows, blocks};
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

@@ -53,7 +53,7 @@ __device__ __forceinline__ void route_and_fetch(const Params& p, const Slab& sla
   // Until the routing is known, memory has nothing else to do.
   if (block < p.prefetching_blocks) {
     COREX_UNROLL
-    for (const Upcoming& part : p.upcoming) part.fetch(lane, kWarpSize, block);
+    for (const Upcoming& part : p.upcoming) part.fetch(block, p.prefetching_blocks);
   }
   wait_for_earlier_kernels();
   int id;
@@ -146,8 +146,7 @@ bool experts_up_in_slabs(const ExpertsUpArgs& a, const Cuda& device) {
   p.prefetching_blocks = smaller<int64_t>(int64_t{blocks.x} * blocks.y, kPrefetchingBlocks);
   for (int i = 0; i < 2; ++i) {
     const View& weight = a.upcoming[i];
-    p.upcoming[i] = {weight, Upcoming::first_rows, p.prefetching_blocks,
-                     kPrefetchedElements * size_of(weight.dtype)};
+    p.upcoming[i] = Upcoming::first_rows(weight, kPrefetchedElements * size_of(weight.dtype));
   }
   const auto kernel = with_format(format, [&](auto known) {
     return a.x.dtype == DType::bf16 ? experts_up_slab_kernel<DType::bf16, known>

@@ -9,6 +9,9 @@
 
 namespace corex {
 
+// With more, the launches before the routing do not start early, and leave it no time to fetch.
+constexpr int kMostEarlyTokens = 16;
+
 bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   Host& host = device.host;
   const DType type = a.x.dtype;
@@ -51,10 +54,11 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
                 sort.ids.split(0, tokens, a.top_k),
                 a.renormalize,
                 a.padding,
-                {a.first_expert, static_cast<int>(experts)}},
+                {a.first_expert, static_cast<int>(experts)},
+                tokens <= kMostEarlyTokens ? a.upcoming : View{}},
                device);
-  // The GEMM starts with the first experts. With few tokens, few of those are in use.
-  if (2 * routes >= experts && tokens <= 512) sort.upcoming = a.w13.values;
+  // The GEMM starts with the shared expert.
+  if (tokens <= 512) sort.upcoming = a.shared_w13.values;
   sort_routes(sort, device);
   grouped_gemm(gemm, device);
   sum_routes({outputs, sort.positions, weights, a.out, gemm.second.plain.out, gate}, device);

@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sort_kernel(const Params
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const int first = warp * p.words_per_warp, end = first + p.words_per_warp;
   const uint32_t expert = blockIdx.x;
-  p.upcoming.fetch(threadIdx.x, blockDim.x);
   wait_for_earlier_kernels();
+  if (warp == 0) p.upcoming.fetch(blockIdx.x, gridDim.x);
   for (int i = threadIdx.x * gridDim.x + expert; i < p.cleared_count; i += blockDim.x * gridDim.x)
     p.cleared[i] = 0;
 
@@ -92,7 +92,7 @@ bool sort_by_scanning(const SortRoutesArgs& a, const Cuda& device) {
                  static_cast<int>(experts),
                  words_per_warp,
                  static_cast<int>(a.cleared.size[0]),
-                 {a.upcoming, Upcoming::first_rows, static_cast<int>(experts + 1)}};
+                 Upcoming::first_rows(a.upcoming)};
   const size_t shared_bytes = warps * words_per_warp * sizeof(uint32_t);
   launch(device, {dim3(experts + 1), warps * kWarpSize, shared_bytes, true}, sort_kernel, p);
   return true;
