@@ -162,6 +162,7 @@ struct Policy<Format::fp8> : InLines {
 
 // The scales lie as (group, row of the tile), and then words of zero points as (group, half).
 // A product must stay within a group, so the parts are the even and the odd 16-byte pieces.
+// Two rows share banks. On an H100 that costs less than copies to a padding of 16 bytes do.
 template <>
 struct Policy<Format::int4> {
   static constexpr int kInputRatio = 4, kRowPadding = 32, kTokenPadding = 16;

@@ -237,7 +237,8 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
   p.all_tokens = smaller<int64_t>(a.x.size[0], INT32_MAX);
   list_segments(p, a, 0);
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
-  if (warps == 0) return false;
+  const bool splits_quads = a.norm.weight && p.all_tokens > kQuad && p.tokens < kQuad;
+  if (warps == 0 || splits_quads) return false;
 
   const auto kernel = with_format(format, [&](auto known) {
     return a.x.dtype == DType::bf16 ? kernel_for<DType::bf16, known>(p.tokens)

@@ -9,8 +9,8 @@
 
 namespace corex {
 
-// With more, the launches before the routing do not start early, and leave it no time to fetch.
-constexpr int kMostEarlyTokens = 16;
+// Measured on an H100 up to here: the routing has time to fetch the next projection's weight.
+constexpr int kMostFetchingTokens = 16;
 
 bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   Host& host = device.host;
@@ -55,7 +55,7 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
                 a.renormalize,
                 a.padding,
                 {a.first_expert, static_cast<int>(experts)},
-                tokens <= kMostEarlyTokens ? a.upcoming : View{}},
+                tokens <= kMostFetchingTokens ? a.upcoming : View{}},
                device);
   // The GEMM starts with the shared expert.
   if (tokens <= 512) sort.upcoming = a.shared_w13.values;

@@ -45,7 +45,7 @@ def test_each_quad_of_tokens_has_its_own_norm(form, tokens, groups, tiles, has_r
 
 
 @pytest.mark.profiled
-@pytest.mark.parametrize(("outputs", "is_fused"), [(256, True), (4096, False)])
+@pytest.mark.parametrize(("outputs", "is_fused"), [(32, True), (4096, False)])
 def test_a_small_projection_of_many_tokens_needs_no_launch_for_its_norm(outputs, is_fused):
     if _library.code_arch(0) < 80:
         pytest.skip("needs Ampere")
