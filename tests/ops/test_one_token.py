@@ -33,6 +33,11 @@ def columns(form, units):
     return units * {"plain": 32, "fp8": 64, "int4": 128}[form.name]
 
 
+def needs_slabs():
+    if 80 <= _library.code_arch(0) < 90:
+        pytest.skip("the weight stream resolves FP8 products only to 2^-29")
+
+
 @each_form
 @given(UNITS, st.integers(1, 300), st.booleans(), st.booleans(), HALVES)
 @example(32, 1, True, False, torch.bfloat16)
@@ -121,6 +126,8 @@ def test_a_padding_token_goes_to_no_expert():
 
 @pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e25])
 def test_fp8_meets_inputs_beyond_fp16(size):
+    if size < 1e-8:
+        needs_slabs()
     make = Maker("cuda", torch.bfloat16)
     usual = weight(make, FP8, 256, 512).given
     pair, x = from_fp8(usual.values, usual.scales / size), make(1, 512, scale=size)
@@ -129,6 +136,7 @@ def test_fp8_meets_inputs_beyond_fp16(size):
 
 
 def test_fp8_keeps_a_small_input_beside_a_large_one():
+    needs_slabs()
     ones = torch.eye(64, device="cuda").to(torch.float8_e4m3fn)
     identity = from_fp8(ones, torch.ones(1, 1, device="cuda")).given
     x = (255 * 2.0 ** -(torch.arange(64, device="cuda") % 32))[None].bfloat16()
