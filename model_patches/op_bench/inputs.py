@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corex_ops.quantized import FP8_BLOCK, QuantizedWeight, Weight
+from corex_ops.quantized import FP8_BLOCK, INT4_GROUPS, QuantizedWeight, Weight
 from model_patches.doctor.shapes import weight_shapes
 
 _NOISE = 1_000_003  # a prime, so that the rows of a matrix filled with it differ
 _GPU_EXPERT_BYTES, _MOST_LAYERS = 4 << 30, 16
-_INT4_GROUP = 128
 
 
 class Inputs:
@@ -70,10 +69,13 @@ class Inputs:
             values = self.random(*shape, scale=64, dtype=torch.float8_e4m3fn)
             return QuantizedWeight(values, self._scales(*outer, *blocks) / (64 * columns**0.5))
         if self.weights == "int4":
+            group = max((size for size in INT4_GROUPS if columns % size == 0), default=None)
+            if group is None:
+                raise ValueError(f"the {columns} columns of {name} make no whole 4-bit groups")
             codes = torch.randint(
                 256, (*outer, rows, columns // 2), dtype=torch.uint8, device=self.device
             )
-            scales = self._scales(*outer, columns // _INT4_GROUP, rows) / (4 * columns**0.5)
+            scales = self._scales(*outer, columns // group, rows) / (4 * columns**0.5)
             return QuantizedWeight(codes, scales.to(self.dtype))
         return self.weight(name)
 

@@ -82,6 +82,17 @@ def test_quantized_weights(capsys, weights, share):
     )
 
 
+def test_narrow_experts_take_smaller_4_bit_groups(capsys):
+    options = "--json", "--device", "cpu", "--weights", "int4", "norm_fused_moe"
+    (result,) = json.loads(bench(capsys, *options).out)["results"]
+    assert result["corex"]["us"] > 0
+
+    odd = inputs(moe_intermediate_size=48)
+    odd.weights = "int4"
+    with pytest.raises(ValueError, match=r"48 columns .* no whole 4-bit groups"):
+        odd.expert_weights()
+
+
 def test_the_floor_counts_only_the_experts_in_use():
     case = CASES["experts_up"](inputs(), 1)
     x, out, ids, two_experts = 256 * 2, 2 * 64 * 2, 2 * 4, 2 * 128 * 256 * 2
