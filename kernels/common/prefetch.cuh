@@ -29,6 +29,9 @@ class Upcoming {
 
   COREX_INLINE explicit operator bool() const { return pieces_ > 0; }
 
+  // The same part of a matrix that lies `bytes` further on.
+  __device__ Upcoming moved_by(int64_t bytes) const { return {data_ + bytes, pieces_, stride_}; }
+
   // By one warp of each block. `lanes` of it fetch a piece each, for as long as `goes_on()`.
   template <typename GoesOn>
   __device__ void fetch(int block, int blocks, int lanes, GoesOn goes_on) const {
@@ -51,13 +54,26 @@ class Upcoming {
     fetch(block, blocks, kWarpSize, [] { return true; });
   }
 
-  static constexpr int kNeighbours = 4;  // pieces that one block takes together
+  // At about memory's speed, with a block to each multiprocessor. A burst would hold up the few
+  // loads of other warps.
+  template <typename GoesOn>
+  __device__ void fetch_at_pace(int block, int blocks, GoesOn goes_on) const {
+    constexpr int kPace = 330;  // cycles, measured on an H100
+    int64_t due = clock64();
+    fetch(block, blocks, kNeighbours, [&] {
+      while (clock64() < due) {
+      }
+      due += kPace;
+      return goes_on();
+    });
+  }
 
  private:
-  static constexpr int kPiece = 1024;  // measured on an H100, longer pieces help less
+  static constexpr int kNeighbours = 4;  // pieces that one block takes together
+  static constexpr int kPiece = 1024;    // measured on an H100, longer pieces help less
   static constexpr int kRunPieces = 32, kRun = kRunPieces * kPiece;
 
-  Upcoming(const char* data, int64_t pieces, int64_t stride)
+  COREX_INLINE Upcoming(const char* data, int64_t pieces, int64_t stride)
       : data_(data), stride_(stride), pieces_(pieces) {}
 
   // Zero unless the weight lies in one piece.
@@ -65,7 +81,7 @@ class Upcoming {
     if (!weight || !weight.has_aligned_rows()) return 0;
     int64_t bytes = size_of(weight.dtype);
     for (int d = weight.rank - 1; d >= 0; bytes *= weight.size[d--]) {
-      if (weight.stride_bytes(d) != bytes) return 0;
+      if (weight.size[d] > 1 && weight.stride_bytes(d) != bytes) return 0;
     }
     return bytes;
   }
@@ -79,7 +95,7 @@ class Upcoming {
 struct Release {
   Barrier barrier;
 
-  // The whole block calls this and the next. The fetching warp must not be its first.
+  // The whole block calls this, and at least its first warp the next. That warp must not fetch.
   __device__ void prepare() const {
     if (threadIdx.x == 0) barrier.init(1);
     __syncthreads();

@@ -21,6 +21,16 @@ __device__ __forceinline__ void copy_row_async(uint32_t to, const char* from, in
   for (int at = thread * 16; at < bytes; at += threads * 16) copy_async(to + at, from + at);
 }
 
+__device__ __forceinline__ void fetch_into_l2(const Job& job) {
+#if __CUDA_ARCH__ >= 900
+  COREX_NO_UNROLL
+  for (int at = lane() % 8 * kStepBytes; at < job.bytes; at += 8 * kStepBytes) {
+    COREX_UNROLL
+    for (const char* row : job.rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
+  }
+#endif
+}
+
 // `describe(j)` gives the block's job j, whose weights are plain or in kFormat. Warp w takes jobs
 // w, w + warps, and so on.
 template <DType kType, Format kFormat, typename Describe>
@@ -63,11 +73,7 @@ class WeightStream {
 #if __CUDA_ARCH__ >= 900
     if (next_.bytes <= 0) return;
     if (after_first_job && bytes_ > 0) barrier().wait(phase_);
-    COREX_NO_UNROLL
-    for (int at = lane() % 8 * kStepBytes; at < next_.bytes; at += 8 * kStepBytes) {
-      COREX_UNROLL
-      for (const char* row : next_.rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
-    }
+    fetch_into_l2(next_);
 #endif
   }
 

@@ -29,6 +29,7 @@ struct Params {
   int row_bytes, pitch;    // shared memory starts with the tokens
   int tokens, all_tokens;  // of a row of blocks, and of the launch
   bool starts_in_turn, looks_ahead;
+  bool holds_next;  // so that the next kernel's early loads fill this one's tail, not its start
   Buffers buffers;
   Part parts[2];  // plain, then quantized
   BlockNorm norm;
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
                                   2) linear_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) char shared[];
-  let_next_kernel_start();
+  if (kTokens != kQuad || !p.holds_next) let_next_kernel_start();
   const Part& part = p.parts[kFormat != Format::plain && blockIdx.x >= p.parts[1].first_block];
   const Rounds& rounds = part.rounds;
   const auto segment_of = [&](int tile) -> const Segment& {
@@ -62,7 +63,6 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
   const int tokens =
       kTokens == kMaxTokens ? smaller(p.tokens, p.all_tokens - first_token) : p.tokens;
   const bool normalizes = kTokens <= kMaxNormTokens && p.norm.weight;
-  const Words norm_weight = normalizes ? prepare_norm(p.norm, shared) : Words{};
   const TilesOfBlock tiles(part.first_tile + blockIdx.x - part.first_block, part.blocks,
                            part.end_tile);
   auto stream = make_stream<kType, kFormat>(shared, p.buffers, p.tokens, [&](int job) {
@@ -71,6 +71,8 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
     return segment.matrix.template job<kFormat>(tile - segment.first_tile,
                                                 rounds.chunk_of_job(job));
   });
+  // The stream's fence would have waited for this load.
+  const Words norm_weight = normalizes ? prepare_norm(p.norm, shared) : Words{};
   if (p.starts_in_turn) {
     stream.start_in_turn(tiles.count * rounds.chunks.value, p.buffers);
   } else {
@@ -94,9 +96,12 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
   }
   __syncthreads();
 
+  const int last_jobs = tiles.count * rounds.chunks.value - 2 * warps();
+  if (kTokens == kQuad && warp() >= last_jobs) let_next_kernel_start();
   rounds.run<(kTokens + kQuad - 1) / kQuad>(
       stream, shared, tiles,
       [&](int job, int index, int chunk_bytes) {
+        if (kTokens == kQuad && job >= last_jobs) let_next_kernel_start();
         const int token = smaller(index, tokens - 1);
         return shared_address(shared) + token * p.pitch + rounds.chunk_of_job(job) * chunk_bytes;
       },
@@ -254,6 +259,8 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
     const dim3 blocks = deal_blocks(p, warps, device.chip);
     p.looks_ahead = a.static_weights && !is_long(p, device.chip);
     p.starts_in_turn = p.looks_ahead && !a.is_urgent && blocks.y == 1;
+    p.holds_next =
+        p.starts_in_turn && format == Format::plain && prefers_small_blocks(p, device.chip);
     launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
   }
   return true;

@@ -194,7 +194,8 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
   p.shared_stride = a.shared.activated.stride_bytes(0);
   const int tiles = p.routed_w2.tiles();
   p.tiles = smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
-  p.warps_ahead = a.static_weights ? kMinWarps : 0;
+  const bool all_look_ahead = format == Format::plain && tokens == kQuad;  // measured on an H100
+  p.warps_ahead = !a.static_weights ? 0 : all_look_ahead ? kMostWarps : kMinWarps;
   p.tokens = tokens_per_launch(tokens, p.slots.value);
   const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
   if (warps == 0) return false;

@@ -45,13 +45,15 @@ __global__ void __launch_bounds__(kLargeBlockWarps* kWarpSize, 2)
   const Release release{{shared_address(shared) + p.release_at}};
   release.prepare();
   TilesOfBlock tiles(blockIdx.x, gridDim.x, 0);
-  auto stream = make_stream<kType, kFormat>(shared, p.buffers, p.tokens, [&](int job) {
+  const auto describe = [&](int job, int tokens) {
     const int tile = rounds.tile_of_job(tiles, job), group = p.tiles_per_expert.quotient(tile);
-    const int id = groups.expert(p.tokens, group);
+    const int id = groups.expert(tokens, group);
     if (id < 0 || id >= p.experts) return Job{};
     return p.matrix.job<kFormat>(tile - group * p.tiles_per_expert.value, rounds.chunk_of_job(job),
                                  id);
-  });
+  };
+  auto stream = make_stream<kType, kFormat>(shared, p.buffers, p.tokens,
+                                            [&](int job) { return describe(job, p.tokens); });
 
   // Until the routing is known, memory has nothing else to do.
   if (warp() == warps() - 1) {
@@ -79,6 +81,12 @@ __global__ void __launch_bounds__(kLargeBlockWarps* kWarpSize, 2)
   }
   wait_for_copies();
   __syncthreads();
+  // While the first warp groups the routes. The first token's are nearly always the first groups.
+  constexpr int kGuessingWarps = 2;  // measured on an H100
+  if (p.tokens > 1 && warp() > 0 && warp() <= kGuessingWarps &&
+      rounds.tile_of_job(tiles, warp()) < p.slots.value * p.tiles_per_expert.value) {
+    fetch_into_l2(describe(warp(), 1));
+  }
   const int group_count = groups.build(p.tokens, routes);
   tiles = {tiles.first, tiles.step, group_count * p.tiles_per_expert.value};
   stream.start(tiles.count * rounds.chunks.value);

@@ -67,6 +67,19 @@ def test_warps_that_start_in_turn_and_look_ahead(form, tokens):
         assert_same_bits(early, corex_ops.linear(x, [pair.given]))
 
 
+@pytest.mark.parametrize("tokens", [2, 4])
+def test_a_projection_that_holds_the_next_kernel_back(tokens):
+    make = Maker("cuda", torch.bfloat16)
+    x, norm = make(tokens, 2048), input_norm(make, tokens, 2048).values()
+    wide, back = make.matrix(12_352, 2048), make.matrix(64, 12_352)
+
+    def chain(static_weights):
+        out, _ = corex_ops.norm_linear(x, *norm, [wide], static_weights)
+        return corex_ops.linear(out, [back], None, static_weights)
+
+    assert_same_bits(chain(True), chain(False))
+
+
 @pytest.mark.parametrize("tokens", [1, 4, 9])
 @pytest.mark.parametrize("shape", [(1, 8), (33, 512), (20_001, 2048)])
 def test_fetching_the_next_weight_changes_no_bit(tokens, shape):
