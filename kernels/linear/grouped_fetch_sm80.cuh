@@ -131,6 +131,20 @@ __device__ __forceinline__ void fetch_weights(const Params& p, Tiles tiles, Queu
   wait_for_copies();
 }
 
+// The first tile's copies take some microseconds to start. Meanwhile one warp of each block brings
+// a few groups' weights to L2.
+__device__ __forceinline__ void fetch_early_groups(const Params& p) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int own = lane < p.early_count ? __ldcg(p.early_groups + lane) : -1;
+  COREX_NO_UNROLL
+  for (int i = 0; i < p.early_count; ++i) {
+    const int group = __shfl_sync(~0u, own, i);
+    if (group < 0) continue;
+    p.early_part.moved_by(group * p.operands[0][0].group_stride)
+        .fetch_at_pace(blockIdx.x, gridDim.x, [] { return true; });
+  }
+}
+
 constexpr int kRowsAtOnce = kGatherThreads / kPieces;
 static_assert(2 * kRowsAtOnce % 8 == 0, "every other pass must be swizzled alike");
 

@@ -30,6 +30,8 @@ struct GroupedGemmArgs {
   Products second{};  // optional: each takes the output of the first of its kind as x
   // Needed for second products: `grouped_gemm_counters` int32 zeros, which the launch uses up.
   View counters{};
+  // Contiguous int32: a few groups that have rows, or -1. Their weights are fetched early.
+  View some_groups{};
   bool fills_rest = false;   // rows of no group become zeros, and all NaN if `sizes` is impossible
   bool reads_early = false;  // no kernel in flight writes `sizes`, `counters` or the weights
   bool fp8_inputs = false;   // each row of x may be rounded to FP8, to meet FP8 weights

@@ -172,6 +172,17 @@ auto kernel_for(Method method) {
                                        : grouped_gemm_kernel<kType, Method::widen_int4>;
 }
 
+void plan_early_groups(Params& p, const GroupedGemmArgs& a, const Chip& chip) {
+  constexpr int64_t kBytes = 12 << 20;  // measured on an H100
+  if (!a.some_groups || chip.code_arch < 90) return;
+  const Weight& weight = a.first.grouped.weight;
+  const int64_t each = weight.rows() * weight.row_bytes();
+  p.early_groups = reinterpret_cast<const int32_t*>(a.some_groups.data);
+  p.early_count =
+      smaller(smaller<int64_t>(a.some_groups.size[0], kWarpSize), ceil_div(kBytes, each));
+  p.early_part = Upcoming::first_rows(weight.values.narrow(0, 0, 1), kBytes / p.early_count);
+}
+
 // `type` is the activations', before any rounding to FP8.
 void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
   const Chip& chip = device.chip;
@@ -198,6 +209,7 @@ void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
   p.gives_floats = a.first.grouped.out.dtype == DType::f32;
   p.fills_rest = a.fills_rest;
   p.reads_early = a.reads_early;
+  plan_early_groups(p, a, chip);
 
   constexpr int kWeightBytesInFlight = kMaxStages * kBoxRows * kStepBytes;
   p.stage_bytes = stage_bytes(a, p.boxes, tiling.most_rows);

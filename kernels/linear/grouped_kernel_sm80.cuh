@@ -144,6 +144,7 @@ __device__ __forceinline__ void run_block(const Params& p) {
     raise_registers_to<208>();
 #endif
     wait_for_earlier_kernels();
+    if (warp == kMultiplyingWarps - 1) fetch_early_groups(p);
     if (warp < p.multiplying_warps() || p.takes_turns)
       multiply_tiles<kType, kMethod>(p, tiles, queue, ring, warp, tail.staging[warp]);
     if (p.fills_rest) fill_rest<kType>(p, tiles);

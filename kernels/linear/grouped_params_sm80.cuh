@@ -1,6 +1,7 @@
 // The arguments of the grouped GEMM's kernel.
 #pragma once
 
+#include "common/prefetch.cuh"
 #include "linear/grouped_ring_sm80.cuh"
 
 namespace corex {
@@ -30,7 +31,10 @@ struct Params {
   const int32_t* routes;
   uint32_t* counters;
   uint32_t slots;
-  int boxes;  // of weights in a stage, and as many warpgroups multiply
+  const int32_t* early_groups;
+  int early_count;
+  Upcoming early_part;  // of group 0
+  int boxes;            // of weights in a stage, and as many warpgroups multiply
   int stages, stage_bytes;
   bool takes_turns;  // with one box, one tile a block and an even number of stages
   bool has_second, gives_floats, fills_rest, reads_early;

@@ -23,7 +23,7 @@ struct FusedMoeArgs {
 };
 
 // Measured on an H100: beyond this many tokens, sorting them by expert pays.
-constexpr int kMostDirectTokens = 5;
+constexpr int kMostDirectTokens = 4;
 
 // Returns false, having launched nothing, for few tokens or what the grouped GEMM cannot take.
 bool grouped_moe(const FusedMoeArgs& args, const Cuda& device);

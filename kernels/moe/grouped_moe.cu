@@ -3,14 +3,11 @@
 #include "linear/grouped_gemm.h"
 #include "linear/linear.h"
 #include "moe/fused_moe.h"
-#include "moe/sort_routes.h"
+#include "moe/route_and_sort.h"
 #include "moe/sum_routes.h"
 #include "moe/topk_softmax.h"
 
 namespace corex {
-
-// Measured on an H100 up to here: the routing has time to fetch the next projection's weight.
-constexpr int kMostFetchingTokens = 16;
 
 bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   Host& host = device.host;
@@ -49,17 +46,16 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
           a.invariant},
          device);
   const View weights = host.scratch(DType::f32, {tokens, a.top_k});
-  topk_softmax({logits,
-                weights,
-                sort.ids.split(0, tokens, a.top_k),
-                a.renormalize,
-                a.padding,
-                {a.first_expert, static_cast<int>(experts)},
-                tokens <= kMostFetchingTokens ? a.upcoming : View{}},
-               device);
-  // The GEMM starts with the shared expert.
+  const TopkSoftmaxArgs routing{
+      logits,        weights,   sort.ids.split(0, tokens, a.top_k),
+      a.renormalize, a.padding, {a.first_expert, static_cast<int>(experts)}};
+  // Measured on an H100. The GEMM starts with the shared expert.
   if (tokens <= 512) sort.upcoming = a.shared_w13.values;
-  sort_routes(sort, device);
+  if (tokens <= 32) gemm.some_groups = sort.ids.narrow(0, 0, a.top_k);
+  if (!route_and_sort(routing, sort, a.upcoming, device)) {
+    topk_softmax(routing, device);
+    sort_routes(sort, device);
+  }
   grouped_gemm(gemm, device);
   sum_routes({outputs, sort.positions, weights, a.out, gemm.second.plain.out, gate}, device);
   return true;

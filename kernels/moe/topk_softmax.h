@@ -26,7 +26,6 @@ struct TopkSoftmaxArgs {
   bool renormalize;
   View padding{};  // (T), boolean, optional: these tokens get the id -1
   OwnExperts own{};
-  View upcoming{};  // a later projection's weight, part of which a GPU fetches into L2 meanwhile
 };
 
 void topk_softmax(const TopkSoftmaxArgs& args, const Cpu& device);

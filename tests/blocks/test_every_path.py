@@ -201,7 +201,7 @@ def test_asking_the_library_about_a_gpu_is_not_traced(monkeypatch):
         site = paths.Site(gpu, torch.bfloat16, x.shape[0], 64, 8, top_k=2, widths=(64,))
         return x + (paths.choose("MoE block", site) == paths.DIRECT_MOE)
 
-    assert [is_fused(torch.zeros(tokens))[0] for tokens in (2, 5, 6)] == [1, 1, 0]
+    assert [is_fused(torch.zeros(tokens))[0] for tokens in (2, 4, 5)] == [1, 1, 0]
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ def test_bad_sizes_show(sizes):
 
 
 @given(
-    st.integers(6, 700),
+    st.integers(5, 700),
     st.tuples(EIGHTS, EIGHTS, st.just(0) | EIGHTS),
     st.integers(1, 20) | st.just(264),
     st.integers(1, 10),
@@ -68,6 +68,36 @@ def test_fused_moe(tokens, sizes, experts, top_k, dtype, layout):
     out, fused_total = corex_ops.norm_fused_moe(x, *norm, *rest)
     assert_same_bits(fused_total, total)
     assert_close(out, reference.fused_moe(*exact([normed, *rest])))
+
+
+@given(
+    st.integers(5, 16),
+    st.sampled_from([8, 40, 264, 512]),
+    st.integers(1, 34),
+    st.booleans(),
+    st.booleans(),
+    st.booleans(),
+)
+@example(16, 512, 32, True, False, False)
+@example(5, 264, 10, False, True, True)
+def test_a_few_tokens_are_routed_and_sorted_as_many_are(
+    tokens, experts, top_k, renormalize, is_rank, ties
+):
+    make = Maker("cuda", torch.bfloat16)
+    router, w13, w2, shared = moe_weights(make, 64, 16, experts, 16).values()
+    if ties:
+        router[1::2] = router[::2]
+    first = experts // 4 if is_rank else 0
+    own = slice(first, experts - first)
+    x, padding = make(17, 64), torch.arange(17, device="cuda") % 4 == 2
+    rest = None, make(64, scale=0.2), 1e-6, router, w13[own], w2[own], shared, min(top_k, experts)
+    options = {"renormalize": renormalize, "first_expert": first, "invariant": True}
+    few, many = (
+        corex_ops.norm_fused_moe(x[:n], *rest, padding=padding[:n], **options)[0]
+        for n in (tokens, 17)
+    )
+    assert few.any()
+    assert_same_bits(few, many[:tokens])
 
 
 def test_long_groups_beside_short_ones():
@@ -137,7 +167,7 @@ def test_offsets_pass_two_to_the_31():
 
 
 @pytest.mark.overlapping
-@pytest.mark.parametrize("tokens", [40, 600])
+@pytest.mark.parametrize("tokens", [9, 40, 600])
 def test_a_graph_follows_the_routing_and_gives_the_same_bits(tokens):
     make = Maker("cuda", torch.bfloat16)
     weights = moe_weights(make, 512, 256, 64, 256) | {"top_k": 8, "renormalize": True}
@@ -158,12 +188,13 @@ def test_a_graph_follows_the_routing_and_gives_the_same_bits(tokens):
 
 
 @pytest.mark.profiled
-@pytest.mark.parametrize("tokens", [17, 600])
+@pytest.mark.parametrize("tokens", [5, 16, 17, 600])
 def test_the_tuned_kernels_run(tokens):
     make = Maker("cuda", torch.bfloat16)
     x, weights = make(tokens, 64), moe_weights(make, 64, 32, 8, 32)
     names = kernels_of(lambda: corex_ops.fused_moe(x, **weights, top_k=2, renormalize=True))
     assert "grouped_gemm_kernel" in names and "sort_kernel" in names
+    assert ("route_and_sort_kernel" in names) == (tokens <= 16)
 
 
 @pytest.mark.profiled
