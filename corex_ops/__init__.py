@@ -4,7 +4,12 @@ import sys
 from importlib import import_module
 
 from corex_ops.compat import MODULES
-from corex_ops.ops.attention import paged_attention, qk_norm_rope, rotary_embedding
+from corex_ops.ops.attention import (
+    attention_decode,
+    paged_attention,
+    qk_norm_rope,
+    rotary_embedding,
+)
 from corex_ops.ops.gdn import (
     gdn_conv,
     gdn_decode,
@@ -40,6 +45,7 @@ __all__ = [
     "QuantizedWeight",
     "add_rms_norm",
     "apply_inverse_rms",
+    "attention_decode",
     "experts_down",
     "experts_up",
     "fused_moe",

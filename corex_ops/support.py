@@ -16,7 +16,7 @@ _ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
 _STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_prefill", "gdn_recurrence", "gdn_verify")
 _WIDEST_TUNED_EXPERT = 13000  # as in experts_up_sm80.cu
 _MOST_GROUPS = 1024  # as in grouped_gemm_sm80.cu
-MOST_DIRECT_TOKENS = 5  # as in fused_moe.h
+MOST_DIRECT_TOKENS = 4  # as in fused_moe.h
 _ELEMENTS_A_STEP = {"fp8": 64, "int4": 128}  # of the weight stream; 32 for plain weights
 _TWO_FORMATS = "one op has both FP8 and 4-bit weights"
 

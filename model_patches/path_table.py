@@ -91,6 +91,7 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
         reason = PassedOver(PAGED_ATTENTION, model.engine_attends, False)
         yield Choice("attention", ENGINE, [reason], ENGINE.name)
     else:
+        yield choice("attention decode", model.attention)
         yield choice("attention", model.attention)
     yield choice("output gate", plain)
     yield choice("LM head", lm_head)

@@ -88,3 +88,35 @@ def paged_attention(
 @fake("paged_attention")
 def _(query: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+def attention_decode(
+    query: Tensor,
+    gate: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    sections: Sequence[int] = (),
+) -> Tensor:
+    """`qk_norm_rope`, `write_kv`, `paged_attention` and `sigmoid_gate`, for one token a sequence.
+
+    `lengths` count that token. A row of padding has the slot -1 and the length 0.
+    """
+    rotation = query_weight, key_weight, eps, positions, cos_sin
+    sequences = key_cache, value_cache, slots, block_table, lengths, scale
+    return kernels.attention_decode(query, gate, key, value, *rotation, *sequences, sections)
+
+
+@fake("attention_decode")
+def _(query: Tensor, *_: object) -> Tensor:
+    return query.new_empty(query.shape)

@@ -5,7 +5,7 @@ to the host during CUDA graph capture.
 """
 
 from corex_ops.quantized import dequantize
-from corex_ops.reference.attention import qk_norm_rope, rotary_embedding
+from corex_ops.reference.attention import attention_decode, qk_norm_rope, rotary_embedding
 from corex_ops.reference.gdn import (
     gdn_conv,
     gdn_decode,
@@ -39,6 +39,7 @@ from corex_ops.reference.sorted_experts import gather_rows, grouped_linear, sort
 __all__ = [
     "add_rms_norm",
     "apply_inverse_rms",
+    "attention_decode",
     "dequantize",
     "experts_down",
     "experts_up",

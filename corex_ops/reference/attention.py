@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from corex_ops.reference.kv_cache import write_kv
+from corex_ops.reference.linear import sigmoid_gate
 from corex_ops.reference.norm import normalized, widen
+from corex_ops.reference.paged_attention import paged_attention
 
 
 def qk_norm_rope(
@@ -49,3 +52,31 @@ def rotary_embedding(
     for x in (query,) if key is None else (query, key):
         first, second = widen(x[..., one]), widen(x[..., other])
         x[..., one], x[..., other] = first * cos - second * sin, second * cos + first * sin
+
+
+def attention_decode(
+    query: Tensor,
+    gate: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    sections: Sequence[int] = (),
+) -> Tensor:
+    query, key = qk_norm_rope(
+        query, key, query_weight, key_weight, eps, positions, cos_sin, sections
+    )
+    write_kv(key, value, key_cache, value_cache, slots)
+    out, _ = paged_attention(
+        query, key_cache, value_cache, block_table, lengths, scale, causal=False
+    )
+    return sigmoid_gate(out, gate)

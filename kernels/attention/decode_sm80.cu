@@ -200,6 +200,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   close_copy_group();
   values.template fetch<8>(8 * warp, next.value);
   close_copy_group();
+  const bool is_whole = job.parts.count == 1;
+  const auto column_of = [&](int piece) { return (warp * kPieces + piece) * 8 + lane % 4 * 2; };
+  uint32_t gates[kPieces] = {};
+  if (p.gate.data && is_whole && row < rows) {
+    const char* head = p.gate.at(0, first_head + row, sequence.first_token);
+    COREX_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece)
+      gates[piece] = *reinterpret_cast<const uint32_t*>(head + 2 * column_of(piece));
+  }
   wait_for_copy_groups<1>();
   __syncthreads();
   uint32_t query[kSize / 32][4];
@@ -235,14 +244,13 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const auto [inverse, lse] = softmax.finish(sequence.is_faulty);
   if (row >= rows) return;
-  const bool is_whole = job.parts.count == 1;
   const int64_t at = int64_t{is_whole ? sequence.first_token : slot} * p.heads + first_head + row;
   COREX_UNROLL
   for (int piece = 0; piece < kPieces; ++piece) {
-    const int64_t element = at * kSize + (warp * kPieces + piece) * 8 + lane % 4 * 2;
+    const int64_t element = at * kSize + column_of(piece);
     const float2 pair{sums[piece][0] * inverse, sums[piece][1] * inverse};
     if (is_whole) {
-      *reinterpret_cast<uint32_t*>(p.out + element) = encode_pair(pair.x, pair.y, kType);
+      *reinterpret_cast<uint32_t*>(p.out + element) = gated<kType>(p, pair, gates[piece]);
     } else {
       *reinterpret_cast<float2*>(p.part_out + element) = pair;
     }

@@ -89,15 +89,18 @@ __global__ void __launch_bounds__(kSize) merge_parts_kernel(const __grid_constan
     const int owner = __ffs(due) - 1;
     const Parts parts{__shfl_sync(kWholeWarp, own.first_slot, owner),
                       __shfl_sync(kWholeWarp, own.count, owner)};
+    const int64_t token = blockIdx.x + int64_t{gridDim.x} * owner, at = token * p.heads + head;
+    uint2 gates{};
+    if (p.gate.data)
+      gates = *reinterpret_cast<const uint2*>(p.gate.at(0, head, token) + 2 * column);
     // No parts at all give zeros and -inf.
     Merged merged = merge<kSize>(p, parts, head, column);
     const float nan = not_a_number();
     if (!is_right) merged = {{nan, nan, nan, nan}, nan};
-    const int64_t at = (blockIdx.x + int64_t{gridDim.x} * owner) * p.heads + head;
     if (lane < 8) {
       *reinterpret_cast<uint2*>(p.out + at * kSize + column) = {
-          encode_pair(merged.out.x, merged.out.y, kType),
-          encode_pair(merged.out.z, merged.out.w, kType)};
+          gated<kType>(p, {merged.out.x, merged.out.y}, gates.x),
+          gated<kType>(p, {merged.out.z, merged.out.w}, gates.y)};
     }
     if (threadIdx.x == 0) p.lse[at] = merged.lse;
   }

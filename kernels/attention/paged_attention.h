@@ -21,6 +21,7 @@ struct PagedAttentionArgs {
   float scale;
   bool causal;
   bool invariant;  // a query's bits do not depend on the other queries, of any sequence
+  View gate{};  // as `out`, which its sigmoid multiplies. Only for tensor cores, without `starts`
 
   COREX_INLINE int64_t sequences() const { return lengths.size[0]; }
   COREX_INLINE int64_t start(int64_t b) const { return starts ? starts.row().integer(b) : b; }

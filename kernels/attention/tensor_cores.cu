@@ -23,6 +23,7 @@ bool can_take(const PagedAttentionArgs& a) {
   for (const PagedCache& cache : {a.key_cache, a.value_cache, a.new_key, a.new_value}) {
     if (!has_whole_heads(cache, a.query.dtype)) return false;
   }
+  if (a.gate && !a.gate.has_aligned_rows()) return false;
   return size_of(a.query.dtype) == 2 && (size == 128 || size == 256) &&
          a.query.has_aligned_rows() && std::isnormal(a.scale) && a.scale > 0 && tokens > 0 &&
          a.sequences() > 0 && heads <= kMostHeads &&
@@ -48,6 +49,7 @@ Params describe(const PagedAttentionArgs& a) {
   p.lengths = integers_of(a.lengths);
   p.table = integers_of(a.block_table);
   p.query = {a.query.data, 0, a.query.stride_bytes(1), a.query.stride_bytes(0)};
+  p.gate = {a.gate.data, 0, a.gate.stride_bytes(1), a.gate.stride_bytes(0)};
   p.key = heads_of(a.key_cache);
   p.value = heads_of(a.value_cache);
   p.new_key = heads_of(a.new_key);

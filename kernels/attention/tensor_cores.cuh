@@ -62,7 +62,7 @@ struct alignas(8) Parts {
 
 struct Params {
   Integers starts, lengths, table;
-  Heads query, key, value, new_key, new_value;
+  Heads query, key, value, new_key, new_value, gate;
   Reciprocal block_size, group;
   int tokens, sequences, heads, kv_heads, blocks, capacity;
   bool causal, queries_are_cached;
@@ -150,6 +150,15 @@ struct HeadTile {
     }
   }
 };
+
+// A pair of results as it is stored. It is rounded before the gate too, as between two ops.
+template <DType kType>
+__device__ __forceinline__ uint32_t gated(const Params& p, float2 pair, uint32_t gates) {
+  const uint32_t plain = encode_pair(pair.x, pair.y, kType);
+  if (!p.gate.data) return plain;
+  return encode_pair(decode(plain & 0xffff, kType) * sigmoid(decode(gates & 0xffff, kType)),
+                     decode(plain >> 16, kType) * sigmoid(decode(gates >> 16, kType)), kType);
+}
 
 __device__ __forceinline__ float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

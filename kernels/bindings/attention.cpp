@@ -1,5 +1,4 @@
-#include "attention/paged_attention.h"
-#include "attention/qk_norm_rope.h"
+#include "attention/attention_decode.h"
 #include "attention/rotary.h"
 #include "bindings/paged_cache.h"
 
@@ -13,10 +12,10 @@ View check_cos_sin(Call& call, const Tensor& cos_sin) {
   return table;
 }
 
-std::tuple<Tensor, Tensor> qk_norm_rope_op(Tensor query, Tensor key, Tensor query_weight,
-                                           Tensor key_weight, double eps, Tensor positions,
-                                           Tensor cos_sin, std::vector<int64_t> sections) {
-  Call call("qk_norm_rope", query);
+QkNormRopeArgs check_norm_and_rope(Call& call, const Tensor& query, const Tensor& key,
+                                   const Tensor& query_weight, const Tensor& key_weight, double eps,
+                                   const Tensor& positions, const Tensor& cos_sin,
+                                   const std::vector<int64_t>& sections) {
   QkNormRopeArgs args{};
   args.query = call.floats("query", query, "T Hq D");
   args.key = call.floats("key", key, "T Hkv D", args.query.dtype);
@@ -36,6 +35,15 @@ std::tuple<Tensor, Tensor> qk_norm_rope_op(Tensor query, Tensor key, Tensor quer
     args.positions = call.integers("positions", positions, "T").split(0, 1, call["T"]);
   }
   call.check_range("positions", args.positions, 0, call["P"]);
+  return args;
+}
+
+std::tuple<Tensor, Tensor> qk_norm_rope_op(Tensor query, Tensor key, Tensor query_weight,
+                                           Tensor key_weight, double eps, Tensor positions,
+                                           Tensor cos_sin, std::vector<int64_t> sections) {
+  Call call("qk_norm_rope", query);
+  QkNormRopeArgs args = check_norm_and_rope(call, query, key, query_weight, key_weight, eps,
+                                            positions, cos_sin, sections);
   const Call::Output query_out = call.output(args.key.dtype, {call["T"], call["Hq"], call["D"]});
   const Call::Output key_out = call.output(args.key.dtype, {call["T"], call["Hkv"], call["D"]});
   args.query_out = query_out.view;
@@ -79,12 +87,10 @@ PagedCache check_new_tokens(Call& call, const char* name, const OptionalTensor& 
   return {heads.split(2, 1, call["D"]).split(0, 1, call["Hkv"])};
 }
 
-std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Tensor value_cache,
-                                              Tensor block_table, Tensor lengths, double scale,
-                                              OptionalTensor starts, bool causal,
-                                              OptionalTensor new_key, OptionalTensor new_value,
-                                              bool invariant) {
-  Call call("paged_attention", query);
+PagedAttentionArgs check_attention(Call& call, const Tensor& query, const Tensor& key_cache,
+                                   const Tensor& value_cache, const Tensor& block_table,
+                                   const Tensor& lengths, double scale,
+                                   const OptionalTensor& starts) {
   PagedAttentionArgs args{};
   args.query = call.floats("query", query, "T Hq D");
   call.require(call["D"] > 0, "query has heads of 0 elements; expected at least 1");
@@ -96,11 +102,22 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Te
   args.lengths = call.integers("lengths", lengths, starts ? "B" : "T");
   call.define("B+1", args.sequences() + 1);
   args.starts = call.integers("starts", starts, "B+1");
+  args.scale = scale;
+  return args;
+}
+
+std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Tensor value_cache,
+                                              Tensor block_table, Tensor lengths, double scale,
+                                              OptionalTensor starts, bool causal,
+                                              OptionalTensor new_key, OptionalTensor new_value,
+                                              bool invariant) {
+  Call call("paged_attention", query);
+  PagedAttentionArgs args =
+      check_attention(call, query, key_cache, value_cache, block_table, lengths, scale, starts);
   call.require(new_key.has_value() == new_value.has_value(),
                "only one of new_key and new_value is given; expected both or neither");
   args.new_key = check_new_tokens(call, "new_key", new_key);
   args.new_value = check_new_tokens(call, "new_value", new_value);
-  args.scale = scale;
   args.causal = causal;
   args.invariant = invariant;
   if (call.on_cpu()) check_sequence_values(call, args);
@@ -110,6 +127,30 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Te
   args.lse = lse.view;
   call.run([&](const auto& device) { paged_attention(args, device); });
   return {out.tensor, lse.tensor};
+}
+
+Tensor attention_decode_op(Tensor query, Tensor gate, Tensor key, Tensor value, Tensor query_weight,
+                           Tensor key_weight, double eps, Tensor positions, Tensor cos_sin,
+                           Tensor key_cache, Tensor value_cache, Tensor slots, Tensor block_table,
+                           Tensor lengths, double scale, std::vector<int64_t> sections) {
+  Call call("attention_decode", query);
+  AttentionDecodeArgs args{};
+  args.rope = check_norm_and_rope(call, query, key, query_weight, key_weight, eps, positions,
+                                  cos_sin, sections);
+  args.attention =
+      check_attention(call, query, key_cache, value_cache, block_table, lengths, scale, {});
+  const DType type = args.rope.query.dtype;
+  args.gate = call.floats("gate", gate, "T Hq D", type);
+  args.value = call.floats("value", value, "T Hkv D", type);
+  call.writable("key_cache", args.attention.key_cache.view);
+  call.writable("value_cache", args.attention.value_cache.view);
+  args.slots = call.integers("slots", slots, "T");
+  call.check_range("slots", args.slots, INT64_MIN, call["N"] * call["block"]);
+  if (call.on_cpu()) check_sequence_values(call, args.attention);
+  const Call::Output out = call.output(type, {call["T"], call["Hq"], call["D"]});
+  args.attention.out = out.view;
+  call.run([&](const auto& device) { attention_decode(args, device); });
+  return out.tensor;
 }
 
 }  // namespace
@@ -124,5 +165,10 @@ COREX_OP(paged_attention,
          "(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, "
          "float scale, Tensor? starts=None, bool causal=True, Tensor? new_key=None, "
          "Tensor? new_value=None, bool invariant=False) -> (Tensor, Tensor)")
+COREX_OP(attention_decode,
+         "(Tensor query, Tensor gate, Tensor key, Tensor value, Tensor query_weight, "
+         "Tensor key_weight, float eps, Tensor positions, Tensor cos_sin, Tensor(a!) key_cache, "
+         "Tensor(b!) value_cache, Tensor slots, Tensor block_table, Tensor lengths, float scale, "
+         "int[] sections=[]) -> Tensor")
 
 }  // namespace corex

@@ -13,6 +13,7 @@ struct Tasks {
   int64_t scratch_floats = 0;  // for each team, aligned for packs
   bool within_warp = false;    // for tasks that reduce often
   bool syncs = false;          // the task calls team.sync()
+  bool waits_itself = false;   // the task calls wait_for_inputs() before it reads or writes
 };
 
 // On a GPU a team's scratch is shared memory, of which every chip gives a block 32 KiB.

@@ -24,6 +24,8 @@ struct CpuTeam {
 using Target = Cpu;
 using Team = CpuTeam;
 
+inline void wait_for_inputs(const Team&, const Row&) {}
+
 template <typename Body>
 void for_each_task(const Cpu& device, const Tasks& tasks, const Body& body) {
   constexpr int64_t kElementsWorthAThread = 1 << 14;

@@ -12,12 +12,21 @@ namespace corex {
 using Target = Cuda;
 using Team = GpuTeam;
 
+// Meanwhile `weight` comes as far as L2, where a late write to it would still be seen.
+COREX_DEVICE void wait_for_inputs(const Team& team, const Row& weight) {
+#if COREX_NVIDIA_ARCH >= 900
+  if (const int first = team.lane * kPack; first < weight.size)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(weight.address(first)));
+#endif
+  wait_for_earlier_kernels();
+}
+
 template <typename Body>
 __global__ void __launch_bounds__(kMaxTeamWidth)
-    run_tasks(int64_t count, int width, int scratch_packs, Body body) {
+    run_tasks(int64_t count, int width, int scratch_packs, bool waits_itself, Body body) {
   extern __shared__ Pack team_scratch[];
   let_next_kernel_start();
-  wait_for_earlier_kernels();
+  if (!waits_itself) wait_for_earlier_kernels();
   const int shift = __ffs(width) - 1, teams = blockDim.x >> shift, index = threadIdx.x >> shift;
   const GpuTeam team{static_cast<int>(threadIdx.x) & (width - 1), width,
                      reinterpret_cast<float*>(team_scratch + index * scratch_packs)};
@@ -41,7 +50,7 @@ void for_each_task(const Cuda& device, const Tasks& tasks, const Body& body) {
   const int64_t blocks = ceil_div(tasks.count, teams);
   if (blocks > INT32_MAX) throw std::invalid_argument("corex: too many rows for one launch");
   launch(device, {dim3(blocks), teams * width, sizeof(Pack) * teams * scratch_packs, true},
-         run_tasks<Body>, tasks.count, width, scratch_packs, body);
+         run_tasks<Body>, tasks.count, width, scratch_packs, tasks.waits_itself, body);
 }
 
 }  // namespace corex

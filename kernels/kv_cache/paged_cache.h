@@ -14,6 +14,13 @@ struct PagedCache {
   COREX_INLINE int64_t block_size() const { return view.size[2]; }
   COREX_INLINE bool has_block(int64_t block) const { return block >= 0 && block < blocks(); }
 
+  // As (blocks, heads, block size, D). Absent if a head lies in several parts.
+  View whole_heads() const {
+    View whole = view.swap(3, 4);
+    whole.rank = view.size[3] == 1 ? 4 : 0;
+    return whole;
+  }
+
   // The address of a head's first element.
   COREX_INLINE char* head(int64_t block, int64_t head, int64_t offset) const {
     return view.row(block, head, offset).data;

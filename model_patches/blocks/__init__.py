@@ -4,6 +4,7 @@ from model_patches.blocks.attention import AttentionWeights, attention_block
 from model_patches.blocks.gdn import GdnState, GdnWeights, gdn_block
 from model_patches.blocks.mlp import MlpWeights, mlp_block
 from model_patches.blocks.moe import MoeWeights, moe_block
+from model_patches.blocks.paged_attention import PagedDecode
 from model_patches.blocks.projection import InputNorm
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "InputNorm",
     "MlpWeights",
     "MoeWeights",
+    "PagedDecode",
     "attention_block",
     "gdn_block",
     "mlp_block",

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+import corex_ops
+from model_patches.blocks.paged_attention import PagedDecode
 from model_patches.blocks.projection import InputNorm, Weight, ops_for, project, site_of
+from model_patches.paths import STEPS, choose
 
 
 class AttentionWeights(NamedTuple):
@@ -22,7 +25,7 @@ def attention_block(
     x: Tensor,
     weights: AttentionWeights,
     positions: Tensor,
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor] | PagedDecode,
     norm: InputNorm | None = None,
     *,
     static_weights: bool = False,
@@ -30,7 +33,7 @@ def attention_block(
     """The mixer's output for x (T, H), and the residual stream.
 
     `attend` takes q (T, Hq, D) and k and v (T, Hkv, D), stores the last two, and gives Hq·D values
-    a token.
+    a token. A `PagedDecode` does that in fewer launches.
     """
     w, site, size = weights, site_of(x), weights.query_norm.shape[0]
     query_heads = w.out.shape[1] // size
@@ -40,10 +43,14 @@ def attention_block(
     gated_queries, key, value = heads.split([2 * query_heads, key_heads, key_heads], dim=1)
     query, gate = gated_queries[:, 0::2], gated_queries[:, 1::2]
 
-    query, key = ops_for("q/k norm", site).qk_norm_rope(
-        query, key, w.query_norm, w.key_norm, w.eps, positions, w.cos_sin, w.sections
-    )
-    attended = attend(query, key, value).reshape(gate.shape)
-    gated = ops_for("output gate", site).sigmoid_gate(attended, gate)
+    rotation = w.query_norm, w.key_norm, w.eps, positions, w.cos_sin
+    if isinstance(attend, PagedDecode) and choose("attention decode", site_of(query)) != STEPS:
+        arguments = query, gate, key, value, *rotation, *attend[:6], w.sections
+        gated = corex_ops.attention_decode(*arguments)
+    else:
+        attend = attend.attend if isinstance(attend, PagedDecode) else attend
+        query, key = ops_for("q/k norm", site).qk_norm_rope(query, key, *rotation, w.sections)
+        attended = attend(query, key, value).reshape(gate.shape)
+        gated = ops_for("output gate", site).sigmoid_gate(attended, gate)
     (out,), _ = project(gated.flatten(1), [w.out], static_weights=static_weights)
     return out, residual

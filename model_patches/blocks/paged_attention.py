@@ -3,6 +3,8 @@
 A cache is a view (N, Hkv, block, D) or (N, Hkv, block, D/x, x), with any strides.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,6 +23,23 @@ from model_patches.paths import (
     explain,
     report_fallback,
 )
+
+
+class PagedDecode(NamedTuple):
+    """A batch in which row b is sequence b's only token, or padding with a length of zero."""
+
+    key_cache: Tensor
+    value_cache: Tensor
+    slots: Tensor  # (T,): where each token's key and value go, or -1
+    block_table: Tensor
+    lengths: Tensor  # (T,), with that token
+    scale: float
+    starts: Tensor  # (T + 1,), as `attend_paged` takes them
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        store_kv(key, value, self.key_cache, self.value_cache, self.slots)
+        sequences = self.block_table, self.lengths, self.scale, self.starts
+        return attend_paged(query, self.key_cache, self.value_cache, *sequences, is_decode=True)
 
 
 def store_kv(

@@ -95,6 +95,7 @@ def applies(name: str, tokens: int) -> bool:
     if name == "gdn_verify":
         return tokens <= _MOST_VERIFIED
     return tokens <= _MOST_SEQUENCES or name not in (
+        "attention_decode",
         "gdn_decode",
         "gdn_delta_rule",
         "gdn_recurrence",
@@ -400,6 +401,18 @@ def paged_attention(m: Inputs, tokens: int) -> Case:
 @_case
 def attention_prefill(m: Inputs, tokens: int) -> Case:
     return _attention(m, tokens, tokens)
+
+
+@_case
+def attention_decode(m: Inputs, tokens: int) -> Case:
+    """Each token is a sequence of its own."""
+    length, pages = _CONTEXT + 1, _CONTEXT // _BLOCK + 1
+    caches, blocks = _caches(m, tokens * pages * _BLOCK)
+    table = blocks.view(tokens, pages)
+    heads = (_heads(m, tokens, count) for count in (m.heads, m.heads, m.kv_heads, m.kv_heads))
+    rotation = *m.random(2, m.head_size), _EPS, *_rotation(m, tokens)
+    sequences = table[:, -1].long() * _BLOCK, table, m.ints([length] * tokens), m.head_size**-0.5
+    return Case((*heads, *rotation, *caches, *sequences), [(caches, length / (pages * _BLOCK))])
 
 
 @_case

@@ -29,6 +29,10 @@ class CorexAttentionMetadata:
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
 
+    def is_decode(self, tokens: int) -> bool:
+        # A graph's padding is sequences without queries or keys, after all the others.
+        return self.max_query_len == 1 and self.seq_lens.shape[0] == tokens
+
 
 class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
     """Launches nothing: the kernels divide the work themselves, from the runner's own buffers."""
@@ -137,10 +141,8 @@ class CorexAttentionImpl(AttentionImpl):
         self, query: torch.Tensor, kv_cache: torch.Tensor, batch: CorexAttentionMetadata
     ) -> torch.Tensor:
         keys, values = kv_cache.chunk(2, dim=-1)
-        # A graph's padding is sequences without queries or keys, after all the others.
-        is_decode = batch.max_query_len == 1 and batch.seq_lens.shape[0] == query.shape[0]
         sequences = batch.block_table, batch.seq_lens, self.scale, batch.query_start_loc
-        return attend_paged(query, keys, values, *sequences, is_decode=is_decode)
+        return attend_paged(query, keys, values, *sequences, is_decode=batch.is_decode(len(query)))
 
 
 class CorexAttentionBackend(AttentionBackend):

@@ -13,6 +13,7 @@ from corex_ops import QuantizedWeight
 from model_patches import blocks
 from model_patches.blocks.projection import normalize
 from model_patches.qwen3_5.adapters import base_weight_of, weight_of
+from model_patches.qwen3_5.attention import CorexAttention
 from model_patches.qwen3_5.gdn import GdnMixer
 from model_patches.qwen3_5.moe import MoeHalf
 
@@ -83,4 +84,7 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
             # For an FP8 cache vLLM quantizes the query, as a matrix, before it looks at heads.
             return layer.attn(query.flatten(1), key, value)
 
-        return blocks.attention_block(x, weights, positions, attend, norm, static_weights=True)
+        decode = layer.attn.as_decode(len(x)) if isinstance(layer.attn, CorexAttention) else None
+        return blocks.attention_block(
+            x, weights, positions, decode or attend, norm, static_weights=True
+        )

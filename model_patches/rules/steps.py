@@ -7,6 +7,7 @@ from corex_ops.attention_support import why_attention_is_untuned
 from model_patches import flags
 from model_patches.rules.switches import is_chunked, is_on_offer, why_no_grouped_gemm, why_slower
 from model_patches.rules.table import (
+    ATTENTION_DECODE,
     GDN_PREFILL,
     GDN_PREFILL_IN_STEPS,
     GROUPED_GEMM,
@@ -51,7 +52,7 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
 def _untuned(path: Path, site: Site) -> list[PassedOver]:
     """The op still runs, so this is no fallback. It is slower, so the user must hear of it."""
     cause = None
-    if path is PAGED_ATTENTION:
+    if path is PAGED_ATTENTION or path is ATTENTION_DECODE:
         cause = why_attention_is_untuned(site.device, site.dtype, site.row)
     elif path is GROUPED_GEMM and support.has_tensor_cores(site.device, site.dtype):
         cause = why_no_grouped_gemm(site)

@@ -85,6 +85,9 @@ _GDN_STEP = (
 TENSOR_CORES = Path("its tensor-core kernel")  # passed over within an op, for the portable one
 EXPERT_LOOP = Path("F.linear per expert")
 PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
+ATTENTION_DECODE = _ours(
+    "attention_decode", "_USE_COREX_ATTN_HEAD_RMS_NORM", *PAGED_ATTENTION.flags
+)
 GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_GATHER",))
 
 # For each step of a layer, its paths, best first. The last one takes anything.
@@ -105,6 +108,7 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "GDN decode": (_ours("gdn_delta_rule", "_USE_COREX_GDN_PACKED_DECODE"), GDN_IN_PARTS, TORCH),
     "GDN prefill": (GDN_PREFILL, ENGINE, GDN_PREFILL_IN_STEPS, TORCH),
     "GDN norm": (_ours("gated_rms_norm", "_USE_COREX_GDN_GATED_NORM"), TORCH),
+    "attention decode": (ATTENTION_DECODE, STEPS),
     "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
     "attention": (PAGED_ATTENTION, ENGINE, GATHER_SDPA, TORCH),
     "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
@@ -120,5 +124,6 @@ INVARIANT_PATHS = {
     **dict.fromkeys(("projections", "LM head", "gate and up"), _invariant(STREAMED_LINEAR)),
     "MoE block": _invariant(DIRECT_MOE, *GROUPED_MOE.flags),
     **dict.fromkeys(("GDN block", "GDN prefill"), _invariant(GDN_PREFILL, *_GDN_STEP)),
+    "attention decode": STEPS,
     "attention": _invariant(PAGED_ATTENTION),
 }

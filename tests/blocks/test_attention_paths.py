@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from model_patches import flags, paths
+from model_patches import blocks, flags, paths
 from model_patches.blocks import paged_attention as block
 from tests.ops.paged import Batch
 from tests.tensors import Maker, assert_close, assert_same_bits
@@ -108,3 +108,29 @@ def test_a_decode_step_with_graph_padding(device, dtype, path, size):
     out = block.attend_paged(**batch.arguments | padded, is_decode=True)
     assert_close(out[:2], batch.expected()[0])
     assert not out[2:].any()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_block_decodes_in_one_op_only_on_the_kernels_path(device, path, compiles):
+    flags._COREX_STRICT = not compiles  # A compiled gather falls back.
+    make = Maker(device, torch.float32)
+    norms = make(32, scale=0.2), make(32, scale=0.2), 1e-6
+    w = blocks.AttentionWeights(make.matrix(512, 48), *norms, make.matrix(48, 192), make(20, 8))
+    x, positions = make(3, 48), make.ints([11, 0, 0])
+
+    def step(run, attend_of):
+        batch = Batch(Maker(device, torch.float32), [1, 1, 0], [12, 1, 0], "corex")
+        table, lengths, scale, starts = list(batch.arguments.values())[3:]
+        slots = [batch.pages.slots(batch.tables[b], n)[-1] for b, n in enumerate([12, 1])]
+        sequences = make.ints([*slots, -1]), table, lengths, scale, starts
+        decode = blocks.PagedDecode(*batch.pages.caches, *sequences)
+        return run(x, w, positions, attend_of(decode))[0], *batch.pages.caches
+
+    torch.compiler.reset()
+    compiled = torch.compile(blocks.attention_block, fullgraph=True, backend="aot_eager")
+    out = step(compiled if compiles else blocks.attention_block, lambda decode: decode)
+    name = "corex.attention_decode" if path[0] == paths.PAGED_ATTENTION else paths.STEPS.name
+    assert paths.taken["attention decode", name] == 1
+    expected = step(blocks.attention_block, lambda decode: decode.attend)
+    for one, other in zip(out, expected, strict=True):
+        assert_close(one.nan_to_num(), other.nan_to_num())

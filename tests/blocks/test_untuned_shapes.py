@@ -1,5 +1,6 @@
 """Shapes that an op takes, but not on its tensor-core kernel. The chips are stand-ins."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,7 @@ def test_the_portable_kernel_does_not_run_in_silence(
 )
 def test_tuned_shapes_take_any_tokens_with_no_warning(chip, warned, shared_bytes, sizes):
     chip(shared_bytes)
-    taken = [paths.choose("MoE block", moe_site(*sizes)._replace(tokens=n)) for n in (5, 6, 8192)]
+    taken = [paths.choose("MoE block", moe_site(*sizes)._replace(tokens=n)) for n in (4, 5, 8192)]
     assert taken == [paths.DIRECT_MOE, paths.GROUPED_MOE, paths.GROUPED_MOE]
     assert not warned
 
@@ -140,7 +141,7 @@ def test_the_manual_shows_the_path_table_of_a_hopper(chip, monkeypatch):
 def test_the_path_table_says_who_attends(chip, monkeypatch):
     def row(**sizes):
         model = model_in_engine(text_config("35B-A3B", **sizes), 1, GPU, torch.bfloat16)
-        (line,) = (x for x in path_table.render(model).splitlines() if x.split()[0] == "attention")
+        (line,) = re.findall(r"^ +attention +\d.*", path_table.render(model), re.MULTILINE)
         return line
 
     chip(H100)

@@ -28,7 +28,7 @@ ENGINES = {
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """For each engine: its mean error, its cache's tokens, whether we attended, and its log."""
+    """For each engine: its mean error, its cache's tokens, our ops that attended, and its log."""
     heads = {"num_attention_heads": 16, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
     config = text_config("tiny", **heads)
     folder = write_random_checkpoint(tmp_path_factory.mktemp("heads"), config, dtype=torch.bfloat16)
@@ -41,7 +41,8 @@ def runs(tmp_path_factory):
     truth, found = Truth(folder), {}
     for name, ((*scores, tokens), (ops,), log) in zip(ENGINES, outcomes, strict=True):
         errors = torch.cat([truth.of_scores(*pair) for pair in zip(BATCHES, scores, strict=True)])
-        found[name] = errors.mean(), tokens, paths.PAGED_ATTENTION.name in ops, log
+        attended = {paths.PAGED_ATTENTION.name, "corex.attention_decode"} & set(ops)
+        found[name] = errors.mean(), tokens, attended, log
     return found
 
 
@@ -56,6 +57,7 @@ def test_who_attends(runs):
     ours = {name for name, (_, _, attended, _) in runs.items() if attended}
     by_default = {"default"} if has_warpgroup_prefill(torch.device("cuda")) else set()
     assert ours == {"forced and eager"} | by_default
+    assert all("corex.attention_decode" in runs[name][2] for name in ours)
 
 
 @pytest.mark.parametrize(

@@ -29,4 +29,6 @@ def test_each_path_runs_and_the_result_holds(tmp_path):
     truth = Truth(folder)
     for path, scores, (taken,) in zip(PATHS.values(), results[1::3], results[2::3], strict=True):
         assert {name for step, name, _ in taken if step == "attention"} == {path.name}
+        is_fused = ["attention decode", "corex.attention_decode"] in [[*t[:2]] for t in taken]
+        assert is_fused == (path == paths.PAGED_ATTENTION)
         assert truth.of_scores(batch, scores).max() < 1e-4
