@@ -76,8 +76,8 @@ template <int kSize>
 __device__ __forceinline__ void prefetch(const KeyAndValue& token) {
   const int offset = lane_index() / 8 * kPanelRowBytes;
   if (!token.key || offset >= 2 * kSize) return;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(token.key + offset));
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(token.value + offset));
+  fetch_to_l2(token.key + offset);
+  fetch_to_l2(token.value + offset);
 }
 
 // Waits for the earlier kernels. Finding the job takes longer than a short one does, so it is first

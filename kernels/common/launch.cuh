@@ -32,6 +32,13 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
+// Only a hint, and so allowed before the wait.
+__device__ __forceinline__ void fetch_to_l2(const void* address) {
+#if COREX_NVIDIA_ARCH >= 800
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // For launch bounds. Before Ampere a multiprocessor has too few threads for the tuned kernels'
 // blocks, which never run there.
 constexpr int resident_blocks(int blocks) { return COREX_NVIDIA_ARCH >= 800 ? blocks : 1; }

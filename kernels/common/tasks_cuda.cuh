@@ -15,8 +15,7 @@ using Team = GpuTeam;
 // Meanwhile `weight` comes as far as L2, where a late write to it would still be seen.
 COREX_DEVICE void wait_for_inputs(const Team& team, const Row& weight) {
 #if COREX_NVIDIA_ARCH >= 900
-  if (const int first = team.lane * kPack; first < weight.size)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(weight.address(first)));
+  if (const int first = team.lane * kPack; first < weight.size) fetch_to_l2(weight.address(first));
 #endif
   wait_for_earlier_kernels();
 }

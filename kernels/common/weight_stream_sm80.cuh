@@ -26,7 +26,7 @@ __device__ __forceinline__ void fetch_into_l2(const Job& job) {
   COREX_NO_UNROLL
   for (int at = lane() % 8 * kStepBytes; at < job.bytes; at += 8 * kStepBytes) {
     COREX_UNROLL
-    for (const char* row : job.rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
+    for (const char* row : job.rows) fetch_to_l2(row + at);
   }
 #endif
 }

@@ -306,10 +306,6 @@ __device__ __forceinline__ void output(const PrefillArgs& a, const Work& work, S
   }
 }
 
-__device__ __forceinline__ void fetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Fills the stages two chunks ahead, and brings what the other warps load as far as L2.
 __device__ __forceinline__ void copy(const PrefillArgs& a, const Work& work, Shared& shared) {
   constexpr int kLine = 128, kTermPieces = sizeof(StateTerms) / sizeof(uint4);

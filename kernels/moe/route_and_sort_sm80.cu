@@ -91,7 +91,6 @@ bool route_and_sort(const TopkSoftmaxArgs& routing, const SortRoutesArgs& sort,
   const View& logits = routing.logits;
   if (!can_route_in_warp(logits) || logits.size[0] > kWarps || routing.ids.size[1] > kWarpSize)
     return false;
-  const auto int32s = [](const View& view) { return reinterpret_cast<int32_t*>(view.data); };
   const Params p{reinterpret_cast<const float*>(logits.data),
                  reinterpret_cast<float*>(routing.weights.data),
                  int32s(sort.ids),

@@ -82,7 +82,6 @@ bool sort_by_scanning(const SortRoutesArgs& a, const Cuda& device) {
   }
   const int words_per_warp = ceil_div(words, 4 * kMaxWarps) * 4;
   const int warps = ceil_div(words, words_per_warp);
-  const auto int32s = [](const View& view) { return reinterpret_cast<int32_t*>(view.data); };
   const Params p{reinterpret_cast<const uint32_t*>(a.ids.data),
                  int32s(a.positions),
                  int32s(a.routes),

@@ -3,11 +3,6 @@
 #include "common/tasks.h"
 
 namespace corex {
-namespace {
-
-int32_t* int32s(const View& view) { return reinterpret_cast<int32_t*>(view.data); }
-
-}  // namespace
 
 // The routes are cut into runs. A route's position is the sum of three counts: the routes of lower
 // experts, its own expert's in earlier runs, and its own expert's earlier in its run.

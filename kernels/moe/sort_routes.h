@@ -15,6 +15,8 @@ struct SortRoutesArgs {
   View upcoming{};  // a weight whose first rows a GPU fetches into L2 meanwhile, optional
 };
 
+inline int32_t* int32s(const View& view) { return reinterpret_cast<int32_t*>(view.data); }
+
 void sort_routes(const SortRoutesArgs& args, const Cpu& device);
 void sort_routes(const SortRoutesArgs& args, const Cuda& device);
 
