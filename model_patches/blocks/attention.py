@@ -45,8 +45,11 @@ def attention_block(
 
     rotation = w.query_norm, w.key_norm, w.eps, positions, w.cos_sin
     if isinstance(attend, PagedDecode) and choose("attention decode", site_of(query)) != STEPS:
-        arguments = query, gate, key, value, *rotation, *attend[:6], w.sections
-        gated = corex_ops.attention_decode(*arguments)
+        cache = attend.key_cache, attend.value_cache, attend.slots
+        sequences = attend.block_table, attend.lengths, attend.scale
+        gated = corex_ops.attention_decode(
+            query, gate, key, value, *rotation, *cache, *sequences, w.sections
+        )
     else:
         attend = attend.attend if isinstance(attend, PagedDecode) else attend
         query, key = ops_for("q/k norm", site).qk_norm_rope(query, key, *rotation, w.sections)
