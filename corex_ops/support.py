@@ -1,6 +1,6 @@
 """Whether an op can take valid tensors, and if not, why."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,6 +8,7 @@ import torch
 
 from corex_ops import _library
 from corex_ops._old_torch import is_compiling
+from corex_ops.quantized import Weight, parts_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -18,6 +19,7 @@ _WIDEST_TUNED_EXPERT = 13000  # as in experts_up_sm80.cu
 _MOST_GROUPS = 1024  # as in grouped_gemm_sm80.cu
 MOST_DIRECT_TOKENS = 4  # as in fused_moe.h
 _ELEMENTS_A_STEP = {"fp8": 64, "int4": 128}  # of the weight stream; 32 for plain weights
+_ALIGNMENT = 16  # bytes, as in view.h
 _TWO_FORMATS = "one op has both FP8 and 4-bit weights"
 
 
@@ -147,6 +149,25 @@ def why_shape_is_untuned(
         needed = max(needed, routes * _row_bytes(max(widths)) * 9 // 8)
     if needed > _bytes_for_tokens(device):
         return "one token's activations do not fit in this chip's shared memory"
+    return None
+
+
+def _has_aligned_rows(values: torch.Tensor) -> bool:
+    unit = _ALIGNMENT // values.element_size()
+    for size, stride in zip(values.shape, values.stride()[:-1], strict=False):
+        if size > 1 and stride % unit != 0:
+            return False
+    return is_compiling() or values.data_ptr() % _ALIGNMENT == 0  # A trace has no addresses.
+
+
+def why_layout_is_untuned(weights: Sequence[Weight]) -> str | None:
+    """Why the way that a weight lies in memory keeps it off the tuned kernels, or None."""
+    for weight in weights:
+        values = parts_of(weight)[0]
+        if values.stride(-1) != 1:
+            return "a weight's rows are not contiguous"
+        if values.is_cuda and not _has_aligned_rows(values):
+            return f"a weight's rows are not aligned to {_ALIGNMENT} bytes"
     return None
 
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from corex_ops.quantized import formats_of
 from corex_ops.reference.linear import product
 from model_patches.blocks.projection import (
     EngineLinear,
@@ -15,6 +14,7 @@ from model_patches.blocks.projection import (
     ops_for,
     project,
     site_of,
+    site_with,
 )
 from model_patches.paths import LINEAR, choose
 
@@ -27,16 +27,16 @@ class MlpWeights(NamedTuple):
 def _activations(
     x: Tensor, weight: Weight, norm: InputNorm | None, static_weights: bool
 ) -> tuple[Tensor, Tensor]:
-    site = site_of(x, outputs=(weight.shape[0],), formats=formats_of([weight]))
     if isinstance(weight, EngineLinear):
         (both,), residual = project(x, [weight], norm, step="gate and up")
-    elif (path := choose("gate and up", site)) == LINEAR:
+    else:
+        path = choose("gate and up", site_with(x, [weight], outputs=(weight.shape[0],)))
+        if path != LINEAR:
+            return on_our_kernel(path, x, [weight], norm, static_weights, gated=True)
         x, residual = normalize(x, norm)
         both = product(x, weight)
-    else:
-        return on_our_kernel(path, x, [weight], norm, static_weights, gated=True)
     gate, up = both[:, None].chunk(2, dim=2)
-    return ops_for("activation", site).silu_gate(up, gate)[:, 0], residual
+    return ops_for("activation", site_of(x)).silu_gate(up, gate)[:, 0], residual
 
 
 def mlp_block(

@@ -6,12 +6,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 import corex_ops
-from corex_ops.quantized import Weight, formats_of
+from corex_ops.quantized import Weight
 from corex_ops.reference.moe import own_ids
 from model_patches import flags
 from model_patches.blocks.experts import expert_outputs
 from model_patches.blocks.mlp import MlpWeights, mlp_block
-from model_patches.blocks.projection import InputNorm, normalize, ops_for, project, site_of
+from model_patches.blocks.projection import (
+    InputNorm,
+    normalize,
+    ops_for,
+    project,
+    site_of,
+    site_with,
+)
 from model_patches.paths import ENGINE, FP8_MOE, STEPS, Site, choose
 
 
@@ -25,11 +32,15 @@ class MoeWeights(NamedTuple):
     first_expert: int | None = None  # if w13 and w2 hold one rank's experts, the first one's id
 
     def site(self, x: Tensor, engine_has_kernel: bool) -> Site:
-        experts, (_, hidden, width) = self.router.shape[0], self.w2.shape
-        widths = (width, self.shared[2].shape[1]) if self.shared else (width,)
-        sizes = x.shape[0], hidden, experts, 0, engine_has_kernel, self.top_k, widths
-        formats = formats_of([self.router, self.w13, self.w2, *self.shared])
-        return Site(x.device, x.dtype, *sizes, formats=formats)
+        width = self.w2.shape[2]
+        return site_with(
+            x,
+            [self.router, self.w13, self.w2, *self.shared],
+            experts=self.router.shape[0],
+            engine_has_kernel=engine_has_kernel,
+            top_k=self.top_k,
+            widths=(width, self.shared[2].shape[1]) if self.shared else (width,),
+        )
 
 
 def shared_expert(x: Tensor, weights: tuple[Weight, ...]) -> Tensor:

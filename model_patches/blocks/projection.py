@@ -10,6 +10,7 @@ import corex_ops
 from corex_ops import quantized, reference
 from corex_ops.quantized import formats_of
 from corex_ops.reference.linear import product
+from corex_ops.support import why_layout_is_untuned
 from model_patches import flags
 from model_patches.paths import ENGINE, FP8_LINEAR, LINEAR, TORCH, Path, Site, choose, count
 
@@ -41,6 +42,11 @@ def site_of(x: Tensor, **rest: Any) -> Site:
     return Site(x.device, x.dtype, x.shape[0], x.shape[-1], **rest)
 
 
+def site_with(x: Tensor, weights: Sequence[quantized.Weight], **rest: Any) -> Site:
+    layout = why_layout_is_untuned(weights)
+    return site_of(x, formats=formats_of(weights), untuned_layout=layout, **rest)
+
+
 def normalize(x: Tensor, norm: InputNorm | None) -> tuple[Tensor, Tensor]:
     """The block's input and the residual stream. Without a norm, both are x."""
     return (x, x) if norm is None else ops_for("norm", site_of(x)).add_rms_norm(x, *norm)
@@ -60,7 +66,7 @@ def project(
         x, residual = normalize(x, norm)
         return [_project_one(x, weight, static_weights, step) for weight in weights], residual
     outputs = tuple(weight.shape[0] for weight in tensors)
-    path = choose(step, site_of(x, outputs=outputs, formats=formats_of(tensors)))
+    path = choose(step, site_with(x, tensors, outputs=outputs))
     if path == LINEAR:
         x, residual = normalize(x, norm)
         return [product(x, weight) for weight in tensors], residual

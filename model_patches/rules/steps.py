@@ -20,6 +20,8 @@ from model_patches.rules.table import (
     Site,
 )
 
+_OPS_WITH_WEIGHTS = ("linear", "fused_moe", "experts_up", "grouped_linear")
+
 
 class InvarianceError(ValueError):
     """Under VLLM_BATCH_INVARIANT=1 a step cannot take its one invariant path."""
@@ -49,6 +51,11 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
     return PassedOver(path, reason, True) if reason else None
 
 
+def _has_tuned_kernels(site: Site) -> bool:
+    device = site.device
+    return support.has_vector_kernels(device) or support.has_tensor_cores(device, site.dtype)
+
+
 def _untuned(path: Path, site: Site) -> list[PassedOver]:
     """The op still runs, so this is no fallback. It is slower, so the user must hear of it."""
     cause = None
@@ -61,6 +68,8 @@ def _untuned(path: Path, site: Site) -> list[PassedOver]:
     elif path.few_tokens and path is not WEIGHT_GATHER:
         sizes = site.row, site.widths, site.top_k, site.formats
         cause = support.why_shape_is_untuned(site.device, site.dtype, *sizes)
+    if cause is None and path.op in _OPS_WITH_WEIGHTS and _has_tuned_kernels(site):
+        cause = site.untuned_layout
     if cause is None:
         return []
     return [PassedOver(TENSOR_CORES, f"the slower portable kernel runs, since {cause}", False)]

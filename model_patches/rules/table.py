@@ -24,6 +24,7 @@ class Site(NamedTuple):
     has_checkpoints: bool = False
     taps: int = TUNED_TAPS  # of the GDN convolution
     formats: tuple[str, ...] = ()  # of the weights that are quantized
+    untuned_layout: str | None = None  # why the weights' strides or addresses miss a tuned kernel
 
 
 class Path(NamedTuple):

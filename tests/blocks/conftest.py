@@ -9,3 +9,10 @@ def fresh_choices(monkeypatch):
         monkeypatch.setattr(flags, name, flag.default)
     monkeypatch.setattr(paths, "_reported", set())
     paths.taken.clear()
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    messages = []
+    monkeypatch.setattr(paths.logger, "log", lambda _, text, *args: messages.append(text % args))
+    return messages

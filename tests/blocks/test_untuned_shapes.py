@@ -26,13 +26,6 @@ def chip(monkeypatch):
     return chip
 
 
-@pytest.fixture
-def warned(monkeypatch):
-    messages = []
-    monkeypatch.setattr(paths.logger, "log", lambda _, text, *args: messages.append(text % args))
-    return messages
-
-
 def moe_site(hidden, width, top_k, shared_width=0, dtype=torch.bfloat16):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype, device="meta")
