@@ -8,7 +8,7 @@ import torch
 
 from corex_ops import _library
 from corex_ops._old_torch import is_compiling
-from corex_ops.quantized import Weight, parts_of
+from corex_ops.quantized import QuantizedWeight, Weight, parts_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -152,12 +152,29 @@ def why_shape_is_untuned(
     return None
 
 
+def _starts_aligned(tensor: torch.Tensor, alignment: int = _ALIGNMENT) -> bool:
+    return is_compiling() or tensor.data_ptr() % alignment == 0  # A trace has no addresses.
+
+
 def _has_aligned_rows(values: torch.Tensor) -> bool:
     unit = _ALIGNMENT // values.element_size()
     for size, stride in zip(values.shape, values.stride()[:-1], strict=False):
         if size > 1 and stride % unit != 0:
             return False
-    return is_compiling() or values.data_ptr() % _ALIGNMENT == 0  # A trace has no addresses.
+    return _starts_aligned(values)
+
+
+def _why_scales_are_untuned(weight: QuantizedWeight) -> str | None:
+    scales, zeros = weight.scales, weight.zeros
+    if not scales.is_contiguous() or (zeros is not None and not zeros.is_contiguous()):
+        return "a weight's scales or zero points are not contiguous"
+    if weight.format == "fp8":
+        return None
+    if weight.values.shape[-2] % 8 != 0:
+        return "a 4-bit weight's rows do not come in eights"
+    if not _starts_aligned(scales) or (zeros is not None and not _starts_aligned(zeros, 4)):
+        return "a weight's scales or zero points are not aligned"
+    return None
 
 
 def why_layout_is_untuned(weights: Sequence[Weight]) -> str | None:
@@ -166,8 +183,12 @@ def why_layout_is_untuned(weights: Sequence[Weight]) -> str | None:
         values = parts_of(weight)[0]
         if values.stride(-1) != 1:
             return "a weight's rows are not contiguous"
-        if values.is_cuda and not _has_aligned_rows(values):
+        if not values.is_cuda:
+            continue
+        if not _has_aligned_rows(values):
             return f"a weight's rows are not aligned to {_ALIGNMENT} bytes"
+        if isinstance(weight, QuantizedWeight) and (reason := _why_scales_are_untuned(weight)):
+            return reason
     return None
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 import corex_ops
 from corex_ops.quantized import Weight
 from corex_ops.reference.moe import own_ids
+from corex_ops.support import why_layout_is_untuned
 from model_patches import flags
 from model_patches.blocks.experts import expert_outputs
 from model_patches.blocks.mlp import MlpWeights, mlp_block
@@ -80,6 +81,7 @@ def moe_block(
         return sum_ranks(out), residual
 
     x, residual = normalize(x, norm)
+    site = site._replace(untuned_layout=why_layout_is_untuned([w.w13, w.w2]))
     path = choose("experts", site)
     if engine is not None and path == ENGINE:
         return engine(x), residual

@@ -43,7 +43,8 @@ def why_no_grouped_gemm(site: Site) -> str | None:
     if support.has_vector_kernels(site.device):
         return None
     sizes = site.row, *site.widths, *site.outputs
-    return support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts, site.formats)
+    reason = support.why_no_grouped_gemm(site.device, site.dtype, sizes, site.experts, site.formats)
+    return reason or site.untuned_layout
 
 
 def _why_no_tiled_projection(site: Site) -> str | None:

@@ -1,11 +1,15 @@
 """Weights that an op takes, but that lie in memory where its tuned kernels cannot read them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from corex_ops import support
 from model_patches import blocks, flags, paths
 from model_patches.blocks.projection import project
+from tests.ops import quantized
+from tests.tensors import Maker
 
 HIDDEN, WIDTH, EXPERTS = 128, 64, 8
 
@@ -72,6 +76,47 @@ def test_one_warning_names_the_cause(device, warned, tokens, block, lay_out, on_
     cause = on_gpu if device.type == "cuda" else on_cpu
     assert len(warned) == (cause is not None)
     assert all("portable kernel" in warning and cause in warning for warning in warned)
+
+
+@pytest.mark.parametrize(
+    ("form", "rows", "part", "lay_out", "cause"),
+    [
+        (quantized.FP8, 256, "scales", transposed, "not contiguous"),
+        (quantized.FP8, 256, "scales", shifted, None),
+        (quantized.INT4, 256, "scales", shifted, "not aligned"),
+        (quantized.Format("int4", has_zeros=True), 256, "zeros", transposed, "not contiguous"),
+        (quantized.Format("int4", has_zeros=True), 256, "zeros", shifted, "not aligned"),
+        (quantized.INT4, 252, "scales", torch.clone, "eights"),
+        (quantized.INT4, 256, "scales", torch.clone, None),
+    ],
+)
+def test_a_gpu_also_needs_scales_in_order(device, warned, form, rows, part, lay_out, cause):
+    make = Maker(device, torch.bfloat16)
+    x, (weight, exact) = make(3, 256), quantized.weight(make, form, rows, 256)
+    (out,), _ = project(x, [replace(weight, **{part: lay_out(getattr(weight, part))})])
+    torch.testing.assert_close(out.double(), x.double() @ exact.T, rtol=0.02, atol=0.01)
+    expected = [cause] if cause and device.type == "cuda" else []
+    assert len(warned) == len(expected) and all(map(str.__contains__, warned, expected))
+
+
+def test_many_tokens_leave_a_gpus_portable_kernel_for_a_library_gemm(device):
+    if device.type != "cuda":
+        pytest.skip("a CPU's switch points depend on its instructions")
+    make = Maker(device, torch.bfloat16)
+    x, weight = make(64, HIDDEN), make.matrix(8192, HIDDEN)
+    tiled, by_library = (project(x, [w])[0][0] for w in (weight, transposed(weight)))
+    torch.testing.assert_close(tiled, by_library, rtol=0.02, atol=0.01)
+    assert paths.taken["projections", paths.TILED_LINEAR.name] == 1
+    assert paths.taken["projections", paths.LINEAR.name] == 1
+
+
+def test_experts_do_not_answer_for_the_routers_layout(device, warned):
+    flags._USE_COREX_LINEAR = False
+    make = Maker(device, torch.bfloat16)
+    experts = make.matrix(EXPERTS, 2 * WIDTH, HIDDEN), make.matrix(EXPERTS, HIDDEN, WIDTH)
+    router = transposed(make.matrix(EXPERTS, HIDDEN))
+    blocks.moe_block(make(2, HIDDEN), blocks.MoeWeights(router, *experts, 2))
+    assert paths.taken["experts", paths.DIRECT_ROUTED.name] == 1 and not warned
 
 
 def test_a_library_gemm_takes_any_layout(device, warned):
