@@ -17,6 +17,11 @@ def manual(name):
     return PAGES[ROOT / "docs" / name]
 
 
+def run_examples(name):
+    exec("".join(re.findall(r"```python\n(.*?)```", manual(name), re.DOTALL)), names := {})
+    return names
+
+
 def test_the_ops_page_lists_every_op_and_its_examples_run():
     page = manual("ops.md")
     table = page[page.index("| Family |") : page.index("## What all")]
@@ -25,8 +30,22 @@ def test_the_ops_page_lists_every_op_and_its_examples_run():
         "QuantizedWeight",
         "pack_int4",
     }
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    names = run_examples("ops.md")
     assert names["ids"].shape == (2, 3) and names["y"].shape == (2, 96)
+
+
+def test_the_example_of_the_modules_runs():
+    names = run_examples("modules.md")
+    assert names["ids"].tolist() == names["logits"].topk(8).indices.tolist()
+
+
+def test_the_example_of_the_cpu_page_writes_the_checkpoint_that_it_serves(tmp_path, monkeypatch):
+    code, folder = re.findall(r'python -c "(.*?)"\nvllm serve (\S+)', manual("cpu.md"), re.DOTALL)[
+        0
+    ]
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    assert Path(folder, "config.json").exists() and list(Path(folder).glob("*.safetensors"))
 
 
 def test_the_flags_page_has_each_flag_as_the_code_has_it():

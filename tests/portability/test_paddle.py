@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from corex_ops import reference
 from tests.ops import quantized
 from tests.ops.cases import every_op
 from tests.ops.test_every_op import OPS, changed_in_place, run
-from tests.portability.environments import FOLDER, Environment
+from tests.portability.environments import FOLDER, ROOT, Environment
 from tests.tensors import Maker, assert_all_same, assert_close, exact, laid_out
 
 pytestmark = pytest.mark.compat
@@ -74,10 +75,15 @@ class InPaddle:
 
 
 @pytest.fixture(scope="module")
-def paddle():
+def environment():
     environment = Environment(FOLDER / "paddle", "paddlepaddle==3.3.*", "setuptools>=77", "ninja")
     environment.build_ours("paddle")
     assert "torch" not in environment.pip("freeze")
+    return environment
+
+
+@pytest.fixture(scope="module")
+def paddle(environment):
     reading, writing = os.pipe()
     command = environment.python, "-I", Path(__file__).with_name("paddle_side.py"), str(writing)
     variables = os.environ | {"OMP_NUM_THREADS": "2", "COREX_LIBRARY": ""}
@@ -88,6 +94,13 @@ def paddle():
         os.close(writing)
         yield InPaddle(side.stdin, answers)
         pickle.dump(None, side.stdin)
+
+
+def test_the_manuals_example_runs(environment):
+    page = (ROOT / "docs" / "paddle.md").read_text("utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    command = environment.python, "-I", "-c", code + "assert list(ids.shape) == [2, 4]"
+    subprocess.run(command, check=True, env=os.environ | {"COREX_LIBRARY": ""})
 
 
 @pytest.mark.parametrize("name", OPS)
