@@ -18,7 +18,9 @@ COREX_INLINE Rotated rotate_pair(float first, float second, const View& cos_sin,
     cos = Rows::of(cos_sin, position)[frequency];
     sin = Rows::of(cos_sin, position)[cos_sin.size[1] / 2 + frequency];
   }
-  return {first * cos - second * sin, second * cos + first * sin};
+  // The compiler could fuse either product, and choose differently for each kernel.
+  return {unfused_product(first, cos) - unfused_product(second, sin),
+          unfused_product(second, cos) + unfused_product(first, sin)};
 }
 
 }  // namespace corex

@@ -20,6 +20,7 @@ SECTIONS = st.lists(st.integers(0, 12), min_size=3, max_size=3)
     LAYOUTS,
 )
 @example(3, 16, [11, 11, 10], 192, True, torch.bfloat16, "padded")
+@example(129, 2, [11, 11, 10], 192, True, torch.bfloat16, "padded")
 @example(2, 2, [8, 4, 4], 0, False, torch.float16, "dense")
 def test_qk_norm_rope(device, tokens, heads, sections, unrotated, has_axes, dtype, layout):
     make, half = Maker(device, dtype, layout), sum(sections)
@@ -38,6 +39,22 @@ def test_qk_norm_rope(device, tokens, heads, sections, unrotated, has_axes, dtyp
     expected = reference.qk_norm_rope(*exact(arguments))
     for actual, wanted in zip(corex_ops.qk_norm_rope(*arguments), expected, strict=True):
         assert_close(actual, wanted)
+
+
+@given(st.integers(129, 300), SECTIONS, st.integers(1, 200), DTYPES, LAYOUTS)
+@example(300, [11, 11, 10], 192, torch.bfloat16, "dense")
+@example(300, [11, 11, 10], 192, torch.float32, "dense")
+def test_a_prompt_gets_a_decode_steps_bits(device, tokens, sections, unrotated, dtype, layout):
+    make, size = Maker(device, dtype, layout), 2 * sum(sections) + unrotated
+    query, key, weights = make(tokens, 3, size), make(tokens, 2, size), make(2, size, scale=0.3)
+    positions, cos_sin = make.ids(40, 3, tokens), make(40, 2 * sum(sections))
+
+    def run(part):
+        rest = *weights, 1e-6, positions[:, part], cos_sin, sections
+        return torch.cat(corex_ops.qk_norm_rope(query[part], key[part], *rest), dim=1)
+
+    steps = [run(slice(first, first + 100)) for first in range(0, tokens, 100)]
+    assert_same_bits(run(slice(None)), torch.cat(steps))
 
 
 def rotated(x, angles, neox):
