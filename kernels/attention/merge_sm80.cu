@@ -70,7 +70,8 @@ __device__ __forceinline__ Merged merge(const Params& p, Parts parts, int head, 
           top + __logf(total)};
 }
 
-template <DType kType, int kSize>
+// A prompt's merge is bound by its instructions, so it takes an instance without the gate's.
+template <DType kType, int kSize, bool kGated>
 __global__ void __launch_bounds__(kSize) merge_parts_kernel(const __grid_constant__ Params p) {
   const int lane = lane_index(), head = blockIdx.y;
   const int column = threadIdx.x - lane + lane % 8 * 4;
@@ -89,18 +90,21 @@ __global__ void __launch_bounds__(kSize) merge_parts_kernel(const __grid_constan
     const int owner = __ffs(due) - 1;
     const Parts parts{__shfl_sync(kWholeWarp, own.first_slot, owner),
                       __shfl_sync(kWholeWarp, own.count, owner)};
-    const int64_t token = blockIdx.x + int64_t{gridDim.x} * owner, at = token * p.heads + head;
+    const int64_t token = blockIdx.x + int64_t{gridDim.x} * owner;
     uint2 gates{};
-    if (p.gate.data)
-      gates = *reinterpret_cast<const uint2*>(p.gate.at(0, head, token) + 2 * column);
+    if (kGated) gates = *reinterpret_cast<const uint2*>(p.gate.at(0, head, token) + 2 * column);
     // No parts at all give zeros and -inf.
     Merged merged = merge<kSize>(p, parts, head, column);
     const float nan = not_a_number();
     if (!is_right) merged = {{nan, nan, nan, nan}, nan};
+    // Worked out sooner, this costs the merge its branches round the loads of absent parts.
+    const int64_t at = token * p.heads + head;
     if (lane < 8) {
+      const auto stored = [&](float first, float second, uint32_t gate) {
+        return kGated ? gated<kType>(p, {first, second}, gate) : encode_pair(first, second, kType);
+      };
       *reinterpret_cast<uint2*>(p.out + at * kSize + column) = {
-          gated<kType>(p, {merged.out.x, merged.out.y}, gates.x),
-          gated<kType>(p, {merged.out.z, merged.out.w}, gates.y)};
+          stored(merged.out.x, merged.out.y, gates.x), stored(merged.out.z, merged.out.w, gates.y)};
     }
     if (threadIdx.x == 0) p.lse[at] = merged.lse;
   }
@@ -111,7 +115,9 @@ __global__ void __launch_bounds__(kSize) merge_parts_kernel(const __grid_constan
 void launch_merge(const Params& p, Format format, const Cuda& device) {
   with_format(format, [&](auto type, auto size) {
     constexpr int kSize = decltype(size)::value;
-    const auto kernel = merge_parts_kernel<decltype(type)::value, kSize>;
+    constexpr DType kType = decltype(type)::value;
+    const auto kernel = p.gate.data ? merge_parts_kernel<kType, kSize, true>
+                                    : merge_parts_kernel<kType, kSize, false>;
     const int columns = larger<int>(smaller(p.tokens, kWarpSize), ceil_div(p.tokens, kWarpSize));
     prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
     launch(device, {dim3(columns, p.heads), kSize, 0, true}, kernel, p);
