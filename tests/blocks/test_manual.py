@@ -1,16 +1,12 @@
-import re
-from pathlib import Path
-
 import torch
 
 from tests.blocks.layers import random_model
+from tests.manual import examples
 from tests.tensors import Maker
-
-PAGE = (Path(__file__).parents[2] / "docs" / "blocks.md").read_text(encoding="utf-8")
 
 
 def test_the_example_gives_transformers_result(device):
-    (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    (code,) = examples("blocks.md")
     assert len(code.splitlines()) <= 20
     exec(code, names := {})
     model = random_model("odd", device, torch.float32)

@@ -8,17 +8,14 @@ import pytest
 import corex_ops
 from model_patches import flags, paths
 from model_patches.cli.main import main
+from tests.manual import examples, manual
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
-def manual(name):
-    return PAGES[ROOT / "docs" / name]
-
-
 def run_examples(name):
-    exec("".join(re.findall(r"```python\n(.*?)```", manual(name), re.DOTALL)), names := {})
+    exec("".join(examples(name)), names := {})
     return names
 
 
@@ -40,9 +37,8 @@ def test_the_example_of_the_modules_runs():
 
 
 def test_the_example_of_the_cpu_page_writes_the_checkpoint_that_it_serves(tmp_path, monkeypatch):
-    code, folder = re.findall(r'python -c "(.*?)"\nvllm serve (\S+)', manual("cpu.md"), re.DOTALL)[
-        0
-    ]
+    pattern = r'python -c "(.*?)"\nvllm serve (\S+)'
+    code, folder = re.search(pattern, manual("cpu.md"), re.DOTALL).groups()
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     assert Path(folder, "config.json").exists() and list(Path(folder).glob("*.safetensors"))

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import subprocess
 from pathlib import Path
 
@@ -13,10 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 import corex_ops
 from corex_ops import reference
+from tests.manual import examples
 from tests.ops import quantized
 from tests.ops.cases import every_op
 from tests.ops.test_every_op import OPS, changed_in_place, run
-from tests.portability.environments import FOLDER, ROOT, Environment
+from tests.portability.environments import FOLDER, Environment
 from tests.tensors import Maker, assert_all_same, assert_close, exact, laid_out
 
 pytestmark = pytest.mark.compat
@@ -97,8 +97,7 @@ def paddle(environment):
 
 
 def test_the_manuals_example_runs(environment):
-    page = (ROOT / "docs" / "paddle.md").read_text("utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (code,) = examples("paddle.md")
     command = environment.python, "-I", "-c", code + "assert list(ids.shape) == [2, 4]"
     subprocess.run(command, check=True, env=os.environ | {"COREX_LIBRARY": ""})
 
