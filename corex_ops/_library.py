@@ -3,7 +3,7 @@
 import ctypes
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -75,13 +75,31 @@ def shared_bytes(index: int) -> int:
     return _handle.corex_shared_bytes(index) if _handle else 0
 
 
+def _require_one_device(op: str, arguments: Sequence[Any]) -> None:
+    """One tensor on `meta` sends a call of real tensors to the fake, which computes nothing."""
+    first, parameters = None, getattr(torch.ops.corex, op).default._schema.arguments
+    for parameter, value in zip(parameters, arguments, strict=False):
+        for tensor in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(tensor, torch.Tensor) and tensor.device != (
+                first := first or tensor.device
+            ):
+                raise ValueError(
+                    f"corex::{op}: {parameter.name} is on {tensor.device}; expected {first}, like "
+                    "the first argument"
+                )
+
+
 def fake(op: str) -> Callable[[_Function], _Function]:
     """Registers the function that gives an op's output shapes while tracing."""
 
     def register(function: _Function) -> _Function:
+        def checked(*arguments: Any) -> Any:
+            _require_one_device(op, arguments)
+            return function(*arguments)
+
         if _handle and hasattr(torch.ops.corex, op):
             if HAS_FAKES:
-                torch.library.register_fake(f"corex::{op}", function)
+                torch.library.register_fake(f"corex::{op}", checked)
         elif not LOAD_ERROR:
             _refuse_stale_library(op)
         return function

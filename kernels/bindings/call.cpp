@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bindings/overlap.h"
 #include "common/tasks.h"
 
 namespace corex {
@@ -31,13 +32,17 @@ std::string shape_text(const Sizes& sizes) {
 std::string name_of(DType dtype) { return dtype_name(scalar_type(dtype)); }
 
 std::string device_name(int device) {
+  if (device == kElsewhere) return "a device without kernels";
   return device == kOnCpu ? "cpu" : "cuda:" + std::to_string(device);
 }
 
 }  // namespace
 
 Call::Call(const char* op, const Tensor& first)
-    : op_(op), first_(first), device_(device_of(first)) {}
+    : op_(op), first_(first), device_(device_of(first)) {
+  require(device_ != kElsewhere, "the first argument is on ", device_name(device_),
+          "; expected cpu or cuda");
+}
 
 void Call::fail(const std::string& message) const {
   throw std::invalid_argument(std::string("corex::") + op_ + ": " + message);
@@ -92,7 +97,7 @@ View Call::checked(const char* name, const Tensor& tensor, const char* shape,
     fail(text(name) + " has shape " + shape_text(sizes) + "; expected (" +
          joined(dimensions, ", ", expected) + (is_packed ? "), two to a byte" : ")"));
   }
-  return view_of(tensor, dtype);
+  return remembered(name, view_of(tensor, dtype));
 }
 
 View Call::sized(const char* name, const Tensor& tensor, const std::vector<int64_t>& sizes,
@@ -101,7 +106,7 @@ View Call::sized(const char* name, const Tensor& tensor, const std::vector<int64
   const auto given = tensor.sizes();
   if (!std::equal(given.begin(), given.end(), sizes.begin(), sizes.end()))
     fail(text(name) + " has shape " + shape_text(given) + "; expected " + shape_text(sizes));
-  return view_of(tensor, dtype);
+  return remembered(name, view_of(tensor, dtype));
 }
 
 View Call::any_weight(const char* name, const Tensor& tensor, const char* shape) {
@@ -129,13 +134,30 @@ View Call::booleans(const char* name, const Tensor& tensor, const char* shape) {
   return checked(name, tensor, shape, {DType::boolean});
 }
 
-View Call::writable(const char* name, const View& view) const {
-  if (std::count(view.size, view.size + view.rank, 0) > 0) return view;
-  for (int d = 0; d < view.rank; ++d) {
-    require(view.size[d] == 1 || view.stride[d] != 0, name, " is changed in place, but dimension ",
-            d, " has stride 0; expected a tensor that is not expanded");
+View Call::remembered(const char* name, const View& view) {
+  arguments_.push_back({name, view, nullptr});
+  return view;
+}
+
+View Call::writable(const char* name, const View& view, const char* may_be) {
+  for (Argument& argument : arguments_) {
+    if (argument.name == name) argument.may_be = may_be;
   }
   return view;
+}
+
+void Call::check_overlaps() const {
+  for (const Argument& written : arguments_) {
+    if (!written.may_be) continue;
+    require(!overlaps_itself(written.view), written.name, " is changed in place, but its elements ",
+            "share memory; expected a tensor that is not expanded or unfolded");
+    for (const Argument& other : arguments_) {
+      if (&other == &written || !share_memory(written.view, other.view)) continue;
+      require(other.name == written.may_be && are_same_elements(written.view, other.view),
+              written.name, " is changed in place, but overlaps ", other.name,
+              "; expected memory of its own");
+    }
+  }
 }
 
 void Call::check_range(const char* name, const View& indices, int64_t low, int64_t end) const {

@@ -39,8 +39,9 @@ class Call final : public Host {
   int64_t operator[](std::string_view dimension) const;
   void define(std::string_view dimension, int64_t size) { sizes_.emplace_back(dimension, size); }
 
-  // For an argument changed in place: refuses one whose elements share memory.
-  View writable(const char* name, const View& view) const;
+  // Marks an argument as changed in place. It may share memory neither with itself nor with another
+  // argument, unless it is the very tensor that `may_be` names.
+  View writable(const char* name, const View& view, const char* may_be = "");
 
   // Refuses an index outside [low, end). Only the CPU can look without waiting for a device.
   void check_range(const char* name, const View& indices, int64_t low, int64_t end) const;
@@ -68,6 +69,7 @@ class Call final : public Host {
   // Calls `kernel` with a Cpu or a Cuda.
   template <typename Kernel>
   void run(const Kernel& kernel) {
+    check_overlaps();
     if (on_cpu()) return kernel(Cpu{*this, vector_kernels()});
 #ifdef COREX_WITH_CUDA
     const Chip chip = describe_chip(device_);
@@ -89,11 +91,20 @@ class Call final : public Host {
   DType checked_dtype(const char* name, const Tensor& tensor,
                       std::initializer_list<DType> dtypes) const;
   const int64_t* find(std::string_view dimension) const;
+  View remembered(const char* name, const View& view);
+  void check_overlaps() const;
+
+  struct Argument {
+    std::string name;
+    View view;
+    const char* may_be;  // null unless the argument is written
+  };
 
   const char* op_;
   Tensor first_;
   int device_;
   std::vector<std::pair<std::string_view, int64_t>> sizes_;
+  std::vector<Argument> arguments_;
   std::vector<Tensor> scratch_;
 };
 

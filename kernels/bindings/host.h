@@ -22,8 +22,8 @@ namespace corex {
 
 using OptionalTensor = std::optional<Tensor>;
 
-// The CUDA device's index, or kOnCpu.
-constexpr int kOnCpu = -1;
+// The CUDA device's index, or one of these.
+constexpr int kOnCpu = -1, kElsewhere = -2;
 int device_of(const Tensor& tensor);
 
 std::string framework_name(ScalarType type);

@@ -9,7 +9,9 @@
 
 namespace corex {
 
-int device_of(const Tensor& tensor) { return tensor.is_cpu() ? kOnCpu : tensor.get_device(); }
+int device_of(const Tensor& tensor) {
+  return tensor.is_cpu() ? kOnCpu : tensor.is_cuda() ? tensor.get_device() : kElsewhere;
+}
 
 std::string framework_name(ScalarType type) { return c10::toString(type); }
 

@@ -4,7 +4,9 @@
 
 namespace corex {
 
-int device_of(const Tensor& tensor) { return tensor.is_cpu() ? kOnCpu : tensor.get_device_index(); }
+int device_of(const Tensor& tensor) {
+  return tensor.is_cpu() ? kOnCpu : tensor.is_cuda() ? tensor.get_device_index() : kElsewhere;
+}
 
 std::string framework_name(ScalarType type) { return torch::headeronly::toString(type); }
 

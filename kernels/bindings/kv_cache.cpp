@@ -49,7 +49,8 @@ void run_transfer(Call& call, const std::vector<Tensor>& layers, const Tensor& b
   args.blocks = call.integers("blocks", blocks, "R");
   const View staged = call.floats("staging", staging, "R L kv P");
   if (!into_cache) call.writable("staging", staged);
-  args.error_flag = call.floats("error_flag", error_flag, "1", DType::i32);
+  args.error_flag =
+      call.writable("error_flag", call.floats("error_flag", error_flag, "1", DType::i32));
   std::vector<View> caches;
   for (const Tensor& layer : layers) {
     const std::string name = "layers[" + std::to_string(caches.size()) + "]";

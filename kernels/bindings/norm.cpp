@@ -34,9 +34,9 @@ void rms_norm_into_op(Tensor out, Tensor x, OptionalTensor residual, Tensor weig
   Call call("rms_norm_into", out);
   RmsNormArgs args{};
   args.x = as_heads(call.floats("x", x, "T H"));
-  args.out = as_heads(call.writable("out", call.floats("out", out, "T H")));
-  args.residual =
-      as_heads(call.writable("residual", call.floats("residual", residual, "T H", args.x.dtype)));
+  args.out = as_heads(call.writable("out", call.floats("out", out, "T H"), "x"));
+  const View added = call.floats("residual", residual, "T H", args.x.dtype);
+  args.residual = as_heads(call.writable("residual", added, "x"));
   args.sum_out = args.residual;
   args.weight = call.floats("weight", weight, "H");
   args.eps = eps;

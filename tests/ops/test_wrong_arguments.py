@@ -1,7 +1,10 @@
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import corex_ops
 from tests.ops.cases import every_op
@@ -97,3 +100,91 @@ def test_the_cpu_also_checks_indices(name, change, message):
 @pytest.mark.gpu
 def test_tensors_on_two_devices():
     refuse("cuda", "gdn_decode", {"slots": torch.Tensor.cpu}, "slots is on cpu; expected cuda:0")
+
+
+def tensor_places(arguments):
+    """Each tensor argument's name, and a function that gives the arguments with it replaced."""
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            yield value, lambda new, name=name: arguments | {name: new}
+        elif isinstance(value, list):
+            for i, item in enumerate(value):
+                yield (
+                    item,
+                    lambda new, n=name, v=value, i=i: arguments | {n: [*v[:i], new, *v[i + 1 :]]},
+                )
+
+
+@pytest.mark.parametrize("name", every_op(Maker("cpu", torch.bfloat16), 3))
+def test_any_tensor_on_meta_is_refused(device, name):
+    places = list(tensor_places(every_op(Maker(device, torch.bfloat16), 3)[name]))
+    for tensor, replaced in places if len(places) > 1 else ():
+        with pytest.raises(ValueError, match=f"corex::{name}: .* is on "):
+            getattr(corex_ops, name)(**replaced(tensor.to("meta")))
+
+
+@pytest.mark.parametrize("part", ["values", "scales", "zeros"])
+def test_a_part_of_a_quantized_weight_on_meta_is_refused(device, part):
+    codes, zeros = (torch.zeros(8, n, dtype=torch.uint8, device=device) for n in (64, 2))
+    weight = corex_ops.pack_int4(codes, torch.ones(8, 2, device=device), zeros)
+    parts = {name: getattr(weight, name) for name in ("values", "scales", "zeros")}
+    moved = corex_ops.QuantizedWeight(**parts | {part: parts[part].to("meta")})
+    with pytest.raises(ValueError, match=r"corex::linear: .* is on "):
+        corex_ops.linear(torch.ones(1, 64, device=device), [moved])
+
+
+def test_an_output_that_partly_overlaps_an_input_is_refused(device):
+    x, weight = torch.randn(5, 64, device=device), torch.ones(64, device=device)
+    before = x.clone()
+    for arguments, pair in [
+        ((x[1:], x[:-1], None, weight), "out is changed in place, but overlaps x"),
+        ((x[:2], x[3:], x[1:3], weight), "out is changed in place, but overlaps residual"),
+        ((x[:2], x[3:], x[:2], weight), "out is changed in place, but overlaps residual"),
+        ((x[:2], x[3:], None, x[0]), "out is changed in place, but overlaps weight"),
+        ((x[:1], x[2:3], x.flatten()[None, 130:194], weight), "residual is changed in place, but"),
+        ((x.flatten().unfold(0, 64, 32)[:2], x[3:], None, weight), "its elements share memory"),
+    ]:
+        with pytest.raises(ValueError, match=pair):
+            corex_ops.rms_norm_into(*arguments, 1e-6)
+    assert_same_bits(x, before)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "read"),
+    [
+        ("gdn_prefill", "out", "gate"),
+        ("gdn_decode", "conv_state", "qkv"),
+        ("gdn_conv", "state", "x"),
+        ("write_kv", "key_cache", "value_cache"),
+        ("write_kv", "value_cache", "key"),
+        ("gather_kv", "key", "key_cache"),
+        ("attention_decode", "key_cache", "query"),
+        ("rotary_embedding", "query", "key"),
+    ],
+)
+def test_no_op_writes_into_another_argument(device, name, written, read):
+    arguments = every_op(Maker(device, torch.bfloat16), 3)[name]
+    sizes = [arguments[key].shape for key in (written, read)]
+    memory = arguments[read].new_zeros(sum(size.numel() for size in sizes))
+    arguments[written] = memory[: sizes[0].numel()].view(sizes[0])
+    arguments[read] = memory[sizes[0].numel() - 1 : -1].view(sizes[1])
+    with pytest.raises(ValueError, match="is changed in place, but overlaps"):
+        getattr(corex_ops, name)(**arguments)
+
+
+LAYOUTS = st.tuples(st.integers(0, 12), st.integers(1, 12), st.integers(1, 12))
+
+
+@settings(max_examples=400)
+@given(st.integers(1, 4), st.integers(1, 4), LAYOUTS, LAYOUTS)
+def test_overlap_is_judged_element_by_element(rows, columns, first, second):
+    def place(memory):
+        return [memory.as_strided((rows, columns), steps, at) for at, *steps in (first, second)]
+
+    written, read = (view.flatten().tolist() for view in place(torch.arange(96)))
+    is_fine = len(set(written)) == len(written) and (written == read or {*written}.isdisjoint(read))
+    (out, x), weight = place(torch.randn(96)), torch.ones(columns)
+    expected = x.double() / (x.double().square().mean(1, keepdim=True) + 1e-6).sqrt()
+    with nullcontext() if is_fine else pytest.raises(ValueError, match="is changed in place"):
+        corex_ops.rms_norm_into(out, x, None, weight, 1e-6)
+        torch.testing.assert_close(out, expected.float())
