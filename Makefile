@@ -4,13 +4,26 @@ BIN := .venv/bin
 BUILD := $(BIN)/python setup.py --quiet build_ext --build-lib
 KERNELS := $(wildcard kernels/*/*)
 
-.PHONY: demo test test-compat test-twins soak lint install sanitize-cpu sanitize-gpu
+.PHONY: demo test test-vllm test-compat test-twins soak lint install sanitize-cpu sanitize-gpu
 
 demo: install
 	$(BIN)/corex-ops demo $(MODEL)
 
 test: lint
 	$(BIN)/pytest -q $(PYTEST_ARGS)
+
+# In an environment of its own, with the library that .venv has built.
+OTHER := build/vllm-$(VERSION)
+ENGINE_TESTS := tests/engine tests/loading tests/quantization tests/cpu_platform tests/cli/test_commands.py
+test-vllm: install
+	$(if $(VERSION),,$(error Name a release of vLLM, as in: make test-vllm VERSION=0.35.0))
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OTHER)
+	$(BIN)/uv pip install --quiet --python $(OTHER) --compile-bytecode \
+		--requirements pyproject.toml --extra dev vllm==$(VERSION)
+	$(BIN)/uv build --quiet --python $(BIN)/python --no-build-isolation --wheel --out-dir $(OTHER)
+	$(BIN)/uv pip install --quiet --python $(OTHER) --no-deps --reinstall $(OTHER)/corex_ops-*.whl
+	$(BIN)/python -m tests.plugin.vllm_drift $(OTHER)/lib/python*/site-packages/vllm $(OTHER).diff
+	VLLM_COREX_ANY_VLLM=1 $(OTHER)/bin/pytest -q $(ENGINE_TESTS) $(PYTEST_ARGS)
 
 test-compat: install
 	$(BIN)/pytest -q -m compat tests/portability $(PYTEST_ARGS)
@@ -59,7 +72,7 @@ sanitize-gpu: install
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --upgrade-package vllm \
 		--requirements pyproject.toml --extra vllm --extra dev
 	touch $@
 

@@ -45,6 +45,17 @@ def _flag(name: str, meaning: str, default: bool = True) -> bool:
 
 _USE_COREX = _flag("_USE_COREX", "The whole plugin. Off: stock's model and kernels")
 _COREX_STRICT = _flag("_COREX_STRICT", "A fallback is an error", default=False)
+_COREX_REQUIRED = _flag(
+    "_COREX_REQUIRED", "The engine does not start unless our layers run", default=False
+)
+_COREX_ANY_VLLM = _flag(
+    "_COREX_ANY_VLLM", "The plugin also runs under an untested vLLM or torch", default=False
+)
+_COREX_ANY_GPU = _flag(
+    "_COREX_ANY_GPU",
+    "Our layers also run where vLLM has native tensor-core kernels that we lack",
+    default=False,
+)
 _BATCH_INVARIANT = _flag(
     "_BATCH_INVARIANT",
     "A token's bits do not depend on its batch. vLLM's own variable",
@@ -90,7 +101,4 @@ _USE_COREX_FP8_INPUTS = _flag(
 )
 _USE_COREX_STEADY_STEPS = _flag(
     "_USE_COREX_STEADY_STEPS", "On a GPU, a decode step reuses the host's work on the last one"
-)
-_USE_COREX_BLOCK_MAJOR_KV_TRANSFER = _flag(
-    "_USE_COREX_BLOCK_MAJOR_KV_TRANSFER", "The copies of KV offloading, where that is turned on"
 )

@@ -5,7 +5,8 @@ from collections import Counter
 
 from corex_ops import support
 from corex_ops._library import LOAD_ERROR
-from model_patches import flags
+from model_patches import flags, metrics
+from model_patches.log import FallbackError, logger, strict_refusal
 from model_patches.rules.steps import InvarianceError, PassedOver, explain
 from model_patches.rules.switches import (
     FEWEST_FP8_MOE_TOKENS,
@@ -89,9 +90,6 @@ __all__ = [
     "taken",
 ]
 
-# Only loggers under "vllm" reach vLLM's log. Without vLLM this is an ordinary logger.
-logger = logging.getLogger("vllm.corex")
-
 _STEPS_WITH_WEIGHTS = ("projections", "LM head", "gate and up", "MoE block", "experts")
 
 # How often each (step, path name) was chosen in this process. A graph counts once.
@@ -99,14 +97,7 @@ taken: Counter[tuple[str, str]] = Counter()
 _reported: set[str] = set()
 
 
-class FallbackError(RuntimeError):
-    """A layer would have fallen back under VLLM_COREX_STRICT=1."""
-
-
-@support.run_while_tracing
-def _report(what: str, reason: str, is_strict: bool) -> None:
-    if is_strict:
-        raise FallbackError(f"{what}: {reason}. VLLM_COREX_STRICT=1 makes this an error.")
+def _warn_once(what: str, reason: str) -> None:
     if reason not in _reported:
         _reported.add(reason)
         # Importing corex_ops has warned of a library that does not load.
@@ -114,10 +105,24 @@ def _report(what: str, reason: str, is_strict: bool) -> None:
         logger.log(level, "corex-ops: %s: %s", what, reason)
 
 
+@support.run_while_tracing
+def _report_fallback(what: str, reason: str, is_strict: bool) -> None:
+    if is_strict:
+        raise strict_refusal(f"{what}: {reason}")
+    metrics.fallbacks.add()
+    _warn_once(what, reason)
+
+
+@support.run_while_tracing
+def _report_untuned(step: str, reason: str) -> None:
+    metrics.untuned.add()
+    _warn_once(step, reason)
+
+
 def report_fallback(what: str, reason: str) -> None:
     """Warns once for each reason, or raises in strict mode."""
     # The flag is read out here, where torch.compile sees it and traces again if it changes.
-    _report(what, reason, flags._COREX_STRICT)
+    _report_fallback(what, reason, flags._COREX_STRICT)
 
 
 @support.run_while_tracing
@@ -139,6 +144,6 @@ def choose(step: str, site: Site) -> Path:
         if miss.is_fallback:
             report_fallback(f"{step} falls back to {path.name}", miss.reason)
         elif miss.path == TENSOR_CORES:
-            _report(step, miss.reason, False)
+            _report_untuned(step, miss.reason)
     count(step, name_of(step, path, site))
     return path

@@ -6,9 +6,8 @@ import torch
 
 from model_patches.quantization.plan import Plan
 from model_patches.rules.attention import why_engine_attends
+from model_patches.rules.config import padded_vocabulary
 from model_patches.rules.table import Site
-
-_VOCABULARY_PADDING = 64
 
 
 class ModelOnRank(NamedTuple):
@@ -26,10 +25,6 @@ class ModelOnRank(NamedTuple):
 def first_expert_of_rank(experts: int, rank: int, ranks: int) -> int:
     """vLLM gives each rank a run of experts, and the first ranks one more if need be."""
     return rank * (experts // ranks) + min(rank, experts % ranks)
-
-
-def padded_vocabulary(config: dict[str, Any]) -> int:
-    return -(-config["vocab_size"] // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
 
 
 def gdn_site(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from model_patches.compare.process import QUIET_VLLM
+from model_patches.tools.compare.process import QUIET_VLLM
 
 os.environ.update(QUIET_VLLM, HF_HUB_OFFLINE="1")
 

@@ -1,1 +1,1 @@
-"""Quantized checkpoints. Only `admission`, `methods` and `vllm_config` import vLLM."""
+"""Reads quantized checkpoints into our layouts."""

@@ -7,8 +7,6 @@
 | `weight_zero_point` | none               | uint8 (N, K/group), or none if they are all 8 |
 """
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -40,15 +38,6 @@ def is_plain(leaf: str, tensor: Tensor) -> bool:
     return leaf == VALUES and tensor.is_floating_point() and tensor.element_size() > 1
 
 
-def require_values(names: Iterable[str]) -> None:
-    """Any bits are valid codes, so missing ones would not show once the model is loaded."""
-    parts = [name.rpartition(".") for name in names]
-    with_values = {module for module, _, leaf in parts if _ROLES.get(leaf) == VALUES}
-    for module, _, leaf in parts:
-        if _ROLES.get(leaf) == SCALES and module not in with_values:
-            raise CheckpointError(f"{module}.{leaf} has no weight beside it")
-
-
 def roles_of(scheme: Scheme) -> tuple[str, ...]:
     return (VALUES, SCALES) if scheme.symmetric else (VALUES, SCALES, ZEROS)
 
@@ -63,6 +52,15 @@ def words(codes: Tensor) -> Tensor:
     """The inverse of `nibbles`."""
     pairs = codes[..., 0::2] | codes[..., 1::2] << 4
     return pairs.reshape(-1).view(torch.int32).view(*codes.shape[:-1], -1)
+
+
+def pair_rows(codes: Tensor) -> Tensor:
+    """uint8 (n, k) from 4-bit codes (2n, k), which ranks can still split both ways."""
+    return codes[0::2] | codes[1::2] << 4
+
+
+def unpair_rows(pairs: Tensor) -> Tensor:
+    return torch.stack([pairs & 15, pairs >> 4], dim=-2).flatten(-3, -2)
 
 
 def _stored_shape(role: str, scheme: Scheme, rows: int, columns: int) -> tuple[int, int]:

@@ -30,6 +30,13 @@ def layer_of(key: str) -> str:
     return "mtp" if key.startswith("mtp.") else ".".join(key.split(".")[:2])
 
 
+def layer_types(text: dict[str, Any]) -> list[str]:
+    return text.get("layer_types") or [
+        "linear_attention" if (n + 1) % text["full_attention_interval"] else "full_attention"
+        for n in range(text["num_hidden_layers"])
+    ]
+
+
 def spellings(key: str) -> list[str]:
     """Its full names in a text checkpoint, in an image-text one, and in vLLM."""
     return [key] if key.startswith("mtp.") else [prefix + key for prefix in _PREFIXES]
@@ -67,7 +74,7 @@ def shape_of(key: str, text: dict[str, Any]) -> tuple[int, int] | None:
         for kind in ("key", "value")
     )
     return {
-        "q_proj": (2 * queries, hidden),
+        "q_proj": ((2 if text.get("attn_output_gate", True) else 1) * queries, hidden),
         "k_proj": (keys, hidden),
         "v_proj": (keys, hidden),
         "o_proj": (hidden, queries),

@@ -78,13 +78,7 @@ class Plan:
         mlp = ["mlp.gate_up_proj", "mlp.down_proj"]
         if "num_experts" in self.text:
             mlp = ["mlp.experts", "mlp.shared_expert.gate_up_proj", "mlp.shared_expert.down_proj"]
-        kinds = self.text.get("layer_types") or [
-            "linear_attention"
-            if (n + 1) % self.text["full_attention_interval"]
-            else "full_attention"
-            for n in range(self.text["num_hidden_layers"])
-        ]
-        for layer, kind in enumerate(kinds):
+        for layer, kind in enumerate(names.layer_types(self.text)):
             yield from (f"layers.{layer}.{module}" for module in mixers[kind] + mlp)
 
     def is_stored_quantized(self, name: str) -> bool | None:
@@ -140,12 +134,15 @@ class Plan:
         for part in names.parts_of(owner):
             rows, columns = names.shape_of(part, self.text) or (0, 0)
             if part.endswith(_SPLIT_BY_COLUMNS):
-                columns //= ranks
+                columns, runs = columns // ranks, [rows]
                 is_whole = ranks == 1 or columns % BLOCK == 0
             else:
-                is_whole = all(size % BLOCK == 0 for size in self._row_runs(part, rows, ranks))
+                runs = self._row_runs(part, rows, ranks)
+                is_whole = all(size % BLOCK == 0 for size in runs)
             if scheme.format == "fp8" and not is_whole:
                 return None
+            if not scheme.symmetric and any(size % 2 for size in runs):
+                return None  # Zero points are held two rows to a byte.
             # Ranks that share a group each hold a copy of its scale.
             group = math.gcd(group, columns)
         if scheme.format == "fp8":

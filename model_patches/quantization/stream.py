@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model_patches.quantization import layouts, names
 from model_patches.quantization.formats import Scheme
-from model_patches.quantization.layouts import VALUES, CheckpointError
+from model_patches.quantization.layouts import VALUES, ZEROS, CheckpointError
 from model_patches.quantization.plan import Plan, split_name
 
 Tensors = Iterable[tuple[str, Tensor]]
@@ -40,6 +40,7 @@ class CheckpointStream:
         self._plan, self._held, self._device, self._dtype = plan, held, device, dtype
         # A trainer may send one matrix's tensors in several calls.
         self._waiting: dict[str, dict[str, Tensor]] = {}
+        self._awaited: dict[str, set[str]] = {}  # what each matrix that stays quantized lacks
         self._schemes: dict[str, Scheme | None] = {}
 
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
@@ -61,6 +62,9 @@ class CheckpointStream:
                     role, value = found
                     if role != VALUES and held.group != stored.group:
                         value = value.repeat_interleave(stored.group // held.group, dim=1)
+                    if role == ZEROS:
+                        value = layouts.pair_rows(value)
+                    self._awaited.setdefault(part, set(layouts.roles_of(held))).discard(role)
                     yield f"{part}.{role}", value
                 elif found:
                     yield from self._widen(part, stored, *found)
@@ -69,6 +73,9 @@ class CheckpointStream:
         """For the end of a whole checkpoint."""
         for module, tensors in self._waiting.items():
             raise CheckpointError(f"{module} lacks tensors: it has only {', '.join(tensors)}")
+        for module, roles in self._awaited.items():
+            if ZEROS in roles:
+                raise CheckpointError(f"{module} lacks zero points, which the config says it has")
 
     def waiting(self) -> list[str]:
         """The widened matrices that have had only some of their tensors."""

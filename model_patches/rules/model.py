@@ -23,6 +23,10 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+def another_architecture(name: str) -> str:
+    return f"{name} is another architecture; the plugin serves Qwen3.5"
+
+
 def model_reasons(text_config: Any) -> Iterator[str]:
     """Why this architecture stays on vLLM's own layers."""
     for name, values in _IMPLEMENTED.items():

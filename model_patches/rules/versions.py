@@ -1,36 +1,42 @@
-"""The versions of vLLM and torch under which the model override goes in."""
+"""The releases of vLLM and torch under which our layers and the CPU platform run."""
 
+import re
 from pathlib import Path
 
-_TESTED_VLLM = "0.35."
+from model_patches import flags
+
+TESTED_VLLM = ("0.35", "0.36")
 _OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
 _UNBUILT = "dev"  # The version of a source checkout, and of the wheel of vLLM 0.6.3.
+# A build of vLLM's main branch is named after the last release, with a later patch number.
+_RELEASE = re.compile(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.*)?")
 
 
-def why_not_this_vllm(version: str) -> str | None:
-    """Why the model override stays out of this version of vLLM, or None if it goes in."""
-    if version.startswith((_TESTED_VLLM, _UNBUILT)):
+def _why_not_this_vllm(folder: Path, version: str) -> str | None:
+    if version == _UNBUILT:
+        if (folder / "models" / "qwen3_5").is_dir():
+            return None
+        version = "one without Qwen3.5"
+    elif (release := _RELEASE.fullmatch(version)) and release[1] in TESTED_VLLM:
         return None
-    return f"the model override needs vLLM {_TESTED_VLLM}x, not {version}"
+    return f"vLLM {' or '.join(TESTED_VLLM)}, not {version}"
 
 
 def _why_not_this_torch(version: str) -> str | None:
     if _OLDEST_TORCH <= tuple(map(int, version.split(".")[:2])) <= _NEWEST_TORCH:
         return None
-    tested = "{}.{} to {}.{}".format(*_OLDEST_TORCH, *_NEWEST_TORCH)
-    return f"the model override needs torch {tested}, not {version}"
+    return "torch {}.{} to {}.{}, not {}".format(*_OLDEST_TORCH, *_NEWEST_TORCH, version)
+
+
+def why_untested(vllm_folder: Path, vllm_version: str) -> str | None:
+    """Why the vLLM in that folder, under the installed torch, is no tested set-up."""
+    import torch
+
+    needed = _why_not_this_vllm(vllm_folder, vllm_version) or _why_not_this_torch(torch.__version__)
+    return needed and f"the model override needs {needed}"
 
 
 def why_not_beside(vllm_folder: Path, vllm_version: str) -> str | None:
-    """Why the override stays out of the vLLM in that folder, under the installed torch."""
-    import torch
-
-    if vllm_version == _UNBUILT and not (vllm_folder / "models" / "qwen3_5").is_dir():
-        return f"the model override needs vLLM {_TESTED_VLLM}x, not one without Qwen3.5"
-    return why_not_this_vllm(vllm_version) or _why_not_this_torch(torch.__version__)
-
-
-def why_not_in_this_process() -> str | None:
-    import vllm
-
-    return why_not_beside(Path(vllm.__file__).parent, vllm.__version__)
+    """Why the plugin stays out of that vLLM."""
+    reason = None if flags._COREX_ANY_VLLM else why_untested(vllm_folder, vllm_version)
+    return reason and f"{reason} (VLLM_COREX_ANY_VLLM=1 tries it anyway)"

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from model_patches.cli import bench_chart
-from model_patches.cli.main import main
+from model_patches.tools.cli import bench_chart
+from model_patches.tools.cli.main import main
 
 DOCS = Path(__file__).parents[2] / "docs"
 REPORT = {

@@ -7,10 +7,10 @@ import torch
 import corex_ops
 from corex_ops import reference
 from model_patches import checkpoints
-from model_patches.cli.main import main
-from model_patches.op_bench import timer, vllm_kernels
-from model_patches.op_bench.cases import CASES, OP_OF_CASE, function_of
-from model_patches.op_bench.inputs import Inputs
+from model_patches.tools.cli.main import main
+from model_patches.tools.op_bench import timer, vllm_kernels
+from model_patches.tools.op_bench.cases import CASES, OP_OF_CASE, function_of
+from model_patches.tools.op_bench.inputs import Inputs
 
 CPU = torch.device("cpu")
 

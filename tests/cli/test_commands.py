@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.cli.main import main
-from model_patches.cli.verify import errors_by_phase
+from model_patches.tools.cli.main import main
+from model_patches.tools.cli.verify import errors_by_phase, serving_faults
 from tests.engine.harness import MODEST, ON_GPU
 
 ENGINE_ARGS = ["--engine-args", json.dumps(MODEST)]
@@ -23,7 +23,9 @@ def test_verify_passes_and_then_fails_past_its_tolerance(tmp_path, capsys, monke
     assert main([*command, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["dtype"], report["metric"], report["tolerance"]) == ("float32", "max", 1e-4)
-    assert list(report["phases"]) == ["prefill", "decode, batch 1", "decode, batch 4"]
+    assert list(report["phases"]) == [
+        *("prefill", "decode, batch 1", "decode, batch 4", "prefix-cache hit", "sampled")
+    ]
     assert "corex.fused_moe" in report["ops"]
 
     assert main([*command, "--batches=1", "--tolerance=1e-12"]) == 1
@@ -34,6 +36,14 @@ def test_verify_passes_and_then_fails_past_its_tolerance(tmp_path, capsys, monke
 def test_verify_counts_nan_as_an_error():
     scores = [[[0.0] * 60 + [float("nan")] + [0.0] * 18]]
     assert errors_by_phase(scores, [[[0.0] * 79]])["decode, batch 1"]["max"] == float("inf")
+
+
+def test_verify_holds_a_hit_and_samples_against_the_ends_of_the_truth():
+    truth = [[[0.0] * 79], [[5.0] * 600 + [0.0] * 32]]
+    phases = errors_by_phase([[[0.0] * 79], [[0.0] * 31 + [-2.0]]], truth, ["hit"])
+    assert phases["hit"] == {"tokens": 32, "mean": 2 / 32, "max": 2}
+    served = {"prefix-cache hit": {"cached": 0}, "sampled": {"ranks": [[3, 90], [1], [1]]}}
+    assert len(serving_faults(served)) == 2
 
 
 def bytes_of_a_step(keys):

@@ -13,11 +13,12 @@ import torch
 
 from corex_ops import _library
 from corex_ops.compat import MODULES
-from model_patches import flags, shims
-from model_patches.cli.main import main
-from model_patches.doctor import self_tests, vllm_copies
-from model_patches.doctor.report import examine
-from model_patches.doctor.text import render
+from model_patches import flags
+from model_patches.tools import shims
+from model_patches.tools.cli.main import main
+from model_patches.tools.doctor import self_tests, vllm_copies
+from model_patches.tools.doctor.report import Model, examine
+from model_patches.tools.doctor.text import render
 
 ROOT = Path(__file__).parents[2]
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
@@ -35,7 +36,7 @@ def python(*arguments, cwd=ROOT, **variables):
 
 
 def in_new_process(*arguments, **options):
-    done = python("-m", "model_patches.cli.main", "doctor", "--json", *arguments, **options)
+    done = python("-m", "model_patches.tools.cli.main", "doctor", "--json", *arguments, **options)
     assert "Traceback" not in done.stderr, done.stderr
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["ok"] else 1)
@@ -44,7 +45,7 @@ def in_new_process(*arguments, **options):
 
 
 def set_up():
-    return examine(None, 1, "auto")
+    return examine()
 
 
 def found(report, level):
@@ -66,7 +67,7 @@ def old_vllm(tmp_path, monkeypatch):
 def test_a_sound_set_up_has_no_fault_and_imports_nothing_slow():
     code = """
 import sys
-from model_patches.cli.main import main
+from model_patches.tools.cli.main import main
 assert main(["doctor", "--model", "35B-A3B"]) == 0
 assert not {"vllm", "transformers", "torch._dynamo"} & sys.modules.keys()
 """
@@ -163,7 +164,7 @@ def test_a_variable_that_matches_no_flag_gets_the_nearest_name(monkeypatch):
 
 def test_having_no_vllm_is_no_fault(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    report = examine("tiny", 1, "auto")
+    report = examine(Model("tiny"))
     assert report["ok"] and report["vllm"]["imported"] is None and report["model"]["paths"]
     assert "vLLM is not installed" in render(report)
 
@@ -207,7 +208,7 @@ def test_the_script_also_sees_a_checkout_that_only_python_m_would_import(old_vll
 
 
 def test_an_old_vllm_is_a_fault_only_in_strict_mode(old_vllm, monkeypatch):
-    report = examine("tiny", 1, "auto")
+    report = examine(Model("tiny"))
     assert report["ok"] and "not 0.6.3" in report["model"]["stays_on_vllm"][0]
     monkeypatch.setattr(flags, "_COREX_STRICT", True)
     assert "not 0.6.3" in found(set_up(), "fault")

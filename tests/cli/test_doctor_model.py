@@ -10,14 +10,14 @@ import torch
 
 from corex_ops import support
 from model_patches import checkpoints, flags
-from model_patches.cli.main import main
-from model_patches.compare.process import run_side
-from model_patches.doctor import config as configs
-from model_patches.doctor.findings import Findings
-from model_patches.doctor.model import check_model
-from model_patches.doctor.shapes import weight_shapes
+from model_patches.tools.cli.main import main
+from model_patches.tools.compare.process import run_side
+from model_patches.tools.doctor import config as configs
+from model_patches.tools.doctor.findings import Findings
+from model_patches.tools.doctor.model import check_model
+from model_patches.tools.doctor.shapes import weight_shapes
 
-CPU, NO_VLLM = torch.device("cpu"), {"imported": None}
+CPU = torch.device("cpu")
 W13, W2 = (f"mlp.experts.routed_experts.{name}_weight" for name in ("w13", "w2"))
 FLAT = checkpoints.text_config("35B-A3B")
 NESTED = {
@@ -32,7 +32,7 @@ ACT_ORDER = {"quantization_config": GPTQ | {"desc_act": True}}
 
 def check(model, ranks=1, device=CPU, dtype="auto"):
     findings = Findings()
-    return check_model(str(model), ranks, dtype, device, NO_VLLM, findings), findings
+    return check_model(str(model), ranks, dtype, device, [], findings), findings
 
 
 def faults(findings):
@@ -127,7 +127,7 @@ def test_batch_invariance_with_a_flag_off_is_a_fault(write, monkeypatch, capsys)
         (NESTED | {"quantization_config": {"quant_algo": "NVFP4"}}, "method NVFP4"),
         (NESTED | {"text_config": FLAT | ACT_ORDER}, "gptq with act-order"),
         (FLAT | {"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        (FLAT | {"rope_scaling": {"type": "linear"}}, "rope_type='linear'"),
+        (FLAT | {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_type='linear'"),
         (FLAT | {"shared_expert_intermediate_size": 0}, "no shared expert"),
     ],
 )
@@ -263,7 +263,7 @@ def test_shapes_and_paths_are_those_of_a_two_rank_engine(tmp_path):
 
 
 _PROBE = """
-from model_patches.compare.vllm_engine import VllmEngine
+from model_patches.tools.compare.vllm_engine import VllmEngine
 
 def shapes(model):
     return {name: list(parameter.shape) for name, parameter in model.named_parameters()}

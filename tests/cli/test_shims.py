@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from corex_ops.compat import MODULES
-from model_patches import shims
-from model_patches.cli.main import main
+from model_patches.tools import shims
+from model_patches.tools.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 NAMES = (
@@ -250,7 +250,7 @@ def test_a_folder_that_cannot_be_written_gives_a_message(bare, monkeypatch, caps
 
 
 def test_the_default_folder_is_the_one_that_python_imports(bare, monkeypatch):
-    from model_patches.cli import shims as command
+    from model_patches.tools.cli import shims as command
 
     monkeypatch.delitem(sys.modules, "vllm", raising=False)
     monkeypatch.syspath_prepend(bare.parent)
@@ -266,11 +266,8 @@ def test_the_plugin_gives_the_names_lazily_and_writes_nothing(vendor):
     before = snapshot(vendor)
     code = """
 import sys, vllm
-from unittest import mock
 from model_patches.plugin import register
-vllm.__version__, vllm.ModelRegistry = "0.35.0", mock.Mock()
-sys.modules.update(dict.fromkeys(["vllm.config", "vllm.v1.kv_offload.factory"], mock.Mock()))
-sys.modules["vllm.config"].VllmConfig.__post_init__ = lambda config: None
+vllm.__version__ = "0.99.0"
 register()
 finders = len(sys.meta_path)
 register()
@@ -291,3 +288,16 @@ from vllm import corex_gdn_qk_map
 assert hasattr(corex_gdn_qk_map, "VENDOR") != {enabled}
 """
     python(code, vendor, VLLM_USE_COREX=enabled)
+
+
+@pytest.mark.parametrize("command", ["remove", "install"])
+def test_a_stray_file_in_the_store_changes_nothing_until_it_is_moved(vendor, capsys, command):
+    original = snapshot(vendor)
+    shims.install(vendor, NAMES)
+    stray = vendor / shims.STORE / ".DS_Store"
+    stray.write_text("someone's")
+    before = snapshot(vendor)
+    assert main(["shims", command, str(vendor)]) == 2
+    assert str(stray) in capsys.readouterr().err and snapshot(vendor) == before
+    stray.unlink()
+    assert main(["shims", "remove", str(vendor)]) == 0 and snapshot(vendor) == original

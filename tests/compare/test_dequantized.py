@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.compare.transformers_engine import TransformersEngine
+from model_patches.tools.compare.transformers_engine import TransformersEngine
 from tests.quantization.writers import awq, compressed, fp8, write_quantized
 
 SIZES = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 3}

@@ -5,8 +5,8 @@ from threading import Thread
 
 import pytest
 
-from model_patches.compare.process import EngineError
-from model_patches.compare.server import Server
+from model_patches.tools.compare.process import EngineError
+from model_patches.tools.compare.server import Server
 
 REPLIES = {
     "/whole": 'data: {"n": 1}\n\n: keep alive\n\ndata: {"n": 2}\n\ndata: [DONE]\n\n',

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from model_patches.cpu_platform import bookkeeping
+from model_patches.engine.cpu_platform import bookkeeping
 
 
 def ints(values):

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from model_patches.cpu_platform import detection, platform_if_needed
+from model_patches.engine.cpu_platform import detection, platform_if_needed
 from model_patches.plugin import cpu_platform
 
-OURS = "model_patches.cpu_platform.platform.CorexCpuPlatform"
+OURS = "model_patches.engine.cpu_platform.platform.CorexCpuPlatform"
 
 
 @pytest.fixture
@@ -18,6 +18,8 @@ def machine(monkeypatch):
     plugins = {"corex_cpu": cpu_platform}
     platform = SimpleNamespace(uses_standalone_cpu_model_runner=lambda: False)
     vllm = SimpleNamespace(
+        __file__="vllm/__init__.py",
+        __version__="0.36.0",
         envs=SimpleNamespace(VLLM_PLUGINS=None),
         platforms=SimpleNamespace(builtin_platform_plugins=builtin, Platform=platform),
     )
@@ -63,5 +65,7 @@ def test_stands_aside_under_an_older_vllm_or_none(machine, monkeypatch):
 
 
 def test_importing_is_cheap():
-    code = "import sys, model_patches.cpu_platform; print({'torch', 'vllm'} & set(sys.modules))"
+    code = (
+        "import sys, model_patches.engine.cpu_platform; print({'torch', 'vllm'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -2,7 +2,7 @@ import pytest
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
-from model_patches.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform import platform_if_needed
 
 vllm = pytest.importorskip("vllm")
 pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="vLLM has its own platform")
@@ -52,7 +52,7 @@ def test_batch_invariance_needs_our_layers(tmp_path, monkeypatch):
     ],
 )
 def test_batch_invariance_refuses_vllms_kernels(tmp_path, monkeypatch, options, cause):
-    from model_patches.qwen3_5.model import Qwen3_5MoeForCausalLM
+    from model_patches.engine.qwen3_5.model import Qwen3_5MoeForCausalLM
 
     monkeypatch.setattr(flags, "_BATCH_INVARIANT", True)
     with pytest.raises(ValueError, match=f"needs corex-ops' layers, but {cause}"):
@@ -79,7 +79,7 @@ def test_runs_eagerly_and_keeps_the_state_dtype(tmp_path):
     ],
 )
 def test_attention_names_what_it_lacks(options, cause):
-    from model_patches.qwen3_5.attention_backend import CorexAttentionImpl
+    from model_patches.engine.qwen3_5.attention_backend import CorexAttentionImpl
 
     with pytest.raises(NotImplementedError, match=f"does not support {cause}"):
         CorexAttentionImpl(1, 64, 0.125, **options)

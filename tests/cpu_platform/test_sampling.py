@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from model_patches.cpu_platform.sampling import apply_logit_bias, gumbel_sample
+from model_patches.engine.cpu_platform.sampling import apply_logit_bias, gumbel_sample
 
 NEVER = -math.inf
 

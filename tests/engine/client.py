@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from model_patches.compare.server import serve
+from model_patches.tools.compare.server import serve
 from tests.engine.harness import ENVIRONMENT, FUSED_OPS, INVARIANT_OPS, MODEST
 
 COMPLETIONS = "/v1/completions"

@@ -10,8 +10,8 @@ from PIL import Image
 
 from model_patches import flags
 from model_patches.checkpoints import text_config
-from model_patches.compare.process import run_side
-from model_patches.compare.transformers_engine import TransformersEngine
+from model_patches.tools.compare.process import run_side
+from model_patches.tools.compare.transformers_engine import TransformersEngine
 
 ON_GPU = torch.cuda.is_available()
 ROOT = Path(__file__).parents[2]
@@ -53,6 +53,9 @@ def dense_config(**sizes):
 
 def run_engine(folder, calls, *, side="plugin", environment=None, engine=PROBE, **options):
     """The calls' results, the names of our ops that ran on each rank, and the log."""
+    if ON_GPU and "quantization_config" not in Path(folder, "config.json").read_text():
+        # vLLM's own layers would download FlashInfer's experts.
+        options = {"moe_backend": "triton"} | options
     (*results, ranks), log = run_side(
         side,
         folder,

@@ -1,32 +1,14 @@
 """The commands' vLLM engine, with the tests' further requests. Runs in a subprocess."""
 
 from functools import partial
-from unittest import mock
 
 from PIL import Image
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from model_patches import flags, paths
-from model_patches.compare.vllm_engine import VllmEngine
 from model_patches.plugin import register
-
-
-def pretend_flashinfer_is_installed():
-    """Makes vLLM's first choice for Hopper, which interleaves w13, report that it can run."""
-    from vllm.model_executor.layers.fused_moe.oracle import unquantized
-
-    oracle, original = (
-        unquantized.UnquantizedMoEKernelOracle,
-        unquantized.UnquantizedMoEKernelOracle.try_backend,
-    )
-
-    def try_backend(self, backend, *args, **kwargs):
-        if backend.name.startswith("FLASHINFER"):
-            return original(self, unquantized.UnquantizedMoeBackend.TRITON, *args, **kwargs)
-        return original(self, backend, *args, **kwargs)
-
-    mock.patch.object(oracle, "try_backend", try_backend).start()
+from model_patches.tools.compare.vllm_engine import VllmEngine
 
 
 def describe(model):
@@ -70,8 +52,6 @@ def answer_of(output):
 class Probe(VllmEngine):
     def __init__(self, model, options):
         register()  # vLLM then registers a second time
-        if options.pop("pretend_flashinfer", False):
-            pretend_flashinfer_is_installed()
         adapter = options.pop("adapter", None)
         super().__init__(model, options)
         if adapter:

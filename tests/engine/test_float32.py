@@ -6,8 +6,8 @@ import re
 import pytest
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.compare.process import plugin_report
-from model_patches.compare.server import serve
+from model_patches.tools.compare.process import plugin_report
+from model_patches.tools.compare.server import serve
 from tests.engine.harness import (
     ENVIRONMENT,
     EVERY_FLAG_OFF,

@@ -82,6 +82,7 @@ def runs(tmp_path_factory, image, broken_library):
     adapted = [*SCORES, ("drop_adapter", {}), *SCORES]
     broken = {"COREX_LIBRARY": str(broken_library), "VLLM_COREX_STRICT": "0"}
     no_prefill = {"VLLM_USE_COREX_GDN_CHUNK_RECURRENT": "0"}
+    default_prefill = {"environment": no_prefill, "additional_config": {}}
     stock = {"side": "stock"}
     # name: the checkpoint, its float32 truth, the calls, and the engine's options
     cases = {
@@ -91,12 +92,13 @@ def runs(tmp_path_factory, image, broken_library):
         "stock fp8 cache": (text, text, SCORES, {"kv_cache_dtype": "fp8"} | stock),
         "vision": (vision, vision, SCORES + seeing, no_video),
         "stock vision": (vision, vision, SCORES + seeing, no_video | stock),
-        "default": (text, text, SCORES + cached, {"pretend_flashinfer": True}),
+        "default": (text, text, SCORES + cached, {"moe_backend": "auto"}),
         "stock": (text, text, SCORES + cached, stock),
         "eager": (text, text, SCORES, {"enforce_eager": True}),
         "bf16 state": (text, text, SCORES, {"mamba_ssm_cache_dtype": "bfloat16"}),
         "flags off": (text, text, SCORES, {"environment": EVERY_FLAG_OFF}),
         "their prefill": (text, text, SCORES, {"environment": no_prefill}),
+        "their default prefill": (text, text, SCORES + cached, default_prefill),
         "offload": (text, text, SCORES, {"cpu_offload_gb": 0.01}),
         "broken library": (text, text, SCORES, {"environment": broken}),
     }
@@ -124,13 +126,10 @@ def test_our_layers(runs, name):
     assert_as_close(runs(name).error(), runs("stock").error())
 
 
-def test_the_sampler_compiles_beside_start_up(runs):
-    log = runs("default").log
-    assert "compiled vLLM's sampler" in log and "compiles its sampler later" not in log
-
-
-def test_vllms_gdn_prefill_between_our_projections(runs):
-    run = runs("their prefill")
+@pytest.mark.parametrize("name", ["their prefill", "their default prefill"])
+def test_vllms_gdn_prefill_between_our_projections(runs, name):
+    run = runs(name)
+    assert run.log.count("not played from a recording: vLLM's GDN prefill runs") == 1
     assert OUR_OPS - run.ops == {GDN_PREFILL.name}
     assert_as_close(run.error(), runs("stock").error())
 

@@ -1,4 +1,4 @@
-"""A prompt that has left the GPU comes back from host memory, through our copy."""
+"""A prompt that has left the GPU comes back from host memory, into our attention."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from corex_ops.attention_support import has_warpgroup_prefill
 from model_patches import paths
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.compare.process import run_side
+from model_patches.tools.compare.process import run_side
 from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST, Truth, sequences
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -15,8 +15,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 # Two pages to a block. Every token takes every expert, so that no near tie can flip one.
 CONFIG = text_config("tiny", full_attention_interval=2, num_experts_per_tok=8)
 OPTIONS = {"kv_offloading_size": 48 / 1024, "max_num_batched_tokens": 4096, "dtype": "bfloat16"}
-ANSWER = ("counted_answer", {"prompt": PROMPT, "forced": FORCED})
-STORE, LOAD = "KV offload: corex.pack_blocks", "KV offload: corex.scatter_blocks"
+ANSWER = ("settled_answer", {"prompt": PROMPT, "forced": FORCED})
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +23,7 @@ def run(tmp_path_factory):
     folder = write_random_checkpoint(
         tmp_path_factory.mktemp("offload"), CONFIG, dtype=torch.bfloat16
     )
-    (cold, from_gpu, wiped, from_host, (taken,)), log = run_side(
+    (cold, from_gpu, _, from_host, (taken,)), log = run_side(
         "plugin",
         folder,
         MODEST | OPTIONS | {"enable_trace_replay": True},
@@ -34,10 +33,10 @@ def run(tmp_path_factory):
     )
     answers = {"cold": cold, "from the GPU": from_gpu, "from the host": from_host}
     # pytest shows this beside a failure.
-    print(log, f"wiped: {wiped}", sep="\n")
+    print(log)
     for name, answer in answers.items():
         print(name, {key: value for key, value in answer.items() if key != "tokens"})
-    return answers, {name for _, name, _ in taken}, log, folder
+    return answers, {name for _, name, _ in taken}, folder
 
 
 def distance(first, second):
@@ -46,7 +45,7 @@ def distance(first, second):
 
 def test_a_prompt_comes_back_from_host_memory(run):
     """One test, so that any failure comes with the fixture's output."""
-    answers, ops, log, folder = run
+    answers, ops, folder = run
     cold, from_gpu, from_host = answers.values()
     truth = Truth(folder)
     errors = {name: truth.of_answer(answer).mean().item() for name, answer in answers.items()}
@@ -54,10 +53,7 @@ def test_a_prompt_comes_back_from_host_memory(run):
     print("from the host against from the GPU:", distance(from_host, from_gpu).max())
     print("from the host against cold, median:", distance(from_host, cold).median())
 
-    assert "KV offload runs on corex_block_major_kv_transfer" in log
-    assert cold["cached"] == 0 and cold["ran"].get(STORE, 0) > 4
-    assert LOAD not in cold["ran"] and LOAD not in from_gpu["ran"]
-    assert from_host["ran"].get(LOAD, 0) > 4
+    assert cold["cached"] == 0
     assert from_host["cached"] == from_gpu["cached"] > 2000
 
     # Both hits run the same kernels on what must be the same bytes.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.compare.process import plugin_report
+from model_patches.tools.compare.process import plugin_report
 from tests.engine.harness import BATCH_PROBE, IMAGE_PROMPT, run_engine, sequences, write_image
 from tests.engine.variants import write_drafter
 

@@ -66,5 +66,5 @@ def test_a_set_that_the_cpu_lacks_is_an_error():
     message = f"COREX_CPU_ISA is {lacking!r}; expected one that this CPU has: "
     message += ", ".join(_library.INSTRUCTION_SETS)
     assert f"ValueError: {message}" in python(lacking, "-c", "import corex_ops").stderr
-    doctor = python(lacking, "-m", "model_patches.cli.main", "doctor")
+    doctor = python(lacking, "-m", "model_patches.tools.cli.main", "doctor")
     assert doctor.returncode == 1 and "unset COREX_CPU_ISA" in doctor.stdout

@@ -58,7 +58,7 @@ def test_the_flag_and_the_chip(machine, arch, variable, dtype, head_size, has_fl
 )
 def test_settings_that_even_the_flag_does_not_overrule(machine, section, name, value, reason):
     vllm_config = pytest.importorskip("vllm.config")
-    from model_patches.rules.engine import why_attention_stays_stock
+    from model_patches.engine.rules import why_attention_stays_stock
 
     config = SimpleNamespace(
         model_config=SimpleNamespace(

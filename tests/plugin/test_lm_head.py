@@ -15,7 +15,7 @@ def test_a_head_of_another_dtype(monkeypatch, weights, logits):
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-    from model_patches.qwen3_5.model import CorexLogitsProcessor
+    from model_patches.engine.qwen3_5.head import CorexLogitsProcessor
 
     class Dequantizing(UnquantizedEmbeddingMethod):
         def apply(self, layer, x, bias=None):

@@ -64,7 +64,7 @@ def test_a_source_checkout_shadows_the_installed_vllm(tmp_path):
             (tmp_path / "vllm" / entry.name).symlink_to(entry)
     out = python(LOAD_PLUGINS, cwd=tmp_path).stdout
     assert f"FILE {tmp_path}" in out
-    assert "MODULE model_patches.qwen3_5.model" in out
+    assert "MODULE model_patches.engine.qwen3_5.model" in out
 
 
 def test_the_master_switch_leaves_stock_in_place():
@@ -82,7 +82,7 @@ def test_without_our_library_a_deployments_own_module_stays(tmp_path):
     (tmp_path / "vllm").mkdir()
     for name in "__init__", "corex_moe_topk_softmax":
         (tmp_path / "vllm" / f"{name}.py").touch()
-    code = "from model_patches import vllm_names\nvllm_names.provide()\n"
+    code = "from model_patches.engine import vllm_names\nvllm_names.provide()\n"
     code += "from vllm import corex_moe_topk_softmax as module\nprint(module.__name__)"
     assert python(code, tmp_path, COREX_LIBRARY="gone").stdout == "vllm.corex_moe_topk_softmax\n"
 

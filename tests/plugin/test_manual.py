@@ -7,7 +7,7 @@ import pytest
 
 import corex_ops
 from model_patches import flags, paths
-from model_patches.cli.main import main
+from model_patches.tools.cli.main import main
 from tests.manual import examples, manual
 
 ROOT = Path(__file__).parents[2]

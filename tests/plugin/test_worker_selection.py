@@ -10,8 +10,8 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
+from model_patches.engine.steady.rules import OUR_WORKER
 from model_patches.plugin import register
-from model_patches.steady.selection import OUR_WORKER
 
 STOCK = "vllm.v1.worker.gpu_worker.Worker"
 

@@ -38,7 +38,7 @@ def sources(outside):
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_vllm_finds_the_plugin_and_serves(outside, sources, source):
-    environment = Environment(outside / "environment", "vllm==0.35.0")
+    environment = Environment(outside / "environment", "vllm==0.36.0")
     before = set(environment.pip("freeze").splitlines())
     environment.install(sources[source], **BUILD)
     (added,) = before ^ set(environment.pip("freeze").splitlines())

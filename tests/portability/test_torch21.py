@@ -56,7 +56,7 @@ def test_doctor(like_corex, vllm_folder):
     report = json.loads(run(like_corex.bin / "corex-ops", *command))
     assert report["ok"] and report["versions"]["torch"].startswith("2.1.0")
     assert report["library"]["error"] is None and len(report["modules"]) == len(MODULES)
-    assert any("needs vLLM 0.35.x" in finding["problem"] for finding in report["findings"])
+    assert any("needs vLLM 0.35 or 0.36" in finding["problem"] for finding in report["findings"])
 
 
 def test_under_an_old_vllm_the_plugin_says_so_once(like_corex, vllm_folder):
@@ -68,7 +68,7 @@ def test_under_an_old_vllm_the_plugin_says_so_once(like_corex, vllm_folder):
         "print('UNCHANGED', state() == before)"
     )
     output = run(like_corex.python, "-c", code)
-    assert output.count("the model override needs vLLM 0.35.x") == 1
+    assert output.count("the model override needs vLLM 0.35 or 0.36") == 1
     assert "UNCHANGED True" in output and "Failed to load" not in output
 
 

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 
 from model_patches.checkpoints import write_random_checkpoint
-from model_patches.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform import platform_if_needed
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +28,12 @@ def worker(source, tmp_path_factory):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
 
-    from model_patches.cpu_platform import experts, linear
+    from model_patches.engine.cpu_platform import experts, gdn, linear
     from tests.quantization.loading import engine_config
 
     linear.use_plain_linear()
     experts.use_torch_experts()
+    gdn.use_torch_gdn()
     store = tmp_path_factory.mktemp("group") / "store"
     with set_current_vllm_config(engine_config(source())):
         distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")

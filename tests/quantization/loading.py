@@ -5,13 +5,13 @@ from unittest import mock
 
 import torch
 from vllm import EngineArgs, distributed
-from vllm.config import set_current_vllm_config
+from vllm.config import SpeculativeConfig, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
 from corex_ops.quantized import QuantizedWeight, dequantize
 from model_patches.checkpoints import text_config
+from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from model_patches.plugin import register
-from model_patches.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 
 
 def narrow_config(width=128, **sizes):
@@ -47,6 +47,20 @@ def load(folder, **options):
     config = engine_config(folder, **options)
     with as_last_rank(config):
         return get_model(vllm_config=config)
+
+
+def load_drafter(folder):
+    # The CPU platform refuses speculation, which does not change how a drafter loads.
+    config = engine_config(folder)
+    config.speculative_config = SpeculativeConfig(
+        method="mtp",
+        num_speculative_tokens=1,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+    with as_last_rank(config):
+        draft = config.speculative_config.draft_model_config
+        return get_model(vllm_config=config, model_config=draft)
 
 
 def weights_held(model):

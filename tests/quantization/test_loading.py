@@ -4,16 +4,15 @@ import re
 
 import pytest
 import torch
-from vllm.config import SpeculativeConfig
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.utils import initialize_model
 
 from corex_ops.quantized import dequantize
 from model_patches.checkpoints import write_config, write_random_checkpoint
-from model_patches.paths import logger
+from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
+from model_patches.log import logger
 from model_patches.quantization.layouts import CheckpointError
-from model_patches.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from tests.engine.harness import dense_config
 from tests.engine.variants import copy_with, weights_of, write_drafter
 from tests.quantization.loading import (
@@ -21,6 +20,7 @@ from tests.quantization.loading import (
     assert_same_weights,
     engine_config,
     load,
+    load_drafter,
     narrow_config,
     quantized_modules,
     weights_held,
@@ -133,19 +133,6 @@ def test_a_plain_vision_tower_that_no_list_names(source, tmp_path, writer):
 def test_the_drafter(source, tmp_path, writer, modules):
     plain = write_drafter(source(num_hidden_layers=4), tmp_path / "plain")
 
-    def load_drafter(folder):
-        # The CPU platform refuses speculation, which does not change how a drafter loads.
-        config = engine_config(folder)
-        config.speculative_config = SpeculativeConfig(
-            method="mtp",
-            num_speculative_tokens=1,
-            target_model_config=config.model_config,
-            target_parallel_config=config.parallel_config,
-        )
-        with as_last_rank(config):
-            draft = config.speculative_config.draft_model_config
-            return get_model(vllm_config=config, model_config=draft)
-
     drafter, twin = map(load_drafter, write_quantized(plain, tmp_path, writer, modules))
     assert_same_weights(drafter, twin)
     expected = MLP | {"routed_experts", "qkv_proj", "o_proj", "fc"} if "mtp" in modules else set()
@@ -214,11 +201,11 @@ def _with_code(code):
         ("fp8", f"{EXPERT}.weight", torch.Tensor.bfloat16, "{} is torch.bfloat16"),
         ("gptq", f"{EXPERT}.g_idx", lambda order: order.flip(0), "{} reorders the columns"),
         ("gptq", f"{EXPERT}.qzeros", lambda zeros: zeros.cumsum(1).int(), "{} holds zero points"),
-        ("gptq", f"{EXPERT}.qweight", None, f"{EXPERT}.scales has no weight"),
+        ("gptq", f"{EXPERT}.qweight", None, f"reads: {EXPERT}.weight$"),
         ("fp8", f"{EXPERT}.weight_scale_inv", lambda s: s / 0, "{} holds NaN or infinity"),
-        ("gptq", f"{EXPERT}.scales", None, "layers.1.mlp.experts has scales that are missing"),
-        ("awq", f"{EXPERT}.qzeros", None, "layers.1.mlp.experts lacks zero points"),
-        ("fp8", "model.layers.1.self_attn.o_proj.weight_scale_inv", None, "o_proj lacks tensors"),
+        ("gptq", f"{EXPERT}.scales", None, "reads: {}"),
+        ("awq", f"{EXPERT}.qzeros", None, f"{EXPERT} lacks zero points"),
+        ("fp8", "model.layers.1.self_attn.o_proj.weight_scale_inv", None, "reads: {}"),
     ],
 )
 def test_a_damaged_tensor_is_named(source, tmp_path, writer, name, change, message):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from model_patches.checkpoints import write_config
-from model_patches.cpu_platform import platform_if_needed
-from model_patches.doctor.findings import Findings
-from model_patches.doctor.model import check_model
+from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.tools.doctor.findings import Findings
+from model_patches.tools.doctor.model import check_model
 from tests.quantization.loading import engine_config, narrow_config
 from tests.quantization.writers import FP8_CACHE, compressed, compressed_fp8_by_channel, fp8, gptq
 
@@ -34,21 +34,24 @@ def test_refused_without_a_gpu(tmp_path, writer, options, cause):
 
 
 def test_the_engines_one_line_is_what_doctor_foretold(tmp_path, monkeypatch):
-    from model_patches.cpu_platform import platform
-    from model_patches.qwen3_5 import model
+    from model_patches.engine.cpu_platform import platform
+    from model_patches.engine.qwen3_5 import model
 
     folder, lines = folder_of(tmp_path, compressed_fp8_by_channel()), []
     monkeypatch.setattr(platform, "refuse_unsupported", lambda config: None)
     config = engine_config(folder, dtype="bfloat16")
-    monkeypatch.setattr(model.logger, "info", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(model.log.logger, "info", lambda text, *values: lines.append(text % values))
+
+    def stand_in(self, vllm_config):
+        torch.nn.Module.__init__(self)
+        lines.append(type(vllm_config.quant_config).__name__)
+
     monkeypatch.setattr(
         model.stock.Qwen3_5MoeForCausalLM,
         "__init__",
-        lambda self, vllm_config: lines.append(type(vllm_config.quant_config).__name__),
+        stand_in,
     )
     model.Qwen3_5MoeForCausalLM(vllm_config=config)
-    check_model(
-        str(folder), 1, "auto", torch.device("cpu"), {"imported": None}, found := Findings()
-    )
+    check_model(str(folder), 1, "auto", torch.device("cpu"), [], found := Findings())
     assert lines == [f"corex-ops: {found[0].problem}", "CompressedTensorsConfig"]
     assert "a scale for each tensor or channel" in lines[0]

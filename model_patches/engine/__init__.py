@@ -1,0 +1,1 @@
+"""All that imports vLLM, the commands aside. `patches` lists what we replace in it."""

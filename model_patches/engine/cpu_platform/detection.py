@@ -1,0 +1,60 @@
+"""Decides whether to offer the platform. Every vLLM process on every machine runs this."""
+
+from collections.abc import Callable, Iterator
+from importlib.metadata import entry_points
+
+from model_patches.engine import release
+
+PLATFORM = "model_patches.engine.cpu_platform.platform.CorexCpuPlatform"
+
+_asking_others = False
+
+
+def platform_if_needed() -> str | None:
+    """The platform's class name if vLLM would otherwise find no device, else None."""
+    global _asking_others
+    # The plugins that we ask include this one, and perhaps others that ask in turn.
+    if _asking_others or not _vllm_has_cpu_runner():
+        return None
+    _asking_others = True
+    try:
+        taken = any(_claims_machine(probe) for probe in _probes())
+    finally:
+        _asking_others = False
+    if taken:
+        return None
+    release.warn_if_untested()
+    return None if release.why_not_this_release() else PLATFORM
+
+
+def _vllm_has_cpu_runner() -> bool:
+    """Whether this vLLM has the runner that needs no Triton, and lists its own platforms."""
+    try:
+        from vllm import platforms
+    except ImportError:
+        return False
+    return hasattr(platforms, "builtin_platform_plugins") and hasattr(
+        platforms.Platform, "uses_standalone_cpu_model_runner"
+    )
+
+
+def _probes() -> Iterator[Callable[[], object]]:
+    import torch
+    from vllm import envs, platforms
+
+    # vLLM prefers any plugin to its own platforms and fails on two plugins, without telling
+    # one about the others. Its own probes cover accelerators and real CPU builds.
+    yield from platforms.builtin_platform_plugins.values()
+    for plugin in entry_points(group="vllm.platform_plugins"):
+        if envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS:
+            yield lambda plugin=plugin: plugin.load()()  # type: ignore[misc]
+    # A device that torch sees and vLLM misses is a broken set-up, which the CPU would hide.
+    yield torch.accelerator.is_available
+
+
+def _claims_machine(probe: Callable[[], object]) -> bool:
+    try:
+        return bool(probe())
+    except Exception:
+        # vLLM also counts a probe that fails as inactive, and logs the failure itself.
+        return False

@@ -1,0 +1,55 @@
+"""Refuses, before any weight is loaded, what cannot run without a GPU."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from model_patches import flags
+from model_patches.engine.quantization.admission import plan_of
+from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.rules.model import ARCHITECTURES
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def refuse_unsupported(config: "VllmConfig") -> None:
+    if causes := list(_unsupported(config)):
+        raise ValueError(
+            "No GPU was found, so vLLM is on corex-ops' CPU platform, which cannot run "
+            + "; nor ".join(causes)
+        )
+
+
+def _why_not_our_kernels(config: "VllmConfig") -> str:
+    from model_patches.engine.rules import reasons_to_stay_stock
+
+    try:
+        plan_of(config.model_config, config.parallel_config)
+    except UnsupportedVariant as reason:
+        return str(reason)
+    return "; ".join(reasons_to_stay_stock(config))
+
+
+def _unsupported(config: "VllmConfig") -> Iterator[str]:
+    model, cache = config.model_config, config.cache_config
+    if config.speculative_config is not None:
+        yield "speculative decoding (vLLM's CPU runner samples one token a step)"
+    is_ours = model is not None and flags._USE_COREX and model.architecture in ARCHITECTURES
+    if model is not None and model.quantization is not None:
+        cause = _why_not_our_kernels(config) if is_ours else "only our Qwen3.5 layers have kernels"
+        if cause:
+            yield f"{model.quantization} quantization ({cause})"
+    if config.lora_config is not None and model is not None and model.is_moe:
+        targets = config.lora_config.target_modules
+        if targets is None or "experts" in targets:
+            yield "LoRA on experts (it needs Triton; leave them out with --lora-target-modules)"
+    if flags._BATCH_INVARIANT and model is not None and not is_ours:
+        yield "VLLM_BATCH_INVARIANT outside our Qwen3.5 layers (torch's products vary their order)"
+    if cache.cache_dtype not in ("auto", "float16", "bfloat16"):
+        yield f"a KV cache of type {cache.cache_dtype} (use auto)"
+    if cache.cache_dtype == "auto" and getattr(config.quant_config, "kv_cache_scheme", None):
+        yield "the FP8 KV cache that this checkpoint asks for (use --kv-cache-dtype bfloat16)"
+    if cache.use_replayssm:
+        yield "ReplaySSM (its kernels need Triton)"
+    if cache.kv_offloading_size is not None:
+        yield "KV offloading (the cache is already in host memory)"

@@ -1,0 +1,61 @@
+"""vLLM's CPU worker, with torch layers and defaults that suit a shared machine."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from model_patches.engine import patches
+from model_patches.engine.cpu_platform.experts import use_torch_experts
+from model_patches.engine.cpu_platform.gdn import use_torch_gdn
+from model_patches.engine.cpu_platform.linear import use_plain_linear
+
+logger = init_logger("vllm.corex.cpu_platform")
+
+_GIB = 1 << 30
+
+
+def default_cache_bytes(longest_sequence: int, available: int, ranks: int) -> int:
+    """A rank's cache: one sequence of full length plus 1 GiB, within half the free memory."""
+    return min(longest_sequence + _GIB, available // (2 * ranks))
+
+
+class CorexCpuWorker(CPUWorker):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        # vLLM assigns each data-parallel rank NUMA nodes of its own, needless for unbound ones.
+        if os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind":
+            vllm_config.parallel_config.assigned_physical_gpu_ids = None
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def init_device(self) -> None:
+        use_plain_linear()
+        use_torch_experts()
+        use_torch_gdn()
+        patches.CPU_INVARIANCE.install(lambda: None)
+        # Unbound ranks would each take every core. The parent disables this call, so it is first.
+        if self._local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self._local_ranks))
+        super().init_device()
+
+    def determine_available_memory(self) -> int:
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None:
+            return super().determine_available_memory()
+        # The parent would run a profiling pass and then claim nine tenths of the machine.
+        layers = self.get_kv_cache_layer_configs().values()
+        size = default_cache_bytes(
+            sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers),
+            get_memory_node_info(get_allowed_cpu_list()[0].numa_node).available_memory,
+            self._local_ranks,
+        )
+        logger.info("Using %.2f GiB for the KV cache; see --kv-cache-memory-bytes.", size / _GIB)
+        return size
+
+    @property
+    def _local_ranks(self) -> int:
+        parallel = self.parallel_config
+        return parallel.local_world_size * max(1, parallel.data_parallel_size_local)

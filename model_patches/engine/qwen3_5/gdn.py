@@ -1,0 +1,150 @@
+"""The GDN half of a decoder layer: stock's parameters and caches, through our blocks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+
+import corex_ops
+from model_patches import blocks, paths
+from model_patches.blocks import gdn
+from model_patches.blocks.projection import project
+from model_patches.engine.qwen3_5.adapters import weight_of
+from model_patches.engine.qwen3_5.gdn_backend import use_our_backend
+from model_patches.sites import gdn_site
+
+
+class GdnMixer:
+    """Whether vLLM's kernels or ours prefill is settled at load, since the caches depend on it."""
+
+    def __init__(self, layer: Any, config: VllmConfig) -> None:
+        self._layer = layer
+        model = config.model_config
+        sizes = model.hf_text_config.hidden_size, layer.head_k_dim, layer.head_v_dim
+        site = gdn_site(config.device_config.device, model.dtype, *sizes, layer.conv_kernel_size)
+        path, _ = paths.explain("GDN prefill", site)
+        self._engine_prefills = path == paths.ENGINE
+        self._has_workspace = path.op == paths.GDN_PREFILL.op
+        self._most_sequences = config.scheduler_config.max_num_seqs
+        if self._engine_prefills:
+            return
+        promises = self._has_workspace and config.cache_config.enable_prefix_caching
+        use_our_backend(layer, writes_checkpoints=promises)
+
+    def __call__(self, x: Tensor, norm: blocks.InputNorm) -> tuple[Tensor, Tensor]:
+        weights, metadata = self._weights(), self._metadata()
+        # A piecewise graph is replayed for batches of any kind, so it must not look at this one.
+        is_piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        if not is_piecewise and metadata is not None and metadata.num_prefills == 0:
+            verifies, slots = metadata.num_spec_decodes > 0, metadata.non_spec_state_indices_tensor
+            if verifies or metadata.num_actual_tokens == len(x) <= len(slots):
+                state = self._drafts(metadata) if verifies else self._state(metadata)
+                return blocks.gdn_block(x, weights, state, norm, static_weights=True)
+        inputs, residual = gdn.project_inputs(x, weights, norm, static_weights=True)
+        mixed = x.new_empty(inputs.gate.shape)
+        self._mix_any_batch(mixed, *inputs, weights)
+        (out,), _ = project(mixed.flatten(1), [weights.out], static_weights=True)
+        return out, residual
+
+    def _weights(self) -> blocks.GdnWeights:
+        layer = self._layer
+        return blocks.GdnWeights(
+            weight_of(layer.in_proj_qkvz),
+            weight_of(layer.in_proj_ba),
+            layer.conv1d.weight.squeeze(1),
+            layer.A_log,
+            layer.dt_bias,
+            layer.norm.weight,
+            layer.norm.eps,
+            weight_of(layer.out_proj),
+        )
+
+    def _metadata(self) -> Any:
+        """None while vLLM measures memory, before there is a cache."""
+        by_layer = get_forward_context().attn_metadata
+        return by_layer.get(self._layer.prefix) if isinstance(by_layer, dict) else None
+
+    def _pools(self, drafts: int) -> tuple[Tensor, Tensor]:
+        conv, recurrent = self._layer.kv_cache
+        conv = conv if is_conv_state_dim_first() else conv.transpose(1, 2)
+        inputs = self._layer.conv_kernel_size - 1 + drafts
+        return conv if conv.shape[2] == inputs else conv[:, :, :inputs], recurrent
+
+    def _drafts(self, metadata: Any) -> blocks.GdnState:
+        """Of the sequences that verify drafts. With speculation that is every decoding one."""
+        slots, starts = metadata.spec_state_indices_tensor, metadata.spec_query_start_loc
+        batch = slots, starts, None, NULL_BLOCK_ID
+        accepted = metadata.num_accepted_tokens
+        return blocks.GdnState(*self._pools(slots.shape[1] - 1), *batch, accepted=accepted)
+
+    def _state(self, metadata: Any) -> blocks.GdnState:
+        """Of the other sequences."""
+        conv, recurrent = self._pools(0)
+        slots = metadata.non_spec_state_indices_tensor
+        if metadata.num_prefills == 0:
+            slots = slots[: metadata.num_actual_tokens]
+            return blocks.GdnState(conv, recurrent, slots, null_slot=NULL_BLOCK_ID)
+        starts, has_state = metadata.non_spec_query_start_loc, metadata.has_initial_state
+        wanted = metadata.checkpoint
+        checkpoints = (wanted.checkpoint_offsets, wanted.state_indices) if wanted else ()
+        batch = slots[: starts.shape[0] - 1], starts, has_state, NULL_BLOCK_ID
+        return blocks.GdnState(conv, recurrent, *batch, *checkpoints)
+
+    def _mix_padding(self, out: Tensor, inputs: gdn.GdnInputs, w: blocks.GdnWeights) -> None:
+        """Gives zeros, and shows vLLM's measure of memory the largest batch's workspace."""
+        if not self._has_workspace:
+            out.zero_()
+            return
+        (channels, taps), layer = w.conv.shape, self._layer
+        conv = out.new_empty((1, channels, taps - 1))
+        recurrent = out.new_empty((1, *out.shape[1:], layer.head_k_dim))
+        starts = out.new_zeros(min(self._most_sequences, len(out)) + 1, dtype=torch.int32)
+        parameters = w.conv, w.a_log, w.dt_bias, w.norm, w.eps
+        qkv, gate, b, a = inputs
+        batch = conv, recurrent, starts[1:] - 1, starts
+        corex_ops.gdn_prefill(out, qkv, gate, b, a, *parameters, *batch)
+
+    def _mix_drafts_and_prompts(
+        self, out: Tensor, inputs: gdn.GdnInputs, w: blocks.GdnWeights, metadata: Any
+    ) -> None:
+        """vLLM describes the two kinds as batches of their own, and lists each one's tokens."""
+        drafts, count = self._drafts(metadata), metadata.num_spec_decode_tokens
+        if metadata.spec_sequence_masks_cpu[: metadata.num_spec_decodes].all():
+            out[:count] = gdn.verify(inputs.of(slice(count)), w, drafts)
+            gdn.prefill_into(out[count:], inputs.of(slice(count, None)), w, self._state(metadata))
+            return
+        prompts = inputs.of(metadata.non_spec_token_indx)
+        prefilled = out.new_empty(prompts.gate.shape)
+        gdn.prefill_into(prefilled, prompts, w, self._state(metadata))
+        out.zero_()
+        out[metadata.non_spec_token_indx] = prefilled
+        out[metadata.spec_token_indx] = gdn.verify(inputs.of(metadata.spec_token_indx), w, drafts)
+
+    @eager_break_during_capture
+    def _mix_any_batch(
+        self, out: Tensor, qkv: Tensor, gate: Tensor, b: Tensor, a: Tensor, w: blocks.GdnWeights
+    ) -> None:
+        """Takes its tensors one by one, since a graph holds only those weakly."""
+        metadata, inputs = self._metadata(), gdn.GdnInputs(qkv, gate, b, a)
+        if self._engine_prefills and (metadata is None or metadata.num_prefills > 0):
+            paths.count("GDN prefill", paths.ENGINE.name)
+            # Stock's convolution and recurrence. It also warms up, and writes cache checkpoints.
+            self._layer._forward_core(qkv, b, a, out)
+            out.copy_(gdn.gated_norm(out, gate, w))
+        elif metadata is None:
+            self._mix_padding(out, inputs, w)
+        elif metadata.num_spec_decodes and metadata.num_prefills:
+            self._mix_drafts_and_prompts(out, inputs, w, metadata)
+        elif metadata.num_spec_decodes:
+            out.copy_(gdn.verify(inputs, w, self._drafts(metadata)))
+        elif metadata.num_prefills > 0:
+            gdn.prefill_into(out, inputs, w, self._state(metadata))
+        else:
+            count = min(metadata.num_actual_tokens, len(metadata.non_spec_state_indices_tensor))
+            out[:count] = gdn.decode(inputs.of(slice(count)), w, self._state(metadata))
+            out[count:] = 0

@@ -1,0 +1,85 @@
+"""The MoE half of a decoder layer, over the ranks that vLLM has split its experts among."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.distributed import get_dp_group, get_ep_group, tensor_model_parallel_all_reduce
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+
+from corex_ops import QuantizedWeight
+from model_patches import blocks, paths
+from model_patches.blocks.moe import shared_expert
+from model_patches.blocks.projection import normalize
+from model_patches.engine.quantization.methods import CorexExpertsMethod
+from model_patches.engine.qwen3_5.adapters import base_weight_of, is_adapted, unwrapped
+from model_patches.sites import first_expert_of_rank
+
+
+class MoeHalf:
+    """Gives the whole output, summed over the ranks."""
+
+    def __init__(self, block: Any, config: VllmConfig) -> None:
+        text, parallel = config.model_config.hf_text_config, config.parallel_config
+        self._block = block
+        self._top_k = text.num_experts_per_tok
+        self._may_be_adapted = config.lora_config is not None
+        self._shares_tokens = parallel.data_parallel_size > 1
+        method = block.experts.routed_experts.quant_method
+        self._experts_are_quantized = isinstance(method, CorexExpertsMethod)
+        self._first_expert = None
+        if parallel.enable_expert_parallel:
+            group = get_ep_group()
+            rank = group.rank_in_group, group.world_size
+            self._first_expert = first_expert_of_rank(text.num_experts, *rank)
+
+    def __call__(
+        self, x: Tensor, norm: blocks.InputNorm, upcoming: Tensor | QuantizedWeight | None
+    ) -> tuple[Tensor, Tensor]:
+        if self._may_be_adapted and any(map(is_adapted, self._block.modules())):
+            paths.count("MoE block", paths.ENGINE.name)
+            x, residual = normalize(x, norm)
+            return self._block(x), residual
+        if self._shares_tokens:
+            x, residual = normalize(x, norm)
+            return self._with_other_ranks_tokens(x), residual
+        return blocks.moe_block(
+            x,
+            self.weights(),
+            norm,
+            engine=self._block if x.is_cuda and not self._experts_are_quantized else None,
+            static_weights=True,
+            upcoming=upcoming,
+            padding=get_moe_padding_mask(len(x)),
+            sum_ranks=tensor_model_parallel_all_reduce,
+        )
+
+    def weights(self) -> blocks.MoeWeights:
+        block = self._block
+        experts, shared = unwrapped(block.experts).routed_experts, block.shared_expert
+        w13, w2 = (
+            CorexExpertsMethod.weights_of(experts)
+            if self._experts_are_quantized
+            else (experts.w13_weight, experts.w2_weight)
+        )
+        projections = base_weight_of(shared.gate_up_proj), base_weight_of(shared.down_proj)
+        return blocks.MoeWeights(
+            block.gate.weight,
+            w13,
+            w2,
+            self._top_k,
+            (block.shared_expert_gate.weight, *projections),
+            first_expert=self._first_expert,
+        )
+
+    def _with_other_ranks_tokens(self, x: Tensor) -> Tensor:
+        """Data-parallel ranks split the routed experts, and each has its own shared one."""
+        weights, group = self.weights(), get_dp_group()
+        sizes = get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist()
+        everyones = group.all_gatherv(x, 0, sizes)
+        part, _ = blocks.moe_block(everyones, weights._replace(shared=()), static_weights=True)
+        routed, shared = group.reduce_scatterv(part, 0, sizes), shared_expert(x, weights.shared)
+        if self._block.is_sequence_parallel:  # Then vLLM does not split the shared expert.
+            return tensor_model_parallel_all_reduce(routed) + shared
+        return tensor_model_parallel_all_reduce(routed + shared)

@@ -1,0 +1,113 @@
+"""The settings of an engine that keep a part of it vLLM's own. Asked before the model is built."""
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.model_executor.layers.fused_moe.expert_substitution import get_expert_substitution_spec
+from vllm.platforms import current_platform
+from vllm.v1.attention.selector import get_attn_backend
+
+from model_patches import flags
+from model_patches.rules.attention import why_engine_attends
+from model_patches.rules.model import model_reasons
+
+_DRAFTING_METHODS = ("mtp", "ngram")
+# These fill the parameters directly, from files in the layout of vLLM's own kernels.
+_SAVED_PARAMETERS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "modelexpress")
+_IN_MOE_BLOCK = {"experts", "gate", "shared_expert_gate", "gate_up_proj"}
+_IN_MOE_BLOCK |= {"gate_proj", "up_proj", "down_proj"}
+
+
+def _quantization_conditions(config: VllmConfig) -> dict[str, object]:
+    lora, load_format = config.lora_config, config.load_config.load_format
+    backend = config.kernel_config.linear_backend
+    targets = lora and (lora.target_modules or _IN_MOE_BLOCK)
+    return {
+        # An adapted MoE block runs on vLLM's kernels, which need their own layout.
+        "LoRA may target a quantized model's MoE block (see --lora-target-modules)": targets
+        and config.model_config.is_moe
+        and any(target.rpartition(".")[2] in _IN_MOE_BLOCK for target in targets),
+        f"--load-format {load_format} holds quantized weights in vLLM's layout": load_format
+        in _SAVED_PARAMETERS,
+        f"--linear-backend {backend} lays out quantized weights in its own way": backend != "auto",
+    }
+
+
+def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
+    """Each setting that our layers do not serve, apart from a variant of quantization."""
+    parallel, offload, on_gpu = (
+        config.parallel_config,
+        config.offload_config,
+        current_platform.is_cuda(),
+    )
+    backend = config.kernel_config.moe_backend
+    lora, drafts = config.lora_config, config.speculative_config
+    shares_tokens = parallel.data_parallel_size > 1 and config.model_config.is_moe
+    conditions = {
+        f"the platform is {type(current_platform).__name__}, which has kernels of its own": not (
+            on_gpu or getattr(current_platform, "runs_corex_layers", False)
+        ),
+        "LoRA is combined with batch invariance": lora and flags._BATCH_INVARIANT,
+        # The ranks would disagree on whose MoE block runs, and so on their collectives.
+        "LoRA is combined with data parallelism": lora and shares_tokens,
+        f"the drafts come from {drafts and drafts.method}": drafts
+        and drafts.method not in _DRAFTING_METHODS,
+        "verification is adaptive": drafts and drafts.enable_adaptive_verification,
+        "ReplaySSM is enabled": config.cache_config.use_replayssm,
+        "weights are offloaded to the CPU": on_gpu
+        and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+        "another process lays out the weights (ipc_cache)": config.load_config.load_format
+        == "ipc_cache",
+        "peer engines exchange laid-out weights": getattr(config, "model_share_config", None),
+        f"--all2all-backend is {parallel.all2all_backend}": shares_tokens
+        and parallel.all2all_backend != "allgather_reducescatter",
+        "context parallelism is enabled": parallel.prefill_context_parallel_size > 1
+        or parallel.decode_context_parallel_size > 1,
+        "experts move between ranks": parallel.enable_eplb or parallel.enable_elastic_ep,
+        "micro-batching is enabled": parallel.use_ubatching,
+        f"--moe-backend {backend} lays out the experts in its own way": on_gpu
+        and backend not in ("auto", "triton"),
+        "the routed experts are returned": config.aux_output_config.enable_return_routed_experts,
+        "some experts are substituted": get_expert_substitution_spec(config.model_config),
+    }
+    if config.quant_config:
+        conditions |= _quantization_conditions(config)
+    reasons = [reason for reason, holds in conditions.items() if holds]
+    return reasons + list(model_reasons(config.model_config.hf_text_config))
+
+
+def _is_offloading_connector(transfer: KVTransferConfig) -> bool:
+    """Whether the connector is vLLM's own for offloading, and not another of that name."""
+    return transfer.kv_connector == "OffloadingConnector" and not transfer.kv_connector_module_path
+
+
+def why_attention_stays_stock(config: VllmConfig) -> str | None:
+    """Why this engine's text layers keep vLLM's attention layer and backend, or None."""
+    model, cache, chosen = config.model_config, config.cache_config, config.attention_config
+    device, head_size = config.device_config.device, model.get_head_size()
+    own_formats = ("auto", str(model.dtype).removeprefix("torch."))
+    conditions = {
+        "an attention backend was chosen": (
+            chosen.backend or chosen.backend_per_kind or chosen.flash_attn_version
+        ),
+        f"the KV cache is {cache.cache_dtype}": cache.cache_dtype not in own_formats,
+        # vLLM's attention layer turns "auto" into FP8 for such a checkpoint, as it is built.
+        "the checkpoint asks for an FP8 KV cache": cache.cache_dtype == "auto"
+        and getattr(config.quant_config, "kv_cache_scheme", None),
+        "attention has a sliding window": cache.sliding_window or model.rswa_window,
+        "attention is not causal": chosen.use_non_causal or model.is_mm_prefix_lm,
+        # Our direct path skips a connector's hooks for each layer. The offloading one's are empty.
+        "a KV connector is enabled": config.kv_transfer_config
+        and not _is_offloading_connector(config.kv_transfer_config),
+    }
+    if reasons := [reason for reason, holds in conditions.items() if holds]:
+        return "; ".join(reasons)
+
+    def engine_has_tuned_kernel() -> bool:
+        backend = get_attn_backend(head_size, model.dtype, cache.cache_dtype)
+        return backend.get_name() in ("FLASH_ATTN", "FLASHINFER")
+
+    return why_engine_attends(device, model.dtype, head_size, engine_has_tuned_kernel)
+
+
+def why_head_stays_stock(config: VllmConfig) -> str | None:
+    model = config.model_config
+    return None if model.head_dtype == model.dtype else f"head_dtype is {model.head_dtype}"

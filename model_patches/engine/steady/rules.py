@@ -1,0 +1,49 @@
+"""Which engines record their decode steps."""
+
+from typing import Any
+
+from model_patches import flags, log
+
+_STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
+OUR_WORKER = "model_patches.engine.steady.runner.CorexWorker"
+
+
+def _why_not_our_worker(config: Any) -> str | None:
+    """Ranks agree on each step through the host, and some executors insist on vLLM's worker."""
+    parallel = config.parallel_config
+    if not flags._USE_COREX_STEADY_STEPS:
+        return "VLLM_USE_COREX_STEADY_STEPS is off"
+    if parallel.world_size > 1 or parallel.data_parallel_size > 1:
+        return "there are several ranks"
+    if parallel.distributed_executor_backend != "uni":
+        return f"the executor is {parallel.distributed_executor_backend}"
+    if parallel.worker_cls not in (_STOCK_WORKER, OUR_WORKER):
+        return f"the worker is {parallel.worker_cls}"
+    return None
+
+
+def takes_our_worker(config: Any) -> bool:
+    return _why_not_our_worker(config) is None
+
+
+def why_steps_are_not_recorded(config: Any, stock_backend: str | None) -> str | None:
+    """`stock_backend` names one of vLLM's that runs, and builds its metadata in every step."""
+    drafting = config.speculative_config
+    host_work = {
+        "LoRA is on": config.lora_config,
+        "a KV connector is on": config.kv_transfer_config,
+        "an encoder connector is on": config.ec_transfer_config,
+        "graph metrics are on": config.observability_config.cudagraph_metrics,
+        "verification is adaptive": drafting and drafting.enable_adaptive_verification,
+        "fast prefill is on": config.cache_config.kv_sharing_fast_prefill,
+        "the model pools": config.model_config.runner_type == "pooling",
+        "decoding runs in no CUDA graph": not (
+            config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        ),
+    }
+    reasons = (reason for reason, holds in host_work.items() if holds)
+    return _why_not_our_worker(config) or next(reasons, stock_backend)
+
+
+def say_not_recorded(what: str, reason: str) -> None:
+    log.say_once(f"{what} is not played from a recording: {reason}")

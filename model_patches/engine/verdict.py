@@ -1,0 +1,87 @@
+"""Whether our layers serve an engine, and which parts. The model and `doctor` both ask here."""
+
+from typing import NamedTuple
+
+from vllm.config import VllmConfig
+
+from corex_ops.support import why_no_kernels
+from model_patches import flags
+from model_patches.engine.quantization.admission import expert_slices
+from model_patches.engine.quantization.vllm_config import CorexQuantConfig, RefusedConfig
+from model_patches.engine.rules import (
+    reasons_to_stay_stock,
+    why_attention_stays_stock,
+    why_head_stays_stock,
+)
+from model_patches.engine.steady.rules import why_steps_are_not_recorded
+from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.rules.chips import why_chip_stays_stock
+from model_patches.rules.steps import InvarianceError, explain
+from model_patches.rules.table import ENGINE
+from model_patches.sites import ModelOnRank, model_in_engine
+
+LORA_TARGETS = "in a batch with an adapter, LoRA's targets run on vLLM's kernels"
+
+
+class Verdict(NamedTuple):
+    reasons: list[str]  # why every layer stays vLLM's own
+    is_fallback: bool  # and not the user's choice of a setting or a checkpoint
+    quantized: CorexQuantConfig | None
+
+
+def judge(config: VllmConfig, is_drafter: bool = False) -> Verdict:
+    device, quantized, reasons = config.device_config.device, None, []
+    try:
+        quantized = config.quant_config and CorexQuantConfig(config, is_drafter)
+    except UnsupportedVariant as variant:
+        reasons.append(str(variant))
+    reasons += reasons_to_stay_stock(config)
+    on_gpu = device.type == "cuda"
+    if not isinstance(config.quant_config, RefusedConfig):  # Then only ours can run it.
+        reasons += filter(None, [why_chip_stays_stock(device)])
+    missing = why_no_kernels(device) if on_gpu and not reasons else None
+    reasons += filter(None, [missing])
+    if flags._BATCH_INVARIANT and not reasons:
+        cause = why_attention_stays_stock(config) or why_head_stays_stock(config)
+        reasons += [f"{cause}, and ours are invariant only as a whole"] if cause else []
+    # On a GPU vLLM's layers are invariant too, or say that they are not.
+    if flags._BATCH_INVARIANT and reasons and not on_gpu:
+        cause = "; ".join(reasons)
+        raise InvarianceError(f"VLLM_BATCH_INVARIANT needs corex-ops' layers, but {cause}")
+    return Verdict(reasons, missing is not None, quantized)
+
+
+def sites_of(config: VllmConfig, quantized: CorexQuantConfig | None) -> ModelOnRank:
+    device, model = config.device_config.device, config.model_config
+    parallel, plan = config.parallel_config, quantized.plan if quantized else None
+    text, ranks = model.hf_text_config.to_dict(), parallel.tensor_parallel_size
+    sites = model_in_engine(text, ranks, device, model.dtype, expert_slices(parallel), plan)
+    sites = sites._replace(verifies_drafts=config.speculative_config is not None)
+    if parallel.data_parallel_size > 1:
+        sites = sites._replace(mlp=sites.mlp._replace(engine_has_kernel=False))
+    if device.type == "cuda":
+        sites = sites._replace(engine_attends=why_attention_stays_stock(config))
+    return sites
+
+
+def why_not_recorded(config: VllmConfig) -> str | None:
+    """None also without a GPU, where there is no launch to spare."""
+    if config.device_config.device.type != "cuda":
+        return None
+    sites, backend = sites_of(config, None), None
+    if sites.engine_attends:
+        backend = f"vLLM's attention runs, since {sites.engine_attends}"
+    elif explain("GDN prefill", sites.gdn)[0] == ENGINE:
+        backend = "vLLM's GDN prefill runs"
+    return why_steps_are_not_recorded(config, backend)
+
+
+def shortfalls(config: VllmConfig) -> list[str]:
+    """What an engine on our layers goes without, beyond what its paths show."""
+    head, recording = why_head_stays_stock(config), why_not_recorded(config)
+    parts = [
+        head and f"the LM head runs on vLLM's kernels: {head}",
+        config.lora_config and LORA_TARGETS,
+        recording and f"a decode step is not played from a recording: {recording}",
+    ]
+    return list(filter(None, parts))

@@ -1,0 +1,117 @@
+"""Ticks a checkpoint's tensors off against the manifest."""
+
+import re
+from collections.abc import Collection, Container, Iterator
+from typing import Any
+
+from model_patches.loading.manifest import Shape, key_of, manifest, name_of, part_of
+from model_patches.quantization.layouts import CheckpointError
+from model_patches.quantization.names import STACKED
+from model_patches.quantization.plan import split_name
+
+_MOST_NAMED = 12
+_VALUES = ("weight", "qweight", "weight_packed")
+_SCALES = ("weight_scale", "weight_scale_inv", "scales")
+_TENSOR_SCALES = ("weight_scale_2", "weight_global_scale")  # of NVFP4
+_BESIDE_VALUES = re.compile(r"bias|scale|zero|g_idx|shape")
+_PLAIN = ("float16", "bfloat16", "float32", "float64")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+
+
+class Inventory:
+    """Raises `CheckpointError` for a tensor that does not fit the config, or is missing."""
+
+    def __init__(self, text: dict[str, Any], vision: dict[str, Any] | None) -> None:
+        self.has_vision = vision is not None
+        self._shapes, self._experts = manifest(text, vision), text.get("num_experts", 0)
+        self._filled: set[str] = set()
+        self._dtypes: dict[str, dict[str, str]] = {}  # of each module's tensors
+
+    def parts(self) -> set[str]:
+        return set(map(part_of, self._shapes))
+
+    def add(self, name: str, shape: Shape, dtype: str) -> None:
+        """`dtype` is torch's name for it."""
+        key = key_of(name)
+        module, leaf = split_name(key)
+        self._dtypes.setdefault(module, {})[leaf] = dtype
+        if key in self._shapes:
+            keys, expected = [key], self._shapes[key]
+        elif _BESIDE_VALUES.search(leaf) or not (found := self._matrices_in(module)):
+            return  # vLLM refuses a tensor that it has no place for.
+        else:
+            keys, expected = found
+        # How packing changes a matrix's shape is for its format to check.
+        is_packed = len(expected) > 1 and not (leaf == "weight" and _is_float(dtype))
+        if (shape[:-2] != expected[:-2]) if is_packed else (shape != expected):
+            raise CheckpointError(f"{name} has shape {shape}, but the config gives it {expected}")
+        self._filled.update(keys)
+
+    def _matrices_in(self, module: str) -> tuple[list[str], Shape] | None:
+        """The manifest's keys in a module that may stack several, and the stack's shape."""
+        parent, _, leaf = module.rpartition(".")
+        is_every_expert = parent.endswith(".experts")
+        parents = [f"{parent}.{n}" for n in range(self._experts)] if is_every_expert else [parent]
+        parts = STACKED.get(leaf, (leaf,))
+        keys = [f"{each}.{part}.weight".lstrip(".") for each in parents for part in parts]
+        if not keys or keys[0] not in self._shapes:
+            return None
+        rows = sum(self._shapes[key][0] for key in keys[: len(parts)])
+        stack = (self._experts,) if is_every_expert else ()
+        return keys, (*stack, rows, *self._shapes[keys[0]][1:])
+
+    def require_whole(self, parts: Collection[str], experts: Container[int] | None = None) -> None:
+        """For the end of a checkpoint. A rank holds `parts`, and of each layer these `experts`."""
+        if "mtp" in parts and not any(part_of(key) == "mtp" for key in self._filled):
+            raise CheckpointError(
+                "this checkpoint has no MTP head: it lacks every mtp.* tensor. Serve it without "
+                "MTP drafts, or export it again with them"
+            )
+        missing = [*self._missing_values(parts, experts), *self._missing_scales(parts)]
+        if not missing:
+            return
+        names = [name_of(key, self.has_vision) or key for key in missing[:_MOST_NAMED]]
+        more = f" and {len(missing) - len(names)} more" if len(missing) > len(names) else ""
+        message = f"the checkpoint lacks tensors that the model reads: {', '.join(names)}{more}"
+        if all(part_of(key) == "visual" for key in missing):
+            message += ". For text alone, serve this checkpoint with --language-model-only"
+        raise CheckpointError(message)
+
+    def _missing_values(self, parts: Collection[str], experts: Container[int] | None) -> list[str]:
+        missing: dict[str, None] = {}
+        for key in self._shapes:
+            if key in self._filled or part_of(key) not in parts:
+                continue
+            if expert := _EXPERT.fullmatch(key):
+                if experts is not None and int(expert[2]) not in experts:
+                    continue
+                key = self._stack_without_any(expert[1], expert[3]) or key
+            missing[key] = None
+        return list(missing)
+
+    def _stack_without_any(self, experts: str, leaf: str) -> str | None:
+        """The name of the tensor that would hold every expert's matrix, if none has come."""
+        stack = f"{experts}.{'down_proj' if leaf == 'down_proj' else 'gate_up_proj'}"
+        keys, _ = self._matrices_in(stack) or ([], ())
+        return stack if self._filled.isdisjoint(keys) else None
+
+    def _missing_scales(self, parts: Collection[str]) -> Iterator[str]:
+        for module, dtypes in self._dtypes.items():
+            values = next((dtypes[leaf] for leaf in _VALUES if leaf in dtypes), _PLAIN[0])
+            if values in _PLAIN or part_of(module) not in parts:
+                continue
+            scales = next((dtypes[leaf] for leaf in _SCALES if leaf in dtypes), None)
+            is_nvfp4 = (values, scales) == ("uint8", "float8_e4m3fn")
+            if scales is None:
+                yield f"{module}.{self._as_others_spell(_SCALES)} (its weight is {values})"
+            elif is_nvfp4 and dtypes.keys().isdisjoint(_TENSOR_SCALES):
+                yield f"{module}.{self._as_others_spell(_TENSOR_SCALES)}"
+
+    def _as_others_spell(self, leaves: tuple[str, ...]) -> str:
+        used = (leaf for dtypes in self._dtypes.values() for leaf in dtypes if leaf in leaves)
+        return next(used, leaves[0])
+
+
+def _is_float(dtype: str) -> bool:
+    """With one value to an element."""
+    return dtype in _PLAIN or dtype.startswith("float8")

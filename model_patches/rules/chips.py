@@ -1,0 +1,21 @@
+"""The GPUs on which vLLM keeps its own layers."""
+
+import torch
+
+from model_patches import flags
+
+# Consumer Blackwell multiplies with `mma`, as our kernels do.
+_NEWEST_WITH_OUR_TENSOR_CORES, _CONSUMER_BLACKWELL = 9, 12
+
+
+def why_chip_stays_stock(device: torch.device) -> str | None:
+    """vLLM lays the weights out for its kernels, so the layers cannot be split between us."""
+    if device.type != "cuda" or flags._COREX_ANY_GPU:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    if major <= _NEWEST_WITH_OUR_TENSOR_CORES or major == _CONSUMER_BLACKWELL:
+        return None
+    return (
+        f"vLLM has native tensor-core kernels for this GPU ({major}.{minor}), which ours lack "
+        "(VLLM_COREX_ANY_GPU=1 runs ours)"
+    )

@@ -1,0 +1,53 @@
+"""`corex-ops doctor`: what is installed, what would run, and what to mend."""
+
+import argparse
+import json
+from typing import Any
+
+from model_patches.tools.cli import arguments
+from model_patches.tools.cli.arguments import CommandError
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("doctor", help="check the set-up, and show a model's paths")
+    parser.add_argument(
+        "--model",
+        metavar="DIR_OR_NAME",
+        help="a checkpoint's folder, config file or hub name, or a size such as 35B-A3B",
+    )
+    parser.add_argument(
+        "--tp", type=arguments.positive, metavar="N", help="tensor-parallel ranks; default: 1"
+    )
+    parser.add_argument(
+        "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "serve",
+        nargs="*",
+        metavar="-- ARGUMENT",
+        help="those of `vllm serve`, to judge that command",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.model is None and (args.tp or args.dtype != "auto"):
+        raise CommandError("--tp and --dtype describe a model, so they need --model")
+    words = args.serve
+    for program in "vllm", "serve":  # People paste the whole command.
+        words = words[1:] if words[:1] == [program] else words
+    if args.serve and args.model is not None:
+        raise CommandError("give --model or the arguments of `vllm serve`, not both")
+    if args.serve and not words:
+        raise CommandError("the arguments of `vllm serve` name no model")
+    from model_patches.tools.doctor.report import Model, WrongArguments, examine
+    from model_patches.tools.doctor.text import render
+
+    model = None if args.model is None else Model(args.model, args.tp or 1, args.dtype)
+    try:
+        report = examine(model or words)
+    except WrongArguments as error:
+        raise CommandError(str(error)) from error
+    print(json.dumps(report, indent=2) if args.json else render(report))
+    return 0 if report["ok"] else 1

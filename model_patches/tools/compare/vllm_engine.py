@@ -1,0 +1,166 @@
+"""A model on vLLM, with or without the plugin."""
+
+from contextlib import nullcontext
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+
+from corex_ops import reference
+from model_patches import blocks, paths
+from model_patches.engine import patches
+from model_patches.quantization.layouts import DUMMY_SCALES
+from model_patches.tools.compare.engine import Engine, Tokens
+from model_patches.tools.compare.step_bytes import cache_bytes, weight_bytes
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_GREEDY = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+
+
+def _paths_taken(_: object) -> list[tuple[str, str, int]]:
+    return [(step, path, count) for (step, path), count in paths.taken.items()]
+
+
+@torch.no_grad()
+def _tame_dummy_weights(model: torch.nn.Module) -> None:
+    """It needs to know no layout, so that it does the same to vLLM's layers and to ours."""
+    for module in model.modules():
+        parameters = dict(module.named_parameters(recurse=False))
+        is_fp8 = any(p.dtype == torch.float8_e4m3fn for p in parameters.values())
+        for name, parameter in parameters.items():
+            if parameter.dim() < 2:
+                continue
+            if "scale" in name and parameter.dtype in _FLOATS:
+                parameter.fill_(DUMMY_SCALES["fp8" if is_fp8 else "int4"])
+            elif name.endswith(("weight", "weight_packed")) and not parameter.is_floating_point():
+                parameter.random_(torch.iinfo(parameter.dtype).min, None)  # vLLM leaves it empty.
+
+
+def _chosen(steps: list[Any], tokens: Tokens) -> list[Any]:
+    return [step[token] for step, token in zip(steps, tokens, strict=True)]
+
+
+def _answer(output: Any) -> list[Any]:
+    return _chosen(output.outputs[0].logprobs, output.outputs[0].token_ids)
+
+
+class VllmEngine(Engine):
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self.llm = LLM(model, **options)
+        self.config = self.llm.llm_engine.vllm_config
+        if self.config.quant_config and self.config.load_config.load_format == "dummy":
+            # Otherwise the layers drown the embeddings, and tokens choose the same few experts.
+            self.llm.apply_model(_tame_dummy_weights)
+        super().__init__(self.config.model_config.get_vocab_size())
+
+    def _run(self, prompts: list[Tokens], options: list[dict[str, Any]]) -> list[Any]:
+        return self.llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            [SamplingParams(**_GREEDY | each) for each in options],
+            use_tqdm=False,
+        )
+
+    def generate(self, prompts: list[Tokens], new: int) -> list[Tokens]:
+        outputs = self._run(prompts, [{"max_tokens": new}] * len(prompts))
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    def steps_to_generate(self, prompts: list[Tokens], new: int) -> int:
+        if self.config.speculative_config is None:
+            return super().steps_to_generate(prompts, new)
+        # A step gives as many tokens as it accepts, which only its caller sees.
+        engine, steps = self.llm.llm_engine, 0
+        params = SamplingParams(**_GREEDY, max_tokens=new, output_kind=RequestOutputKind.FINAL_ONLY)
+        for index, prompt in enumerate(prompts):
+            engine.add_request(f"timed-{index}", {"prompt_token_ids": prompt}, params)
+        while engine.has_unfinished_requests():
+            engine.step()
+            steps += 1
+        return steps
+
+    def _force(self, sequences: list[Tokens], new: int) -> list[Any]:
+        """Needs `enable_trace_replay`, which cannot score the prompt in the same request."""
+        forced = [{"trace_decode_token_ids": s[-new:], "max_tokens": new} for s in sequences]
+        return self._run([s[:-new] for s in sequences], [each | {"logprobs": 0} for each in forced])
+
+    def score(self, sequences: list[Tokens], new: int) -> list[list[float]]:
+        decoded, prompts = self._force(sequences, new), [s[:-new] for s in sequences]
+        prefilled = self._run(prompts, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(prompts))
+        return [
+            [s.logprob for s in _chosen(prefill.prompt_logprobs[1:], prompt[1:]) + _answer(decode)]
+            for prompt, prefill, decode in zip(prompts, prefilled, decoded, strict=True)
+        ]
+
+    def score_after_hit(self, text: Tokens, endings: list[Tokens], new: int) -> dict[str, Any]:
+        """Each ending follows one cached block of `text`. Its last `new` tokens are scored."""
+        cache = self.config.cache_config
+        length = cache.mamba_block_size or cache.block_size
+        if not cache.enable_prefix_caching:
+            return {"skipped": "prefix caching is off"}
+        if length + len(endings[0]) > self.config.model_config.max_model_len:
+            return {"skipped": f"a sequence cannot outgrow a block of the cache, {length} tokens"}
+        prefix = list(islice(cycle(text), length))
+        sequences = [prefix + ending for ending in endings]
+        self.generate([sequences[0][:-new]], 1)
+        outputs = self._force(sequences, new)
+        return {
+            "sequences": sequences,
+            "scores": [[step.logprob for step in _answer(output)] for output in outputs],
+            "cached": min(output.num_cached_tokens for output in outputs),
+        }
+
+    def sample(self, prompts: list[Tokens], options: list[Any], new: int) -> dict[str, Any]:
+        """The log-probabilities and ranks are those before any option has changed the logits."""
+        outputs = self._run(prompts, [{"max_tokens": new, "logprobs": 0} | o for o in options])
+        return {
+            "sequences": [[*o.prompt_token_ids, *o.outputs[0].token_ids] for o in outputs],
+            "scores": [[step.logprob for step in _answer(output)] for output in outputs],
+            "ranks": [[step.rank for step in _answer(output)] for output in outputs],
+        }
+
+    def paths_taken(self) -> list[list[tuple[str, str, int]]]:
+        """For each rank: every step and path chosen so far, and how often."""
+        return self.llm.apply_model(_paths_taken)
+
+    def cache_tokens(self) -> int:
+        return self.config.cache_config.kv_cache_size_tokens
+
+    def _own_runner(self) -> Any:
+        """None unless the model runs in this process."""
+        worker = getattr(self.llm.llm_engine.model_executor, "driver_worker", None)
+        return worker and worker.model_runner
+
+    def step_load(self, batch: int, keys: int) -> dict[str, float | None]:
+        """A decode step's distinct experts a layer, and its bytes. None for what is not known."""
+        experts, runner, moved = self.distinct_experts(batch, 16), self._own_runner(), None
+        is_moe = self.config.model_config.is_moe
+        if runner and not self.config.speculative_config and (experts or not is_moe):
+            share = (experts or 0) / max(1, self.config.model_config.get_num_experts())
+            model = runner.get_model()
+            moved = weight_bytes(model, share) + batch * cache_bytes(model, self.config, keys)
+        return {"distinct_experts": experts, "bytes": moved}
+
+    def distinct_experts(self, batch: int, steps: int) -> float | None:
+        """How many experts a layer touches in a decode step, on average. Random weights can
+        collapse the routing, which flatters a time. None unless our layers run in this process."""
+        if (runner := self._own_runner()) is None:
+            return None
+        counts, moe_block = [], blocks.moe_block
+        tokens = batch * (1 + self.config.num_speculative_tokens)
+
+        def counting(x: torch.Tensor, w: blocks.MoeWeights, norm: Any, **options: Any) -> Any:
+            if len(x) == tokens:
+                logits, _ = reference.norm_linear(
+                    x, norm.residual, norm.weight, norm.eps, [w.router]
+                )
+                counts.append(logits.topk(w.top_k).indices.unique().numel())
+            return moe_block(x, w, norm, **options)
+
+        graphs = getattr(runner, "cudagraph_manager", None)
+        with (
+            patches.HAS_GRAPHS.applied(False, on=graphs) if graphs else nullcontext(),
+            patches.replaced(blocks, "moe_block", counting),
+        ):
+            self.generate(self.random_prompts(batch, tokens + 1), steps)
+        return sum(counts) / len(counts) if counts else None

@@ -1,0 +1,227 @@
+"""Finds, reads and checks a model's configuration."""
+
+import codecs
+import json
+import os
+import re
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from model_patches import checkpoints
+from model_patches.quantization.formats import method_of
+from model_patches.rules.config import RESTORE, ConfigError, require_sound
+from model_patches.rules.model import ARCHITECTURES, another_architecture
+from model_patches.tools.doctor.findings import Findings
+
+# What transformers gives an entry that is left out.
+_DEFAULTS = checkpoints.SIZES["35B-A3B"]
+_DENSE_DEFAULTS = _DEFAULTS | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_key_value_heads": 4,
+}
+_MIXER_ENTRIES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+)
+_MOE_ENTRIES = (
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
+SIZE_ENTRIES = _MIXER_ENTRIES + _MOE_ENTRIES
+_DTYPES = ("bfloat16", "float16", "float32")
+_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+_LAYER_TYPES = ("linear_attention", "full_attention")
+_LARGEST_HEADER = 100_000_000  # that safetensors allows
+_WAYS = (
+    "Give a checkpoint's folder, its config.json, a hub name, or one of "
+    f"{', '.join(checkpoints.SIZES)}"
+)
+
+
+class Config(NamedTuple):
+    source: str
+    whole: dict[str, Any]
+    text: dict[str, Any]  # the language model's part, which may be the whole
+
+    def entry(self, *names: str) -> Any:
+        """An entry that people keep at either level, under any of these names."""
+        found = (part.get(name) for part in (self.whole, self.text) for name in names)
+        return next(filter(None, found), None)
+
+    @property
+    def architectures(self) -> list[str]:
+        listed = self.entry("architectures") or []
+        return [str(name) for name in (listed if isinstance(listed, list) else [listed])]
+
+    @property
+    def is_dense(self) -> bool:
+        if names := self.architectures:
+            return any(name.startswith("Qwen3_5For") for name in names)
+        return self.entry("model_type") in ("qwen3_5", "qwen3_5_text")
+
+    @property
+    def quantization_config(self) -> Any:
+        return self.entry("quantization_config", "compression_config")
+
+    @property
+    def quantization(self) -> str | None:
+        return self.quantization_config and method_of(self.quantization_config)
+
+    def tensor_names(self) -> list[str]:
+        """Of the weights beside the configuration, where they are there and can be read."""
+        names: list[str] = []
+        file = Path(self.source)
+        for shard in sorted(file.parent.glob("*.safetensors")) if file.is_file() else ():
+            with suppress(OSError, ValueError), shard.open("rb") as stream:
+                size = int.from_bytes(stream.read(8), "little")
+                names += json.loads(stream.read(min(size, _LARGEST_HEADER)))
+        return names
+
+
+def _locate(model: str) -> Path | dict[str, Any]:
+    path = Path(model).expanduser()
+    if model and os.path.exists(path):
+        return path / "config.json" if path.is_dir() else path
+    try:
+        size = checkpoints.text_config(model)
+    except ValueError:
+        size = None
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not path.parent.exists()
+    if is_hub_name and (file := _from_hub(model, cached_only=size is not None)):
+        return file
+    if size is None:
+        raise ConfigError(f"there is no folder, file or size called {model!r}", _WAYS)
+    return size
+
+
+def _from_hub(name: str, cached_only: bool) -> Path | None:
+    try:
+        import huggingface_hub
+
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str):
+            return Path(cached)
+        if not cached_only:
+            return Path(huggingface_hub.hf_hub_download(name, "config.json", etag_timeout=5))
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        if not cached_only:
+            cause = str(error).strip().partition("\n")[0]
+            problem = f"{name} is no folder here, and the hub did not give its config: {cause}"
+            raise ConfigError(problem, _WAYS) from error
+    return None
+
+
+def read(model: str, findings: Findings) -> Config:
+    file = _locate(model)
+    if isinstance(file, dict):
+        return Config("the built-in sizes", file, file)
+    try:
+        data = file.read_bytes()
+        whole = json.loads(data)
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}", _WAYS) from error
+    except ValueError as error:
+        raise ConfigError(f"{file} is not JSON: {error}", RESTORE) from error
+    text = whole.get("text_config") or whole if isinstance(whole, dict) else None
+    if not isinstance(text, dict):
+        raise ConfigError(f"{file} does not hold a model's configuration", _WAYS)
+    if data.startswith(_MARKS):
+        findings.warning(
+            f"{file} starts with a byte order mark, which transformers does not read",
+            "Before serving this file, save it as UTF-8 without the mark",
+        )
+    return Config(str(file), whole, text)
+
+
+def read_by_transformers(source: str) -> Any:
+    """As the engine reads it, with each entry's type checked. The import takes seconds."""
+    import transformers
+
+    try:
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # It raises whatever a wrong entry leads to.
+        cause = " ".join(str(error).split())
+        if isinstance(error, AttributeError) and getattr(error.obj, "__name__", "") == "torch":
+            cause = f"dtype is {error.name!r}; expected {' or '.join(_DTYPES)}"
+        raise ConfigError(f"cannot read the config of {source}: {cause}", RESTORE) from error
+
+
+def require_readable(config: Config) -> None:
+    """For a file that an engine could be given."""
+    file = Path(config.source)
+    is_whole = config.whole.get("model_type") and file.is_file() and find_spec("transformers")
+    if is_whole and not file.read_bytes().startswith(_MARKS):  # A mark has its own warning.
+        read_by_transformers(config.source)
+
+
+def why_not_served(config: Config) -> str | None:
+    """Why the plugin leaves this kind of model alone, or None if it is Qwen3.5."""
+    names = config.architectures
+    kind = str(config.entry("model_type") or "")
+    if not names and not kind:
+        if {"num_experts", "linear_num_key_heads"} <= config.text.keys():
+            return None
+        raise ConfigError(f"{config.source} has no architectures and no model_type", _WAYS)
+    if set(names) & set(ARCHITECTURES) or (not names and kind.startswith("qwen3_5")):
+        return None
+    return another_architecture(", ".join(names) or kind)
+
+
+def _require_count(config: Config, name: str, value: Any, least: int = 1) -> None:
+    if type(value) is not int or value < least:
+        raise ConfigError(
+            f"{name} is {value!r} in {config.source}; expected a whole number of {least} or more",
+            RESTORE,
+        )
+
+
+def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
+    """The language model's entries, checked, and completed as transformers would."""
+    sizes: tuple[str, ...] = SIZE_ENTRIES
+    defaults, given = _DEFAULTS, config.text
+    if config.is_dense:
+        defaults, sizes = _DENSE_DEFAULTS, (*_MIXER_ENTRIES, "intermediate_size")
+        given = {name: value for name, value in given.items() if name not in _MOE_ENTRIES}
+    if missing := [name for name in sizes if name not in given]:
+        findings.warning(
+            f"{config.source} leaves out {', '.join(missing)}; transformers' defaults are assumed",
+            "Add them, if the model has others",
+        )
+    text = {name: defaults[name] for name in missing} | given
+    for name in sizes:
+        _require_count(config, name, text[name], int(name != "shared_expert_intermediate_size"))
+
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise ConfigError(f"rope_parameters is {rope!r}; expected an object", RESTORE)
+    text["rope_parameters"] = {"rope_type": rope.get("type", "default")} | rope
+
+    count, types = text["num_hidden_layers"], text.get("layer_types")
+    if types is None:
+        interval = text.get("full_attention_interval", _DEFAULTS["full_attention_interval"])
+        _require_count(config, "full_attention_interval", interval)
+        types = [_LAYER_TYPES[(layer + 1) % interval == 0] for layer in range(count)]
+    if not isinstance(types, list) or sum(map(types.count, _LAYER_TYPES)) != count:
+        problem = f"layer_types must list {count} layers, each {' or '.join(_LAYER_TYPES)}"
+        raise ConfigError(problem, RESTORE)
+    for part in config.whole, config.text:
+        if (dtype := part.get("dtype") or part.get("torch_dtype")) not in (None, *_DTYPES):
+            problem = f"dtype is {dtype!r} in {config.source}; expected {' or '.join(_DTYPES)}"
+            raise ConfigError(problem, RESTORE)
+    require_sound(config.whole, text)
+    return text | {"layer_types": types}

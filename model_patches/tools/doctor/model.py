@@ -1,0 +1,160 @@
+"""A model's weight shapes and paths, by the rules that the engine runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from corex_ops.support import why_no_kernels
+from model_patches import flags, path_table, sites
+from model_patches.paths import PATHS, InvarianceError
+from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.plan import Plan
+from model_patches.rules.config import ConfigError, require_split
+from model_patches.rules.model import model_reasons
+from model_patches.tools.doctor import config as configs
+from model_patches.tools.doctor.config import Config
+from model_patches.tools.doctor.findings import Findings
+from model_patches.tools.doctor.shapes import weight_shapes
+
+TOKEN_COUNTS = (1, 16, 2048)
+
+
+def blank_report(name: str, ranks: int, device: torch.device) -> dict[str, Any]:
+    return {
+        "name": name,
+        "source": None,
+        "ranks": ranks,
+        "device": str(device),
+        "dtype": None,
+        "quantization": None,
+        "layers": None,
+        "weight_shapes": None,
+        "stays_on_vllm": [],
+        "in_part": [],
+        "paths": [],
+    }
+
+
+def sizes_report(text: dict[str, Any], ranks: int) -> dict[str, Any]:
+    return {
+        "layers": dict(Counter(text["layer_types"])),
+        "weight_shapes": weight_shapes(text, ranks),
+    }
+
+
+def paths_report(model: sites.ModelOnRank, findings: Findings) -> list[dict[str, Any]]:
+    order = list(PATHS)
+    return sorted(_paths(model, findings), key=lambda row: order.index(row["layer"]))
+
+
+def warn_of_stock_layers(reasons: list[str], findings: Findings) -> None:
+    if reasons:
+        findings.warning(
+            f"every layer stays vLLM's own: {'; '.join(reasons)}",
+            "Nothing to mend: the model runs as it does without the plugin",
+        )
+
+
+def check_model(
+    model: str,
+    ranks: int,
+    dtype: str,
+    device: torch.device,
+    set_up: list[str],
+    findings: Findings,
+) -> dict[str, Any]:
+    """`set_up` has what keeps our layers out of this machine's engine, whatever the model."""
+    report = blank_report(model, ranks, device)
+    try:
+        config = configs.read(model, findings)
+        report |= {"source": config.source, "quantization": config.quantization}
+        if reason := configs.why_not_served(config):
+            findings.warning(reason, "Nothing to mend: the plugin leaves this model to vLLM")
+            return report | {"stays_on_vllm": [reason]}
+        text = configs.text_entries(config, findings)
+        configs.require_readable(config)
+        require_split(text, ranks)
+    except ConfigError as error:
+        findings.fault(*error.args)
+        return report
+
+    dtype = _automatic_dtype(config, device) if dtype == "auto" else dtype
+    on_gpu = device.type == "cuda"
+    plan, own = _plan(config, text, ranks, findings)
+    own += model_reasons(SimpleNamespace(**text))
+    warn_of_stock_layers(own, findings)
+    if config.quantization and (own or set_up) and not on_gpu:
+        findings.warning(
+            f"vLLM has no CPU kernels for {config.quantization} weights, and no GPU is visible",
+            "Serve this checkpoint on a GPU, or an unquantized one here",
+        )
+    if on_gpu and ranks > torch.cuda.device_count():
+        findings.warning(
+            f"--tp is {ranks}, and this machine shows {torch.cuda.device_count()} GPUs",
+            "Use fewer ranks, or more machines",
+        )
+    report |= sizes_report(text, ranks) | {"dtype": dtype, "stays_on_vllm": set_up + own}
+    if not report["stays_on_vllm"]:
+        on_rank = sites.model_in_engine(text, ranks, device, getattr(torch, dtype), plan=plan)
+        try:
+            report["paths"] = paths_report(on_rank, findings)
+        except InvarianceError as error:
+            findings.fault(str(error), "Remove the cause, or unset VLLM_BATCH_INVARIANT")
+    return report
+
+
+def _plan(
+    config: Config, text: dict[str, Any], ranks: int, findings: Findings
+) -> tuple[Plan | None, list[str]]:
+    """How our layers hold a quantized model, or why they cannot."""
+    if not (section := config.quantization_config):
+        return None, []
+    try:
+        return Plan(section, text, ranks, tensors=config.tensor_names()), []
+    except UnsupportedVariant as variant:
+        reason = str(variant)
+    if reason.endswith("act-order"):
+        findings.warning(
+            "vLLM has no kernels for act-order either, and refuses such a checkpoint",
+            "Quantize the model without act-order, or with a static one",
+        )
+    with suppress(UnsupportedVariant):
+        Plan(section, text)
+        findings.warning(
+            f"--tp {ranks} cuts the blocks that share a scale, which vLLM may refuse too",
+            "Use fewer ranks, or --enable-expert-parallel",
+        )
+    return None, [reason]
+
+
+def _automatic_dtype(config: Config, device: torch.device) -> str:
+    """vLLM runs a float32 checkpoint in half precision, and bfloat16 from Ampere on."""
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return "float16" if is_old or config.entry("dtype", "torch_dtype") == "float16" else "bfloat16"
+
+
+def _paths(model: sites.ModelOnRank, findings: Findings) -> Iterator[dict[str, Any]]:
+    # That no kernel runs at all is a fault already.
+    known = why_no_kernels(model.projections.device)
+    for tokens in TOKEN_COUNTS:
+        for choice in path_table.choices(model, tokens):
+            for miss in choice.passed:
+                if miss.is_fallback and miss.reason != known:
+                    variable = flags.FLAGS[miss.path.flags[0]].variable
+                    findings.fallback(
+                        f"{choice.layer} falls back from {miss.path.name}: {miss.reason}",
+                        f"The answer stays right. To make it a choice, set {variable}=0",
+                    )
+            yield {
+                "layer": choice.layer,
+                "tokens": tokens,
+                "path": choice.name,
+                "passed_over": [
+                    {"path": miss.path.name, "reason": miss.reason, "is_fallback": miss.is_fallback}
+                    for miss in choice.passed
+                ],
+            }

@@ -1,0 +1,3 @@
+from tests.quantization.conftest import source, worker
+
+__all__ = ["source", "worker"]
