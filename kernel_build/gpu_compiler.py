@@ -12,6 +12,8 @@ from kernel_build.framework import package_folders
 
 DEFAULT_ARCHS = "7.5 8.0 8.9 9.0 10.0 12.0+PTX"
 COREX_ARCH = "ivcore10"
+# For cudaGetDriverEntryPointByVersion, and from Hopper on for relaxed mbarrier arrivals.
+_OLDEST_NVCC, _OLDEST_NVCC_FOR_HOPPER = (12, 5), (12, 8)
 
 
 class GpuCompiler(NamedTuple):
@@ -30,7 +32,7 @@ def find_gpu_compiler() -> GpuCompiler | None:
         return None
     if root := _find_corex():
         return _corex_clang(root, asked or [COREX_ARCH])
-    nvcc = _find_nvcc()
+    nvcc = _find_nvcc(asked)
     return _nvidia_nvcc(nvcc, asked) if nvcc else None
 
 
@@ -57,7 +59,18 @@ def _corex_clang(root: Path, archs: list[str]) -> GpuCompiler:
     return GpuCompiler(root, archs, [clang, *flags], [clang], [*libraries, "-lcudart"], True)
 
 
-def _find_nvcc() -> Path | None:
+def _release(nvcc: Path) -> tuple[int, ...]:
+    """Empty if it does not run."""
+    try:
+        text = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        return ()
+    found = re.search(r"release (\d+)\.(\d+)", text)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _find_nvcc(archs: list[str]) -> Path | None:
+    """The first that can compile the kernels for `archs`."""
     candidates = []
     if home := os.environ.get("CUDA_HOME"):
         candidates.append(Path(home, "bin", "nvcc"))
@@ -65,7 +78,21 @@ def _find_nvcc() -> Path | None:
         candidates.append(Path(on_path))
     for folder in package_folders("nvidia"):
         candidates += sorted(folder.glob("cu*/bin/nvcc"), reverse=True)
-    return next((nvcc for nvcc in candidates if nvcc.is_file()), None)
+    is_before_hopper = archs and all(re.fullmatch(r"[78]\.\d(\+PTX)?", arch) for arch in archs)
+    oldest = _OLDEST_NVCC if is_before_hopper else _OLDEST_NVCC_FOR_HOPPER
+    needed = "the kernels need nvcc {}.{} or later".format(*oldest)
+    found = [nvcc for nvcc in dict.fromkeys(candidates) if nvcc.is_file()]
+    for nvcc in found:
+        if (release := _release(nvcc)) >= oldest:
+            return nvcc
+        state = "is {}.{}".format(*release) if release else "does not run"
+        print(f"corex-ops: passing over {nvcc}, which {state}: {needed}", file=sys.stderr)
+    if found:
+        sys.exit(
+            f"corex-ops: {needed}. Point CUDA_HOME at one, let pip fetch it in an isolated build, "
+            "or set COREX_CUDA_ARCHS=none for the CPU kernels alone"
+        )
+    return None
 
 
 def _nvidia_nvcc(nvcc: Path, archs: list[str]) -> GpuCompiler:
