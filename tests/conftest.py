@@ -5,9 +5,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from model_patches.tools.compare.process import QUIET_VLLM
+from model_patches.tools.compare import process, server
+from tests.engine.fork_server import ForkServer
 
-os.environ.update(QUIET_VLLM, HF_HUB_OFFLINE="1")
+os.environ.update(process.QUIET_VLLM, HF_HUB_OFFLINE="1")
+_FIRST_VARIABLES = dict(os.environ)
 
 settings.register_profile(
     "seeded",
@@ -25,6 +27,20 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(request):
+    """Starts the engines where a fork is safe: with no GPU and one thread. Otherwise None."""
+    is_safe = not torch.cuda.is_available() and os.environ.get("OMP_NUM_THREADS") == "1"
+    # The soak measures the memory of the server's own process tree.
+    if not is_safe or any(item.get_closest_marker("soak") for item in request.session.items):
+        yield None
+        return
+    with ForkServer(_FIRST_VARIABLES) as forks, pytest.MonkeyPatch.context() as patch:
+        for module in process, server:
+            patch.setattr(module, "child", forks.child)
+        yield forks
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

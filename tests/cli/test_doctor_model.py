@@ -1,9 +1,7 @@
 """What `corex-ops doctor --model` reports."""
 
 import json
-import os
 import re
-import sys
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ import torch
 from corex_ops import support
 from model_patches import checkpoints, flags
 from model_patches.tools.cli.main import main
-from model_patches.tools.compare.process import run_side
 from model_patches.tools.doctor import config as configs
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
@@ -238,21 +235,15 @@ def test_a_fallback_is_a_fault_only_in_strict_mode(hopper, write, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="two ranks would need two GPUs")
 def test_shapes_and_paths_are_those_of_a_two_rank_engine(tmp_path):
     pytest.importorskip("vllm")
+    from tests.engine.harness import run_engine
+
     # One KV head, which both ranks then hold, and a vocabulary that needs padding.
     config = checkpoints.text_config(
         "tiny", num_key_value_heads=1, vocab_size=509, shared_expert_intermediate_size=96
     )
     folder = checkpoints.write_config(tmp_path / "model", config)
-    (tmp_path / "shapes_probe.py").write_text(_PROBE)
     options = {"load_format": "dummy", "tensor_parallel_size": 2, "max_model_len": 256}
-    (ranks,), log = run_side(
-        "plugin",
-        folder,
-        options | {"max_num_seqs": 2},
-        [("shapes", {})],
-        environment={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])},
-        engine="shapes_probe:Probe",
-    )
+    (ranks,), _, log = run_engine(folder, [("shapes", {})], max_num_seqs=2, **options)
     report, _ = check(folder, ranks=2)
     assert len(ranks) == 2
     for shapes in ranks:
@@ -260,15 +251,3 @@ def test_shapes_and_paths_are_those_of_a_two_rank_engine(tmp_path):
         assert short == set(report["weight_shapes"].items())
     for row in report["paths"]:
         assert re.search(rf"{row['layer']} +\S+ +{re.escape(row['path'])}", log)
-
-
-_PROBE = """
-from model_patches.tools.compare.vllm_engine import VllmEngine
-
-def shapes(model):
-    return {name: list(parameter.shape) for name, parameter in model.named_parameters()}
-
-class Probe(VllmEngine):
-    def shapes(self):
-        return self.llm.apply_model(shapes)
-"""

@@ -107,7 +107,7 @@ def test_the_commands_on_an_untested_release(untested):
 
 
 @pytest.mark.parametrize("cause", ["untested", "off", "other model"])
-def test_required_layers_stop_the_server(tmp_path, tiny, untested, cause):
+def test_required_layers_stop_the_server(tmp_path, tiny, untested, fork_server, cause):
     import transformers
 
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
@@ -117,6 +117,8 @@ def test_required_layers_stop_the_server(tmp_path, tiny, untested, cause):
         "other model": (tmp_path, {}, "are required, but LlamaForCausalLM is another"),
     }[cause]
     server = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    if fork_server:
+        server = fork_server.command(server, os.environ | variables)
     done = run(*server, "--host=127.0.0.1", "--port=0", **variables, VLLM_COREX_REQUIRED="1")
     assert done.returncode != 0 and message in done.stdout + done.stderr
 

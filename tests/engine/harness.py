@@ -29,6 +29,8 @@ MODEST = {"max_model_len": 4096, "max_num_seqs": 24}
 if ON_GPU:
     MODEST |= {"gpu_memory_utilization": 0.04, "kv_cache_memory_bytes": 1 << 30}
     MODEST |= {"additional_config": {"gdn_prefill_backend": "triton"}}
+else:
+    MODEST |= {"kv_cache_memory_bytes": 1 << 28}  # Each rank fills its cache with zeros.
 # vLLM's Triton kernels would multiply float32 as TF32.
 ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee", "VLLM_COREX_STRICT": "1"}
 ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

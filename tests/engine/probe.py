@@ -34,6 +34,10 @@ def cache_scales(model):
     return [[m.kv_cache_dtype, m._k_scale.item(), m._v_scale.item()] for m in layers]
 
 
+def shapes(model):
+    return {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+
+
 def start_again(values, _model):
     vars(flags).update(values)
     paths.taken.clear()
@@ -83,6 +87,9 @@ class Probe(VllmEngine):
 
     def describe(self):
         return self.llm.apply_model(describe)[0]
+
+    def shapes(self):
+        return self.llm.apply_model(shapes)
 
     def cache_scales(self):
         return self.llm.apply_model(cache_scales)[0]
