@@ -1,12 +1,11 @@
-"""Whose attention backend a GPU gets. The chips and the engine's settings are stand-ins."""
-
-from types import SimpleNamespace
+"""Whose attention backend a GPU gets. The chips are stand-ins."""
 
 import pytest
 import torch
 
 from corex_ops import _library
 from model_patches import flags
+from model_patches.checkpoints import text_config, write_config
 from model_patches.rules.attention import why_engine_attends
 
 GPU = torch.device("cuda:0")
@@ -45,31 +44,23 @@ def test_the_flag_and_the_chip(machine, arch, variable, dtype, head_size, has_fl
 
 
 @pytest.mark.parametrize(
-    ("section", "name", "value", "reason"),
+    ("options", "reason"),
     [
-        ("cache_config", "cache_dtype", "bfloat16", None),
-        ("cache_config", "cache_dtype", "float16", "the KV cache is float16"),
-        ("cache_config", "cache_dtype", "fp8", "the KV cache is fp8"),
-        ("cache_config", "sliding_window", 512, "attention has a sliding window"),
-        ("attention_config", "backend", "FLASH_ATTN", "an attention backend was chosen"),
-        ("attention_config", "flash_attn_version", 2, "an attention backend was chosen"),
-        ("attention_config", "use_non_causal", True, "attention is not causal"),
+        ({"kv_cache_dtype": "bfloat16"}, None),
+        ({"hf_overrides": {"rswa_window": 128}}, "attention has a sliding window"),
+        ({"attention_backend": "FLASH_ATTN"}, "an attention backend was chosen"),
+        ({"attention_config": {"flash_attn_version": 2}}, "an attention backend was chosen"),
+        ({"attention_config": {"use_non_causal": True}}, "attention is not causal"),
     ],
 )
-def test_settings_that_even_the_flag_does_not_overrule(machine, section, name, value, reason):
-    vllm_config = pytest.importorskip("vllm.config")
+def test_settings_that_even_the_flag_does_not_overrule(tmp_path, monkeypatch, options, reason):
+    pytest.importorskip("vllm.config")
     from model_patches.engine.rules import why_attention_stays_stock
+    from tests.quantization.loading import engine_config
 
-    config = SimpleNamespace(
-        model_config=SimpleNamespace(
-            dtype=torch.bfloat16, get_head_size=lambda: 256, rswa_window=None, is_mm_prefix_lm=False
-        ),
-        device_config=SimpleNamespace(device=GPU),
-        cache_config=vllm_config.CacheConfig(),
-        attention_config=vllm_config.AttentionConfig(),
-        kv_transfer_config=None,
-        quant_config=None,
-    )
-    setattr(getattr(config, section), name, value)
-    machine(90, "1")
+    config = engine_config(write_config(tmp_path, text_config("tiny")), dtype="bfloat16", **options)
+    config.device_config.device = GPU  # With the flag set, nothing asks the chip.
+    monkeypatch.setenv(FLAG.variable, "1")
     assert why_attention_stays_stock(config) == reason
+    config.cache_config.cache_dtype = "fp8"  # The CPU platform would refuse it as an option.
+    assert "the KV cache is fp8" in why_attention_stays_stock(config)

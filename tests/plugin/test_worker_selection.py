@@ -4,35 +4,32 @@ import dataclasses
 
 import pytest
 import transformers
-from vllm.config import ModelConfig, ParallelConfig, VllmConfig
-from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
+from model_patches.engine.cpu_platform import platform_if_needed
 from model_patches.engine.steady.rules import OUR_WORKER
-from model_patches.plugin import register
+from tests.quantization.loading import engine_config
 
 STOCK = "vllm.v1.worker.gpu_worker.Worker"
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    register()
     root = tmp_path_factory.mktemp("models")
     write_config(root / "ours", text_config("tiny"))
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(root / "other")
-    options = {"skip_tokenizer_init": True, "max_model_len": 512}
-    return {folder.name: ModelConfig(str(folder), **options) for folder in root.iterdir()}
+    return root
 
 
-@pytest.fixture
-def configure(models, monkeypatch):
-    monkeypatch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
+@pytest.fixture(params=["named", pytest.param("chosen", marks=pytest.mark.gpu)])
+def configure(request, models):
+    """vLLM's GPU worker is named by the user, on any platform, or chosen by the GPU's platform."""
+    worker = {"worker_cls": STOCK} if request.param == "named" else {}
 
-    def configure(model="ours", **parallel):
-        parallel = ParallelConfig(**{"worker_cls": STOCK} | parallel)
-        return VllmConfig(models[model], parallel_config=parallel)
+    def configure(model="ours", **options):
+        return engine_config(models / model, dtype="bfloat16", **worker | options)
 
     return configure
 
@@ -55,3 +52,8 @@ def test_other_engines_keep_their_worker(configure, options):
 def test_the_flag_keeps_vllms_worker(configure, monkeypatch):
     monkeypatch.setattr(flags, "_USE_COREX_STEADY_STEPS", False)
     assert configure().parallel_config.worker_cls == STOCK
+
+
+@pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
+def test_the_cpu_platform_keeps_its_worker(models):
+    assert engine_config(models / "ours").parallel_config.worker_cls.endswith(".CorexCpuWorker")

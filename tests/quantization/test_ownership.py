@@ -1,13 +1,16 @@
 """The settings under which a quantized model is left to vLLM, or refused where it has no kernel."""
 
+import re
+
 import pytest
 import torch
 
 from model_patches.checkpoints import write_config
 from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.log import logger
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
-from tests.quantization.loading import engine_config, narrow_config
+from tests.quantization.loading import engine_config, load, narrow_config
 from tests.quantization.writers import FP8_CACHE, compressed, compressed_fp8_by_channel, fp8, gptq
 
 pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
@@ -33,25 +36,23 @@ def test_refused_without_a_gpu(tmp_path, writer, options, cause):
         engine_config(folder_of(tmp_path, writer), dtype="bfloat16", **options)
 
 
-def test_the_engines_one_line_is_what_doctor_foretold(tmp_path, monkeypatch):
-    from model_patches.engine.cpu_platform import platform
-    from model_patches.engine.qwen3_5 import model
-
-    folder, lines = folder_of(tmp_path, compressed_fp8_by_channel()), []
-    monkeypatch.setattr(platform, "refuse_unsupported", lambda config: None)
-    config = engine_config(folder, dtype="bfloat16")
-    monkeypatch.setattr(model.log.logger, "info", lambda text, *values: lines.append(text % values))
-
-    def stand_in(self, vllm_config):
-        torch.nn.Module.__init__(self)
-        lines.append(type(vllm_config.quant_config).__name__)
-
-    monkeypatch.setattr(
-        model.stock.Qwen3_5MoeForCausalLM,
-        "__init__",
-        stand_in,
-    )
-    model.Qwen3_5MoeForCausalLM(vllm_config=config)
+def foretold(folder):
     check_model(str(folder), 1, "auto", torch.device("cpu"), [], found := Findings())
-    assert lines == [f"corex-ops: {found[0].problem}", "CompressedTensorsConfig"]
-    assert "a scale for each tensor or channel" in lines[0]
+    return found[0].problem
+
+
+def test_the_refusal_of_a_variant_gives_the_cause_that_doctor_foretold(tmp_path):
+    """On a GPU it runs on vLLM's layers: see test_quantized_beside_stock."""
+    folder = folder_of(tmp_path, compressed_fp8_by_channel())
+    cause = foretold(folder).removeprefix("every layer stays vLLM's own: ")
+    assert "a scale for each tensor or channel" in cause
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        engine_config(folder, dtype="bfloat16")
+
+
+def test_the_engines_one_line_is_what_doctor_foretold(tmp_path, worker, monkeypatch):
+    folder, lines = write_config(tmp_path, narrow_config(output_gate_type="sigmoid")), []
+    monkeypatch.setattr(logger, "info", lambda text, *values: lines.append(text % values))
+    model = load(folder, load_format="dummy")
+    assert lines == [f"corex-ops: {foretold(folder)}"] and "output_gate_type" in lines[0]
+    assert all(type(part).__module__.startswith("vllm.") for part in model.model.layers)
