@@ -8,7 +8,7 @@ from model_patches.engine import patches
 from model_patches.engine.quantization.admission import expert_slices
 from model_patches.engine.steady.rules import OUR_WORKER, takes_our_worker
 from model_patches.rules.config import ROPE_NAMES, require_sound, require_split, rope_entries
-from model_patches.rules.model import ARCHITECTURES, DRAFTERS, another_architecture
+from model_patches.rules.model import DRAFTERS, another_architecture, is_served
 
 # vLLM sends the model's config to each worker, and hashes only its fields.
 _METRICS_FOLDER = "corex_metrics_folder"
@@ -21,6 +21,8 @@ def metrics_folder(config: Any) -> str | None:
 def _prepare(config: Any) -> None:
     model, parallel = config.model_config, config.parallel_config
     whole, text = model.hf_config, model.hf_text_config
+    if isinstance(model.hf_overrides, dict) and "rope_theta" in model.hf_overrides:
+        text.rope_parameters["rope_theta"] = model.hf_overrides["rope_theta"]
     require_sound(whole.to_dict(), text.to_dict())
     require_split(text.to_dict(), parallel.tensor_parallel_size, expert_slices(parallel))
     # transformers reads the top level and vLLM the text model's. vLLM next unties both, if the
@@ -36,13 +38,19 @@ def _with_rope_in_place(config: Any, overrides: dict[str, Any]) -> dict[str, Any
     """People write them as for a text model or as for an image-text one, whichever they have."""
     nested, is_nested = overrides.get("text_config", {}), config.get_text_config() is not config
     rope = rope_entries(overrides) | rope_entries(nested)
-    if not rope or not set(config.architectures or ()) & set(ARCHITECTURES):
+    if not rope or not any(map(is_served, config.architectures or ())):
         return overrides
 
     def others(level: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in level.items() if k not in (*ROPE_NAMES, "text_config")}
 
-    text = others(nested) | {"rope_parameters": config.get_text_config().rope_parameters | rope}
+    in_file = config.get_text_config()
+    rope = in_file.rope_parameters | rope
+    if rope.get("rope_type") == "yarn":  # transformers' default
+        rope.setdefault("original_max_position_embeddings", in_file.max_position_embeddings)
+    # vLLM has already put the overrides that are plain values at the top level.
+    positions = getattr(config, "max_position_embeddings", in_file.max_position_embeddings)
+    text = {"max_position_embeddings": positions} | others(nested) | {"rope_parameters": rope}
     return others(overrides) | ({"text_config": text} if is_nested else text)
 
 
@@ -61,7 +69,7 @@ def install() -> None:
         model = config.model_config
         if model is None or model.architecture in DRAFTERS:
             finish(config)
-        elif model.architecture not in ARCHITECTURES:
+        elif not is_served(model.architecture):
             log.refuse_if_required(another_architecture(model.architecture))
             if model.runner_type != "draft":
                 metrics.report_absence()

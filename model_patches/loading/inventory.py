@@ -5,23 +5,33 @@ from collections.abc import Collection, Container, Iterator
 from typing import Any
 
 from model_patches.loading.manifest import Shape, key_of, manifest, name_of, part_of
-from model_patches.quantization.layouts import CheckpointError
-from model_patches.quantization.names import STACKED
+from model_patches.quantization import layouts, names
+from model_patches.quantization.formats import Format, Scheme
+from model_patches.quantization.layouts import SCALES, VALUES, ZEROS, CheckpointError
 from model_patches.quantization.plan import split_name
 
 _MOST_NAMED = 12
 _VALUES = ("weight", "qweight", "weight_packed")
 _SCALES = ("weight_scale", "weight_scale_inv", "scales")
 _TENSOR_SCALES = ("weight_scale_2", "weight_global_scale")  # of NVFP4
-_BESIDE_VALUES = re.compile(r"bias|scale|zero|g_idx|shape")
+_ZEROS = ("qzeros", "weight_zero_point")
+_NVFP4_GROUP = 16
+_STACKS = ("gate_up_proj", "down_proj")  # the tensors of all experts that vLLM reads
 _PLAIN = ("float16", "bfloat16", "float32", "float64")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 
 
 class Inventory:
-    """Raises `CheckpointError` for a tensor that does not fit the config, or is missing."""
+    """Raises `CheckpointError` for a tensor that does not fit the config, or is missing.
 
-    def __init__(self, text: dict[str, Any], vision: dict[str, Any] | None) -> None:
+    `quantized` is the checkpoint's format, if it is one that we read.
+    """
+
+    def __init__(
+        self, text: dict[str, Any], vision: dict[str, Any] | None, quantized: Format | None = None
+    ) -> None:
+        self._quantized = quantized
+        self._schemes: dict[str, Scheme | None] = {}
         self.has_vision = vision is not None
         self._shapes, self._experts = manifest(text, vision), text.get("num_experts", 0)
         self._filled: set[str] = set()
@@ -30,29 +40,49 @@ class Inventory:
     def parts(self) -> set[str]:
         return set(map(part_of, self._shapes))
 
+    def expect(self, key: str, shape: Shape) -> None:
+        """For a tensor that the config does not describe."""
+        self._shapes[key] = shape
+
     def add(self, name: str, shape: Shape, dtype: str) -> None:
         """`dtype` is torch's name for it."""
         key = key_of(name)
         module, leaf = split_name(key)
         self._dtypes.setdefault(module, {})[leaf] = dtype
+        role = layouts.role_of(leaf)
         if key in self._shapes:
-            keys, expected = [key], self._shapes[key]
-        elif _BESIDE_VALUES.search(leaf) or not (found := self._matrices_in(module)):
-            return  # vLLM refuses a tensor that it has no place for.
+            keys, whole = [key], self._shapes[key]
+        elif role in (VALUES, SCALES, ZEROS) and (found := self._matrices_in(module)):
+            keys, whole = found
         else:
-            keys, expected = found
-        # How packing changes a matrix's shape is for its format to check.
-        is_packed = len(expected) > 1 and not (leaf == "weight" and _is_float(dtype))
-        if (shape[:-2] != expected[:-2]) if is_packed else (shape != expected):
+            return  # vLLM refuses a tensor that it has no place for.
+        is_plain = len(whole) < 2 or role is None or (leaf == "weight" and dtype in _PLAIN)
+        if role and not is_plain and (scheme := self._scheme_of(module)):
+            if role in layouts.roles_of(scheme):
+                layouts.require_shape(name, role, shape, scheme, whole)
+        elif shape != (expected := whole if is_plain else _packed(leaf, dtype, shape, whole)):
             raise CheckpointError(f"{name} has shape {shape}, but the config gives it {expected}")
-        self._filled.update(keys)
+        if role not in (SCALES, ZEROS):
+            self._filled.update(keys)
+
+    def _scheme_of(self, module: str) -> Scheme | None:
+        """For a module that is stored quantized."""
+        if not self._quantized or not names.key_of(module):
+            return None
+        # Searching the config's lists for each expert would take seconds.
+        kind = f"{names.owner_of(module)}.{module.rpartition('.')[2]}"
+        if kind not in self._schemes:
+            self._schemes[kind] = self._quantized.scheme_of(module) or self._quantized.default
+        return self._schemes[kind]
 
     def _matrices_in(self, module: str) -> tuple[list[str], Shape] | None:
         """The manifest's keys in a module that may stack several, and the stack's shape."""
         parent, _, leaf = module.rpartition(".")
         is_every_expert = parent.endswith(".experts")
+        if is_every_expert and leaf not in _STACKS:
+            return None
         parents = [f"{parent}.{n}" for n in range(self._experts)] if is_every_expert else [parent]
-        parts = STACKED.get(leaf, (leaf,))
+        parts = names.STACKED.get(leaf, (leaf,))
         keys = [f"{each}.{part}.weight".lstrip(".") for each in parents for part in parts]
         if not keys or keys[0] not in self._shapes:
             return None
@@ -70,9 +100,9 @@ class Inventory:
         missing = [*self._missing_values(parts, experts), *self._missing_scales(parts)]
         if not missing:
             return
-        names = [name_of(key, self.has_vision) or key for key in missing[:_MOST_NAMED]]
-        more = f" and {len(missing) - len(names)} more" if len(missing) > len(names) else ""
-        message = f"the checkpoint lacks tensors that the model reads: {', '.join(names)}{more}"
+        named = [name_of(key, self.has_vision) or key for key in missing[:_MOST_NAMED]]
+        more = f" and {len(missing) - len(named)} more" if len(missing) > len(named) else ""
+        message = f"the checkpoint lacks tensors that the model reads: {', '.join(named)}{more}"
         if all(part_of(key) == "visual" for key in missing):
             message += ". For text alone, serve this checkpoint with --language-model-only"
         raise CheckpointError(message)
@@ -102,16 +132,27 @@ class Inventory:
                 continue
             scales = next((dtypes[leaf] for leaf in _SCALES if leaf in dtypes), None)
             is_nvfp4 = (values, scales) == ("uint8", "float8_e4m3fn")
+            has_zeros = not dtypes.keys().isdisjoint(_ZEROS)
             if scales is None:
                 yield f"{module}.{self._as_others_spell(_SCALES)} (its weight is {values})"
             elif is_nvfp4 and dtypes.keys().isdisjoint(_TENSOR_SCALES):
                 yield f"{module}.{self._as_others_spell(_TENSOR_SCALES)}"
+            elif (scheme := self._scheme_of(module)) and not (scheme.symmetric or has_zeros):
+                yield f"{module}.{self._as_others_spell(_ZEROS)} (its zero points)"
 
     def _as_others_spell(self, leaves: tuple[str, ...]) -> str:
         used = (leaf for dtypes in self._dtypes.values() for leaf in dtypes if leaf in leaves)
         return next(used, leaves[0])
 
 
-def _is_float(dtype: str) -> bool:
-    """With one value to an element."""
-    return dtype in _PLAIN or dtype.startswith("float8")
+def _packed(leaf: str, dtype: str, found: Shape, whole: Shape) -> Shape:
+    """The shape in a format that we do not read. It is `found` where the dtype does not tell."""
+    *outer, columns = whole
+    if leaf in _SCALES and dtype == "float8_e4m3fn":
+        return *outer, -(-columns // _NVFP4_GROUP)
+    if leaf not in _VALUES:
+        return found
+    if leaf == "weight" and (dtype == "int8" or dtype.startswith("float8")):
+        return whole
+    is_fp4 = dtype == "uint8" and leaf != "qweight"
+    return (*outer, columns // 2) if is_fp4 else (*whole[:-2], *found[-2:])

@@ -30,8 +30,9 @@ class CheckpointError(ValueError):
     """A tensor does not fit the checkpoint's own config."""
 
 
-def is_part_of_matrix(leaf: str) -> bool:
-    return leaf in _ROLES
+def role_of(leaf: str) -> str | None:
+    """None for a tensor that is no part of a matrix."""
+    return _ROLES.get(leaf)
 
 
 def is_plain(leaf: str, tensor: Tensor) -> bool:
@@ -75,16 +76,23 @@ def _stored_shape(role: str, scheme: Scheme, rows: int, columns: int) -> tuple[i
     return shapes[(VALUES, SCALES, ZEROS).index(role)]
 
 
-def _check(name: str, role: str, tensor: Tensor, scheme: Scheme, shape: tuple[int, int]) -> None:
+def _require_dtype(name: str, role: str, tensor: Tensor, scheme: Scheme) -> None:
     wanted = torch.float8_e4m3fn if scheme.layout == "fp8" else torch.int32
     if not tensor.is_floating_point() if role == SCALES else tensor.dtype != wanted:
         expected = "floats" if role == SCALES else wanted
         raise CheckpointError(f"{name} is {tensor.dtype}; expected {expected}, for {scheme.layout}")
-    if tensor.shape != (stored := _stored_shape(role, scheme, *shape)):
+
+
+def require_shape(
+    name: str, role: str, found: tuple[int, ...], scheme: Scheme, shape: tuple[int, ...]
+) -> None:
+    """`shape` is that of the matrix, or of a stack of them."""
+    *stack, rows, columns = shape
+    if found != (stored := (*stack, *_stored_shape(role, scheme, rows, columns))):
         unit = f"blocks of {BLOCK}" if scheme.layout == "fp8" else f"groups of {scheme.group}"
         raise CheckpointError(
-            f"{name} has shape {tuple(tensor.shape)}; expected {stored}, for {scheme.layout} with "
-            f"{shape[0]} outputs and {shape[1]} inputs in {unit}"
+            f"{name} has shape {found}; expected {stored}, for {scheme.layout} with "
+            f"{rows} outputs and {columns} inputs in {unit}"
         )
 
 
@@ -112,7 +120,7 @@ def to_common_layout(
 ) -> tuple[str, Tensor] | None:
     """The tensor's name and value in the table above, or None if it says nothing new.
 
-    Those that need work go to `device` first, where it is quicker.
+    Its shape has been checked. Those that need work go to `device` first, where it is quicker.
     """
     role = _ROLES[leaf]
     if role == "g_idx":
@@ -123,7 +131,7 @@ def to_common_layout(
         raise CheckpointError(f"{name} holds zero points, but the config says it is symmetric")
     if role not in roles_of(scheme):
         return None
-    _check(name, role, tensor, scheme, shape)
+    _require_dtype(name, role, tensor, scheme)
     if role == SCALES and not tensor.float().isfinite().all():
         raise CheckpointError(f"{name} holds NaN or infinity")
     if scheme.layout == "fp8":

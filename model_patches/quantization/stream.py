@@ -40,13 +40,12 @@ class CheckpointStream:
         self._plan, self._held, self._device, self._dtype = plan, held, device, dtype
         # A trainer may send one matrix's tensors in several calls.
         self._waiting: dict[str, dict[str, Tensor]] = {}
-        self._awaited: dict[str, set[str]] = {}  # what each matrix that stays quantized lacks
         self._schemes: dict[str, Scheme | None] = {}
 
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             module, leaf = split_name(name)
-            key = names.key_of(module) if layouts.is_part_of_matrix(leaf) else None
+            key = names.key_of(module) if layouts.role_of(leaf) else None
             shape = key and self._is_wanted(key) and names.shape_of(key, self._plan.text)
             if not key or not shape:
                 yield name, tensor
@@ -64,7 +63,6 @@ class CheckpointStream:
                         value = value.repeat_interleave(stored.group // held.group, dim=1)
                     if role == ZEROS:
                         value = layouts.pair_rows(value)
-                    self._awaited.setdefault(part, set(layouts.roles_of(held))).discard(role)
                     yield f"{part}.{role}", value
                 elif found:
                     yield from self._widen(part, stored, *found)
@@ -73,9 +71,6 @@ class CheckpointStream:
         """For the end of a whole checkpoint."""
         for module, tensors in self._waiting.items():
             raise CheckpointError(f"{module} lacks tensors: it has only {', '.join(tensors)}")
-        for module, roles in self._awaited.items():
-            if ZEROS in roles:
-                raise CheckpointError(f"{module} lacks zero points, which the config says it has")
 
     def waiting(self) -> list[str]:
         """The widened matrices that have had only some of their tensors."""

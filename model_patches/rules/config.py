@@ -38,7 +38,8 @@ def require_sound(whole: dict[str, Any], text: dict[str, Any]) -> None:
         problem = f"num_experts_per_tok is {top_k}, but num_experts is {text['num_experts']}"
         raise ConfigError(problem, RESTORE)
     for name, (default, difference) in _AMBIGUOUS.items():
-        if bool(text.get(name, default)) != default:
+        is_read = name != "norm_topk_prob" or "num_experts" in text
+        if is_read and bool(text.get(name, default)) != default:
             raise ConfigError(
                 f"the model has {name}={text[name]!r}, but {difference}",
                 f"If the entry is a mistake, set it to {json.dumps(default)}",

@@ -1,5 +1,6 @@
 """The models that our layers implement."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,11 @@ ARCHITECTURES = (
     "Qwen3_5ForConditionalGeneration",
 )
 DRAFTERS = ("Qwen3_5MoeMTP", "Qwen3_5MTP")
+# vLLM turns one of those into a classifier or an embedding model under these names.
+_CONVERTED = re.compile(
+    r"Qwen3_5(Moe)?(For(\w+Classification|TextEncoding|RewardModeling)"
+    r"|(Embedding|Classification|Reward|Chat|LMHead)?Model)"
+)
 
 # Entries of a model's config with the values that our layers implement. The first is the default.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -21,6 +27,10 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "layer_scale": (False,),
     "linear_allow_neg_eigval": (False,),
 }
+
+
+def is_served(architecture: str) -> bool:
+    return architecture in ARCHITECTURES or bool(_CONVERTED.fullmatch(architecture))
 
 
 def another_architecture(name: str) -> str:

@@ -177,6 +177,12 @@ def test_doctor_finds_what_would_stop_a_command_line(tiny, tmp_path, capsys):
     status, report = doctor(capsys, "--", copy_with(tiny, tmp_path / "lacks", tensors))
     assert (status, report["accelerated"]) == (1, False)
     assert report["reasons"][0].endswith("lacks tensors that the model reads: lm_head.weight")
+    assert doctor(capsys, "--", tmp_path / "lacks", "--runner=pooling", "--convert=embed")[0] == 0
+    (file,) = (tmp_path / "lacks").glob("*.safetensors")
+    os.truncate(file, 100_000)
+    assert "cut short" in doctor(capsys, "--", tmp_path / "lacks")[1]["reasons"][0]
+    file.unlink()
+    assert "holds no weights" in doctor(capsys, "--", tmp_path / "lacks")[1]["reasons"][0]
     assert main(["doctor", "--", str(tiny), "--no-such-option"]) == 2
     assert "unrecognized arguments: --no-such-option" in capsys.readouterr().err
 
@@ -191,6 +197,8 @@ def test_doctor_finds_what_would_stop_a_command_line(tiny, tmp_path, capsys):
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"layer_types": ["linear_attention"]}, "layer_types"),
         ({"rope_parameters": 7}, "rope_parameters"),
+        ({"rope_parameters": {"rope_theta": "1e7"}}, "rope_theta is '1e7'"),
+        ({"rope_parameters": {"rope_type": "yarm"}}, "rope_type is 'yarm'"),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"attention_bias": True}, "attention_bias"),
     ],

@@ -7,6 +7,7 @@ import transformers
 from model_patches.checkpoints import text_config, weights, write_config
 from model_patches.loading.inventory import Inventory
 from model_patches.loading.manifest import manifest, name_of, part_of
+from model_patches.quantization.formats import read_format
 from model_patches.quantization.layouts import CheckpointError
 from tests.engine.harness import dense_config
 
@@ -42,4 +43,37 @@ def test_a_format_that_stays_on_vllms_layers_is_checked_too(left_out):
         assert inventory.require_whole(inventory.parts()) is None
         return
     with pytest.raises(CheckpointError, match=rf"reads: {module}.{left_out}\b"):
+        inventory.require_whole(inventory.parts())
+
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
+MATRIX = "model.layers.2.mlp.experts.5.up_proj"  # 64 outputs and 256 inputs
+
+
+@pytest.mark.parametrize(
+    ("section", "leaf", "dtype", "right"),
+    [
+        (AWQ, "qweight", "int32", (256, 8)),
+        (AWQ, "qzeros", "int32", (8, 8)),
+        (AWQ, "scales", "float16", (8, 64)),
+        (None, "weight_packed", "uint8", (64, 128)),
+        (None, "weight_scale", "float8_e4m3fn", (64, 16)),
+        (None, "weight", "int8", (64, 256)),
+    ],
+)
+def test_packed_shapes_are_checked_whoever_runs_the_layers(section, leaf, dtype, right):
+    inventory = Inventory(text_config("tiny"), None, section and read_format(section))
+    inventory.add(f"{MATRIX}.{leaf}", right, dtype)
+    with pytest.raises(CheckpointError, match=f"{MATRIX}.{leaf} has shape"):
+        inventory.add(f"{MATRIX}.{leaf}", (right[0], 2 * right[1]), dtype)
+
+
+def test_zero_points_are_required_whoever_runs_the_layers():
+    inventory = Inventory(text_config("tiny"), None, read_format(AWQ))
+    inventory.add(f"{MATRIX}.qweight", (256, 8), "int32")
+    inventory.add(f"{MATRIX}.scales", (8, 64), "float16")
+    for key, shape in manifest(text_config("tiny"), None).items():
+        if (name := name_of(key, False)) != f"{MATRIX}.weight":
+            inventory.add(name, shape, "bfloat16")
+    with pytest.raises(CheckpointError, match=f"reads: {MATRIX}.qzeros"):
         inventory.require_whole(inventory.parts())

@@ -132,6 +132,53 @@ def test_the_refusal_names_each_missing_tensor(kinds, tmp_path, kind, names):
     assert named == [name for name in names if "scale" not in name]
 
 
+def stack_experts(tensors, leaf, projection):
+    """In place. `leaf` is as each expert has it."""
+    for layer in (0, 1):
+        experts = f"model.layers.{layer}.mlp.experts"
+        each = [tensors.pop(f"{experts}.{n}.{projection}.{leaf}") for n in range(3)]
+        tensors[f"{experts}.{projection}.{leaf}"] = torch.stack(each)
+
+
+def test_stacks_of_experts_that_vllm_would_drop(source, tmp_path):
+    tensors = weights_of(source())
+    for projection in "gate_proj", "up_proj":
+        stack_experts(tensors, "weight", projection)
+    with pytest.raises(CheckpointError, match=r"reads: model.layers.0.mlp.experts.gate_up_proj,"):
+        load(copy_with(source(), tmp_path / "stacked", tensors))
+
+
+@pytest.mark.parametrize("kept", [slice(2), 0])
+def test_a_stack_of_scales_for_too_few_experts(kinds, tmp_path, kept):
+    folder, name = kinds("fp8")[0], "model.layers.1.mlp.experts.down_proj.weight_scale_inv"
+    tensors = weights_of(folder)
+    for leaf in "weight", "weight_scale_inv":
+        stack_experts(tensors, leaf, "down_proj")
+    load(copy_with(folder, tmp_path / "whole", tensors))
+    tensors[name] = tensors[name][kept].clone()
+    with pytest.raises(CheckpointError, match=rf"{name} has shape .*expected \(3, "):
+        load(copy_with(folder, tmp_path / "short", tensors))
+
+
+CLASSIFIERS = [
+    ({}, {"runner": "pooling", "convert": "classify"}),
+    ({"architectures": ["Qwen3_5MoeForSequenceClassification"]}, {}),
+]
+
+
+@pytest.mark.parametrize(("entries", "options"), CLASSIFIERS)
+def test_a_classifier_needs_its_head(source, tmp_path, entries, options):
+    tensors = weights_of(source())
+    with pytest.raises(CheckpointError, match=r"reads: score\.weight$"):
+        load(copy_with(source(), tmp_path / "lacks", tensors, **entries), **options)
+    tensors["score.weight"] = torch.ones(2, 256)
+    model = load(copy_with(source(), tmp_path / "whole", tensors, **entries), **options)
+    assert model.score.weight.eq(1).all()
+    with pytest.raises(ValueError, match="the model has attention_bias="):
+        biased = copy_with(source(), tmp_path / "biased", tensors, attention_bias=True, **entries)
+        engine_config(biased, **options)
+
+
 @pytest.mark.parametrize("split", LAST_RANKS)
 def test_each_rank_of_a_split_model_checks(source, tmp_path, split):
     with pytest.raises(CheckpointError, match=EXPERT):
@@ -221,6 +268,11 @@ def test_an_entry_that_vllm_and_transformers_read_differently(tmp_path, entry):
         engine_config(write_config(tmp_path, narrow_config(**entry)))
 
 
+def test_a_routers_entry_means_nothing_to_a_dense_model(tmp_path):
+    config = engine_config(write_config(tmp_path, dense_config() | {"norm_topk_prob": False}))
+    assert config.model_config.architecture == "Qwen3_5ForCausalLM"
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
 
 
@@ -241,6 +293,21 @@ def test_yarn_applies_at_whichever_level_it_is_overridden(source, tmp_path, visi
     edit_config(folder, lambda c: c.get("text_config", c)["rope_parameters"].update(YARN))
     table = rotations(source(vision=vision), overrides)
     assert len(table) == 32768 and torch.equal(table, rotations(folder, {}))
+
+
+@pytest.mark.parametrize("vision", [False, True])
+def test_overrides_beside_the_rope_parameters_reach_the_text_model(source, vision):
+    def text(overrides):
+        config = engine_config(source(vision=vision), hf_overrides=overrides, **TEXT_ALONE)
+        return config.model_config.hf_text_config
+
+    assert text({"rope_theta": 5e5}).rope_parameters["rope_theta"] == 5e5
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    assert (
+        text({"rope_parameters": yarn}).rope_parameters["original_max_position_embeddings"] == 8192
+    )
+    longer = text({"rope_parameters": YARN, "max_position_embeddings": 32768})
+    assert longer.max_position_embeddings == 32768
 
 
 def test_yarn_at_a_files_top_level_is_refused_with_a_spelling_that_works(source, tmp_path):

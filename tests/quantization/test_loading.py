@@ -204,7 +204,7 @@ def _with_code(code):
         ("gptq", f"{EXPERT}.qweight", None, f"reads: {EXPERT}.weight$"),
         ("fp8", f"{EXPERT}.weight_scale_inv", lambda s: s / 0, "{} holds NaN or infinity"),
         ("gptq", f"{EXPERT}.scales", None, "reads: {}"),
-        ("awq", f"{EXPERT}.qzeros", None, f"{EXPERT} lacks zero points"),
+        ("awq", f"{EXPERT}.qzeros", None, f"reads: {EXPERT}.qzeros"),
         ("fp8", "model.layers.1.self_attn.o_proj.weight_scale_inv", None, "reads: {}"),
     ],
 )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from model_patches import flags
 from model_patches.engine.quantization.admission import plan_of
 from model_patches.quantization.formats import UnsupportedVariant
-from model_patches.rules.model import ARCHITECTURES
+from model_patches.rules.model import is_served
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -34,7 +34,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     model, cache = config.model_config, config.cache_config
     if config.speculative_config is not None:
         yield "speculative decoding (vLLM's CPU runner samples one token a step)"
-    is_ours = model is not None and flags._USE_COREX and model.architecture in ARCHITECTURES
+    is_ours = model is not None and flags._USE_COREX and is_served(model.architecture)
     if model is not None and model.quantization is not None:
         cause = _why_not_our_kernels(config) if is_ours else "only our Qwen3.5 layers have kernels"
         if cause:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from model_patches.engine import patches
 from model_patches.quantization.formats import UnsupportedVariant, read_format
 from model_patches.quantization.plan import Plan
-from model_patches.rules.model import ARCHITECTURES
+from model_patches.rules.model import is_served
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, ParallelConfig
@@ -47,7 +47,7 @@ def install() -> None:
         try:
             return stock_config(model, load)
         except ValueError as refusal:
-            if model.architecture not in ARCHITECTURES:
+            if not is_served(model.architecture):
                 raise
             try:
                 _section_of(model)

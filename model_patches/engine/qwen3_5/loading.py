@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from model_patches.loading.inventory import Inventory
 from model_patches.loading.manifest import key_of, name_of, part_of
+from model_patches.quantization.formats import UnsupportedVariant, read_format
 from model_patches.quantization.layouts import CheckpointError
 from model_patches.quantization.stream import Tensors
 
@@ -25,7 +26,17 @@ def inventory_of(config: VllmConfig) -> Inventory | None:
         return None
     is_image_text = model.architecture.endswith("ForConditionalGeneration")
     vision = model.hf_config.vision_config.to_dict() if is_image_text else None
-    return Inventory(model.hf_text_config.to_dict(), vision)
+    try:
+        quantized = read_format(model.model_arch_config.quantization_config)
+    except UnsupportedVariant:
+        quantized = None
+    return Inventory(model.hf_text_config.to_dict(), vision, quantized)
+
+
+def _derives_its_classifier(config: VllmConfig) -> bool:
+    levels = config.model_config.hf_config, config.model_config.hf_text_config
+    entries = "classifier_from_token", "method"
+    return any(getattr(level, entry, None) for level in levels for entry in entries)
 
 
 def _row_sums(table: Tensor) -> Tensor:
@@ -40,12 +51,15 @@ class CheckedLoad:
         self._inventory = inventory_of(config)
         self.is_starting = True
 
-    def __call__(self, model: torch.nn.Module, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    def __call__(self, model: Any, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         """The tensors, under the names that `model` knows."""
         if (inventory := self._inventory) is None:
             yield from tensors
             return
         is_tied = self.is_starting and self._config.model_config.hf_text_config.tie_word_embeddings
+        classifier = getattr(getattr(model, "score", None), "weight", None)
+        if classifier is not None and not _derives_its_classifier(self._config):
+            inventory.expect("score.weight", (model.score.output_size, model.score.input_size))
         sums = []
         for name, tensor in tensors:
             key = key_of(name)

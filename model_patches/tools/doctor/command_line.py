@@ -1,8 +1,10 @@
 """Judges the arguments of `vllm serve` by the engine's own rules, in a process of its own."""
 
 import argparse
+from pathlib import Path
 from typing import Any, NoReturn
 
+from safetensors import SafetensorError, safe_open
 from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -10,13 +12,14 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from model_patches.rules.model import ARCHITECTURES, another_architecture
+from model_patches.quantization.layouts import CheckpointError
+from model_patches.rules.model import another_architecture, is_served
 from model_patches.tools.doctor import model as reports
 from model_patches.tools.doctor.findings import Findings
 
 _READS_FILES = ("auto", "hf", "safetensors")
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "U8": "uint8"}
-_DTYPES |= {"F8_E4M3": "float8_e4m3fn"}
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "I8": "int8"}
 
 
 class _Parser(FlexibleArgumentParser):
@@ -33,6 +36,16 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return args
 
 
+def _require_files(folder: Path) -> None:
+    if not any(file.suffix in (".safetensors", ".bin", ".pt") for file in folder.iterdir()):
+        raise CheckpointError(f"{folder} holds no weights. Add them, or use --load-format dummy")
+    for file in folder.glob("*.safetensors"):
+        try:
+            safe_open(file, "pt")
+        except SafetensorError as error:
+            raise CheckpointError(f"{file} is damaged or cut short: {error}") from error
+
+
 def _check_files(config: VllmConfig) -> None:
     """From the headers of the checkpoint's safetensors files, if it has any."""
     from model_patches.engine.qwen3_5.loading import inventory_of
@@ -41,11 +54,13 @@ def _check_files(config: VllmConfig) -> None:
     model, drafts, inventory = config.model_config, config.speculative_config, inventory_of(config)
     if inventory is None or config.load_config.load_format not in _READS_FILES:
         return
+    if Path(model.model).is_dir():
+        _require_files(Path(model.model))
     if not (tensors := get_safetensors_params_metadata(model.model, revision=model.revision)):
         return
     media = model.multimodal_config
     is_read = {
-        "lm_head": not model.hf_text_config.tie_word_embeddings,
+        "lm_head": model.runner_type != "pooling" and not model.hf_text_config.tie_word_embeddings,
         "visual": media and any(map(media.get_limit_per_prompt, ("image", "video"))),
         "mtp": drafts and drafts.method == "mtp" and drafts.model == model.model,
     }
@@ -81,7 +96,7 @@ def _report(config: VllmConfig, findings: Findings) -> dict[str, Any]:
     model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
     report = reports.blank_report(model.model, ranks, config.device_config.device)
     report |= {"dtype": str(model.dtype).removeprefix("torch."), "quantization": model.quantization}
-    if model.architecture not in ARCHITECTURES:
+    if not is_served(model.architecture):
         return report | {"stays_on_vllm": [another_architecture(model.architecture)]}
     _check_files(config)
     found = verdict.judge(config)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from model_patches import checkpoints
 from model_patches.quantization.formats import method_of
 from model_patches.rules.config import RESTORE, ConfigError, require_sound
-from model_patches.rules.model import ARCHITECTURES, another_architecture
+from model_patches.rules.model import another_architecture, is_served
 from model_patches.tools.doctor.findings import Findings
 
 # What transformers gives an entry that is left out.
@@ -46,6 +46,17 @@ SIZE_ENTRIES = _MIXER_ENTRIES + _MOE_ENTRIES
 _DTYPES = ("bfloat16", "float16", "float32")
 _MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _LAYER_TYPES = ("linear_attention", "full_attention")
+_ROPE_TYPES = (
+    "default",
+    "mrope",
+    "yarn",
+    "linear",
+    "dynamic",
+    "longrope",
+    "llama3",
+    "proportional",
+)
+_ROPE_NUMBERS = "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"
 _LARGEST_HEADER = 100_000_000  # that safetensors allows
 _WAYS = (
     "Give a checkpoint's folder, its config.json, a hub name, or one of "
@@ -71,7 +82,7 @@ class Config(NamedTuple):
     @property
     def is_dense(self) -> bool:
         if names := self.architectures:
-            return any(name.startswith("Qwen3_5For") for name in names)
+            return not any("Moe" in name for name in names)
         return self.entry("model_type") in ("qwen3_5", "qwen3_5_text")
 
     @property
@@ -177,7 +188,7 @@ def why_not_served(config: Config) -> str | None:
         if {"num_experts", "linear_num_key_heads"} <= config.text.keys():
             return None
         raise ConfigError(f"{config.source} has no architectures and no model_type", _WAYS)
-    if set(names) & set(ARCHITECTURES) or (not names and kind.startswith("qwen3_5")):
+    if any(map(is_served, names)) or (not names and kind.startswith("qwen3_5")):
         return None
     return another_architecture(", ".join(names) or kind)
 
@@ -188,6 +199,21 @@ def _require_count(config: Config, name: str, value: Any, least: int = 1) -> Non
             f"{name} is {value!r} in {config.source}; expected a whole number of {least} or more",
             RESTORE,
         )
+
+
+def _checked_rope(text: dict[str, Any]) -> dict[str, Any]:
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise ConfigError(f"rope_parameters is {rope!r}; expected an object", RESTORE)
+    rope = {"rope_type": rope.get("type", "default")} | rope
+    if rope["rope_type"] not in _ROPE_TYPES:
+        problem = f"rope_type is {rope['rope_type']!r}; expected one of {', '.join(_ROPE_TYPES)}"
+        raise ConfigError(problem, RESTORE)
+    for name in _ROPE_NUMBERS:
+        value = rope.get(name, text.get(name))
+        if value is not None and (type(value) not in (int, float) or not value > 0):
+            raise ConfigError(f"{name} is {value!r}; expected a number above 0", RESTORE)
+    return rope
 
 
 def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
@@ -206,10 +232,7 @@ def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
     for name in sizes:
         _require_count(config, name, text[name], int(name != "shared_expert_intermediate_size"))
 
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise ConfigError(f"rope_parameters is {rope!r}; expected an object", RESTORE)
-    text["rope_parameters"] = {"rope_type": rope.get("type", "default")} | rope
+    text["rope_parameters"] = _checked_rope(text)
 
     count, types = text["num_hidden_layers"], text.get("layer_types")
     if types is None:
