@@ -4,10 +4,9 @@
 #include <type_traits>
 
 #include "common/view.h"
+#include "formats/formats.h"
 
 namespace corex {
-
-enum class Format : int32_t { plain, fp8, int4 };
 
 constexpr int kFp8BlockShift = 7, kFp8Block = 1 << kFp8BlockShift;
 constexpr int kSymmetricZero = 8;
