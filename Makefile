@@ -2,11 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := $(BIN)/python setup.py --quiet build_ext --build-lib
+WHEEL := rm -rf build/lib* build/bdist.* && \
+	$(BIN)/uv build --python $(BIN)/python --no-build-isolation --wheel
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 KERNELS := $(wildcard kernels/*/*)
+ASKED_ARCHS := $(COREX_CUDA_ARCHS)
+export COREX_CUDA_ARCHS := $(or $(ASKED_ARCHS),native)
 
 .PHONY: demo test test-vllm test-compat test-twins soak lint install sanitize-cpu sanitize-gpu
+.PHONY: library wheel results
 
-demo: install
+demo: .venv/plugin
 	$(BIN)/corex-ops demo $(MODEL)
 
 test: lint
@@ -15,12 +21,13 @@ test: lint
 # In an environment of its own, with the library that .venv has built.
 OTHER := build/vllm-$(VERSION)
 ENGINE_TESTS := tests/engine tests/loading tests/quantization tests/cpu_platform tests/cli/test_commands.py
+ENGINE_TESTS += tests/cli/test_bench_model.py
 test-vllm: install
 	$(if $(VERSION),,$(error Name a release of vLLM, as in: make test-vllm VERSION=0.35.0))
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OTHER)
 	$(BIN)/uv pip install --quiet --python $(OTHER) --compile-bytecode \
 		--requirements pyproject.toml --extra dev vllm==$(VERSION)
-	$(BIN)/uv build --quiet --python $(BIN)/python --no-build-isolation --wheel --out-dir $(OTHER)
+	$(WHEEL) --quiet --out-dir $(OTHER)
 	$(BIN)/uv pip install --quiet --python $(OTHER) --no-deps --reinstall $(OTHER)/corex_ops-*.whl
 	$(BIN)/python -m tests.plugin.vllm_drift $(OTHER)/lib/python*/site-packages/vllm $(OTHER).diff
 	VLLM_COREX_ANY_VLLM=1 $(OTHER)/bin/pytest -q $(ENGINE_TESTS) $(PYTEST_ARGS)
@@ -45,7 +52,17 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/portability/warp64/*.*
 
-install: corex_ops/libcorex.so
+install: .venv/plugin .venv/dev
+
+# ninja knows what is out of date, a change of chips included. uv would hide its progress.
+library: .venv/ready
+	$(BUILD) .
+
+wheel: .venv/ready
+	export COREX_CUDA_ARCHS="$(or $(ASKED_ARCHS),all)" COREX_BUILD_DIR=build/wheel && $(WHEEL)
+
+results: install
+	$(BIN)/corex-ops bench docs
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 KERNEL_TESTS := tests/ops tests/compat -k "not (opcheck or reference or arrival or capture)"
@@ -72,10 +89,14 @@ sanitize-gpu: install
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --upgrade-package vllm \
-		--requirements pyproject.toml --extra vllm --extra dev
+	$(INSTALL) --compile-bytecode --upgrade-package vllm --requirements pyproject.toml --extra vllm \
+		ninja 'setuptools>=77'
 	touch $@
 
-corex_ops/libcorex.so: .venv/ready setup.py $(wildcard kernel_build/*.py) $(KERNELS)
-	$(BIN)/uv pip install --python $(BIN)/python --no-deps --no-build-isolation --reinstall --editable .
+.venv/dev: .venv/ready
+	$(INSTALL) --compile-bytecode --requirements pyproject.toml --extra vllm --extra dev
+	touch $@
+
+.venv/plugin: .venv/ready | library
+	$(INSTALL) --no-deps --no-build-isolation --reinstall --editable .
 	touch $@

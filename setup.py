@@ -26,9 +26,9 @@ class BuildKernels(build_ext):
         framework = find_framework()
         has_gpu_tensors = framework.gpu_libraries is not None
         gpu = find_gpu_compiler() if has_gpu_tensors else None
-        if gpu is None:
-            cause = "without nvcc" if has_gpu_tensors else "for this framework"
-            print(f"corex-ops: building the CPU kernels alone, {cause}", file=sys.stderr)
+        cause = "with no GPU to build for, or no nvcc" if has_gpu_tensors else "for this framework"
+        what = f"for {' '.join(gpu.archs)}" if gpu else f"the CPU kernels alone, {cause}"
+        print(f"corex-ops: building {what}", file=sys.stderr)
         folder = Path(os.environ.get("COREX_BUILD_DIR") or ROOT / "build" / "kernels").resolve()
         folder.mkdir(parents=True, exist_ok=True)
         write_ninja_file(folder, framework, gpu)
@@ -40,6 +40,7 @@ class BuildKernels(build_ext):
         subprocess.run([ninja, "-C", str(folder), *jobs], check=True)
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # Writing into it would crash a process that has it loaded.
         shutil.copy(folder / "libcorex.so", target)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kernel_build.framework import package_folders
 
-DEFAULT_ARCHS = "7.5 8.0 8.9 9.0 10.0 12.0+PTX"
+ALL_ARCHS = ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0+PTX"]
 COREX_ARCH = "ivcore10"
 # For cudaGetDriverEntryPointByVersion, and from Hopper on for relaxed mbarrier arrivals.
 _OLDEST_NVCC, _OLDEST_NVCC_FOR_HOPPER = (12, 5), (12, 8)
@@ -30,10 +30,40 @@ def find_gpu_compiler() -> GpuCompiler | None:
     asked = os.environ.get("COREX_CUDA_ARCHS", "").replace(";", " ").split()
     if asked == ["none"]:
         return None
+    named = [] if asked in (["all"], ["native"]) else asked
     if root := _find_corex():
-        return _corex_clang(root, asked or [COREX_ARCH])
-    nvcc = _find_nvcc(asked)
-    return _nvidia_nvcc(nvcc, asked) if nvcc else None
+        return _corex_clang(root, named or [COREX_ARCH])
+    present = _present_chips() if asked in ([], ["native"]) else []
+    if asked == ["native"] and not present:
+        return None
+    nvcc = _find_nvcc(named or present)
+    if asked == ["all"] and not nvcc:
+        sys.exit("corex-ops: a build for all chips needs nvcc. Point CUDA_HOME at one")
+    return _nvidia_nvcc(nvcc, named or _archs_for(present, nvcc)) if nvcc else None
+
+
+def _present_chips() -> list[str]:
+    """Of the whole machine: the library outlasts this shell's CUDA_VISIBLE_DEVICES."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    chips = set(re.findall(r"^\d+\.\d$", listed, re.MULTILINE))
+    return sorted((chip for chip in chips if float(chip) >= float(ALL_ARCHS[0])), key=float)
+
+
+def _archs_for(chips: list[str], nvcc: Path) -> list[str]:
+    """Without chips, all that nvcc knows. One that it does not know gets an older one's PTX."""
+    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    usual = [arch for arch in ALL_ARCHS if f"sm_{_number(arch)}" in known]
+
+    def nearest(chip: str) -> str:
+        older = [arch for arch in usual if int(_number(arch)) <= int(_number(chip))]
+        return chip if f"sm_{_number(chip)}" in known else older[-1].removesuffix("+PTX") + "+PTX"
+
+    # The chips ascend, so that 12.0+PTX replaces 12.0.
+    return list({_number(arch): arch for arch in map(nearest, chips)}.values()) or usual
 
 
 def _find_corex() -> Path | None:
@@ -96,9 +126,6 @@ def _find_nvcc(archs: list[str]) -> Path | None:
 
 
 def _nvidia_nvcc(nvcc: Path, archs: list[str]) -> GpuCompiler:
-    if not archs:
-        known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-        archs = [arch for arch in DEFAULT_ARCHS.split() if f"sm_{_number(arch)}" in known]
     flags = [flag for arch in archs for flag in _gencode_flags(arch)]
     flags += ["-x", "cu", "--extended-lambda", "-lineinfo"]
     flags += ["-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
@@ -119,7 +146,8 @@ def _gencode_flags(arch: str) -> list[str]:
     if twin := re.fullmatch(r"(\d+\.\d)@(\d+\.\d)", arch):
         return [f"-gencode=arch=compute_{_number(twin[1])},code=sm_{_number(twin[2])}"]
     if not re.fullmatch(r"\d+\.\d(\+PTX)?", arch):
-        sys.exit(f"COREX_CUDA_ARCHS holds {arch!r}; expected such as 9.0, 9.0+PTX, 8.0@9.0 or none")
+        expected = "such as 9.0, 9.0+PTX or 8.0@9.0, or one of native, all and none"
+        sys.exit(f"COREX_CUDA_ARCHS holds {arch!r}; expected {expected}")
     number = _number(arch)
     # Hopper's wgmma is in a variant of its own, whose code runs on no later chip.
     exact = "90a" if number == "90" else number

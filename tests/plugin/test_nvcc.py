@@ -1,4 +1,4 @@
-"""Which of several CUDA compilers the build takes. Each is a script that tells its release."""
+"""Which CUDA compiler and which chips the build takes. Scripts stand for nvcc and nvidia-smi."""
 
 import pytest
 
@@ -43,3 +43,42 @@ def test_with_only_an_old_nvcc_the_build_says_what_it_needs(find, capsys):
     with pytest.raises(SystemExit, match=r"need nvcc 12\.8 or later.*COREX_CUDA_ARCHS=none"):
         find(path="12.4")
     assert "which is 12.4" in capsys.readouterr().err
+
+
+ALL = "7.5 8.0 8.9 9.0 10.0 12.0+PTX"
+
+
+@pytest.mark.parametrize(
+    ("asked", "listed", "built"),
+    [
+        ("", "9.0\n8.6\n9.0", "8.6 9.0"),
+        ("native", "9.0", "9.0"),
+        ("", None, ALL),
+        ("", "NVIDIA-SMI has failed", ALL),
+        ("native", None, None),
+        ("native", "6.1", None),
+        ("all", "9.0", ALL),
+        ("8.9", "9.0", "8.9"),
+        ("", "13.0\n12.0", "12.0+PTX"),
+        ("", "10.3", "10.0+PTX"),
+    ],
+)
+def test_the_chips_to_build_for(tmp_path, monkeypatch, asked, listed, built):
+    nvcc = "release 12.8 sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120"
+    for name, says in {"nvcc": nvcc, "nvidia-smi": listed}.items():
+        if says:
+            (tmp_path / name).write_text(f"#!/bin/sh\necho '{says}'\n")
+            (tmp_path / name).chmod(0o755)
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("COREX_CUDA_ARCHS", asked)
+    found = gpu_compiler.find_gpu_compiler()
+    assert (found and " ".join(found.archs)) == built
+    if found:
+        assert ("-gencode=arch=compute_90a,code=sm_90a" in found.compile) == ("9.0" in built)
+
+
+def test_a_wheel_for_all_chips_needs_nvcc(find):
+    with pytest.raises(SystemExit, match="all chips needs nvcc"):
+        find("all")
