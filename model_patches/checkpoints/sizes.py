@@ -121,7 +121,7 @@ def _block_fp8(config: dict[str, Any]) -> dict[str, Any]:
     """As Qwen publishes it: every projection but the gates."""
     plain = ["lm_head", "model.embed_tokens"]
     for layer in range(config["num_hidden_layers"]):
-        modules = ["mlp.gate", "mlp.shared_expert_gate"]
+        modules = ["mlp.gate", "mlp.shared_expert_gate"] if "num_experts" in config else []
         if (layer + 1) % config["full_attention_interval"]:
             modules += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
         plain += [f"model.layers.{layer}.{module}" for module in modules]
@@ -142,9 +142,16 @@ _GPTQ_INT4 = {
     "desc_act": False,
     "dynamic": {f"-:.*{module}.*": {} for module in ("attn", "shared_expert", "mtp", "visual")},
 }
+# Every projection of the dense model but GDN's gates.
+_DENSE_INT4 = _GPTQ_INT4 | {"dynamic": {f"-:.*{part}.*": {} for part in ("in_proj_[ab]", "mtp")}}
 SIZES |= {
-    f"35B-A3B-{name}": copy.deepcopy(SIZES["35B-A3B"]) | {"quantization_config": section}
-    for name, section in {"FP8": _block_fp8(SIZES["35B-A3B"]), "GPTQ-Int4": _GPTQ_INT4}.items()
+    f"{size}-{name}": copy.deepcopy(SIZES[size]) | {"quantization_config": section}
+    for size, name, section in [
+        ("35B-A3B", "FP8", _block_fp8(SIZES["35B-A3B"])),
+        ("35B-A3B", "GPTQ-Int4", _GPTQ_INT4),
+        ("27B", "FP8", _block_fp8(SIZES["27B"])),
+        ("27B", "Int4", _DENSE_INT4),
+    ]
 }
 
 

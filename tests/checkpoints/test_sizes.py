@@ -5,6 +5,8 @@ import pytest
 
 from model_patches.checkpoints import SIZES, text_config, write_config
 from model_patches.checkpoints.weights import parameter_shapes
+from model_patches.quantization.names import key_of
+from model_patches.quantization.plan import Plan
 
 
 @pytest.mark.parametrize("name", ["35B-A3B", "35b-a3b", "Qwen3.5-35B-A3B", "qwen/QWEN3.5-35b-A3B"])
@@ -39,3 +41,15 @@ def test_listing_the_sizes_imports_nothing_heavy():
         "print(sorted({'torch', 'transformers', 'vllm'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("name", ["27B-FP8", "27B-Int4"])
+def test_the_dense_sizes_quantize_every_projection_but_the_gates(name):
+    config = text_config(name)
+    plan = Plan(config["quantization_config"], config)
+
+    def is_quantized(module):
+        return plan.stored(key_of(f"model.layers.0.{module}")) is not None
+
+    assert is_quantized("mlp.down_proj") and is_quantized("linear_attn.in_proj_qkv")
+    assert not is_quantized("linear_attn.in_proj_a") and not is_quantized("linear_attn.in_proj_b")
