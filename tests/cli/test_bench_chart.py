@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -39,10 +40,49 @@ def test_it_shows_every_time_and_a_loss_too(tmp_path):
     assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_readmes_chart_is_that_of_the_published_reports(tmp_path):
-    reports = [str(DOCS / "results" / name) for name in ("bf16.json", "fp8.json")]
-    assert main(["bench", "chart", *reports, f"--output={tmp_path / 'speed.svg'}"]) == 0
-    assert texts(tmp_path / "speed.svg") == texts(DOCS / "results" / "speed.svg")
+def test_the_manual_and_its_chart_are_those_of_the_stored_reports(tmp_path):
+    shutil.copytree(DOCS, tmp_path / "docs")
+    shutil.copy(DOCS.parent / "README.md", tmp_path)
+    assert main(["bench", "docs", str(tmp_path)]) == 0
+    for page in tmp_path.rglob("*.md"):
+        committed = DOCS.parent / page.relative_to(tmp_path)
+        assert page.read_bytes() == committed.read_bytes(), "run: make results"
+    assert texts(tmp_path / "docs/results/speed.svg") == texts(DOCS / "results/speed.svg")
+
+
+def test_each_kind_of_report_fills_its_region(tmp_path, capsys):
+    made = {"commands": ["corex-ops it"], "device": "a card", "versions": {"vllm": "1.2"}}
+    timed = {"corex": {"us": 6.06}, "vllm": {"us": None}, "torch": {"us": 12}, "floor_us": 5}
+    cases = [
+        case | {"speedup": case["baseline_ms"] / case["plugin_ms"]} for case in REPORT["cases"]
+    ]
+    figures = "cache_tokens", "weights_gib", "init_engine_seconds"
+    unknown = {figure: {"plugin": None} for figure in figures}
+    reports = {
+        "model": REPORT | unknown | {"cases": cases},
+        "ops": {"model": "mine", "results": [{"op": "linear", "tokens": 1} | timed]},
+        "errors": {"model": "mine", "phases": {"prefill": {"tokens": 1536, "mean": 0.06412}}},
+    }
+    (tmp_path / "docs/results").mkdir(parents=True)
+    for name, report in reports.items():
+        (tmp_path / f"docs/results/{name}.json").write_text(json.dumps(report | made))
+    regions = [
+        f"<!-- results: {name} -->\nstale\n<!-- end -->\n" for name in (*reports, "headline")
+    ]
+    readme = tmp_path / "README.md"
+    readme.write_text("prose\n".join(regions))
+    assert main(["bench", "docs", str(tmp_path)]) == 0
+    page = readme.read_text("utf-8")
+    assert "stale" not in page and page.count("prose") == page.count("corex-ops it") == 3
+    assert page.count("on a card with vllm 1.2") == 4 and "2.50× as fast" in page
+    assert (
+        "| `linear` | 1 | 6.1 |  | 12.0 | 5.0 |" in page and "| prefill | 1536 | 0.0641 |" in page
+    )
+
+    for broken in "<!-- results: gone -->\n<!-- end -->", "<!-- results: ops -->\n" + regions[0]:
+        readme.write_text(broken)
+        assert main(["bench", "docs", str(tmp_path)]) == 2
+        assert "needs <!-- end -->" in capsys.readouterr().err and readme.read_text() == broken
 
 
 @pytest.mark.parametrize(

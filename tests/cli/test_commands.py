@@ -1,11 +1,9 @@
-"""verify, bench model and demo, as a user calls them."""
+"""verify and demo, as a user calls them."""
 
 import json
 import re
 
 import pytest
-import torch
-import transformers
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.tools.cli.main import main
@@ -46,56 +44,6 @@ def test_verify_holds_a_hit_and_samples_against_the_ends_of_the_truth():
     assert len(serving_faults(served)) == 2
 
 
-def bytes_of_a_step(keys):
-    """For one token of `tiny` in bf16, from transformers' model."""
-    config = transformers.Qwen3_5MoeTextConfig(**text_config("tiny"))
-    with torch.device("meta"):
-        model = transformers.Qwen3_5MoeTextModel(config)  # Its embedding stands for the LM head.
-    share = config.num_experts_per_tok / config.num_experts
-    weights = sum(
-        p.numel() * (share if ".experts." in n else 1) for n, p in model.named_parameters()
-    )
-    gdn = model.layers[0].linear_attn
-    states = 4 * gdn.num_v_heads * gdn.head_v_dim * gdn.head_k_dim + 2 * 3 * gdn.conv_dim
-    cached = 2 * keys * config.num_key_value_heads * config.head_dim
-    return 2 * weights + 2 * sum(states if "linear" in t else cached for t in config.layer_types)
-
-
-@pytest.mark.engine
-def test_bench_model(capsys):
-    cases = ["--batches=1,3", "--prompts=64", "--contexts=100", "--steps=16"]
-    assert main(["bench", "model", "tiny", *cases, *ENGINE_ARGS, "--json"]) == 0
-    printed = capsys.readouterr()
-    report = json.loads(printed.out)
-    assert report["against"] == ("stock" if ON_GPU else "transformers")
-    one, three, long, prefill = report["cases"]
-    assert (one["case"], prefill["case"]) == ("decode, batch 1", "prefill 64")
-    assert prefill["speedup"] == prefill["baseline_ms"] / prefill["plugin_ms"] > 0
-    assert one["distinct_experts"] == 2 < three["distinct_experts"] <= 6
-    assert "plugin: timed prefill 64 (4 of 4)" in printed.err
-
-    def floor_bytes(case):
-        return case["floor_ms"] / 1e3 * report["bytes_per_second"]
-
-    assert long["case"] == "decode, batch 1, after 100" and prefill["floor_ms"] is None
-    assert floor_bytes(one) == pytest.approx(bytes_of_a_step(keys=16 + 8), rel=0.01)
-    assert floor_bytes(long) == pytest.approx(bytes_of_a_step(keys=100 + 8), rel=0.01)
-
-
-@pytest.mark.engine
-def test_bench_model_on_an_image_text_checkpoint(tmp_path, capsys):
-    """Published checkpoints have this form."""
-    folder = write_random_checkpoint(tmp_path, text_config("tiny"), vision=True)
-    cases = ["--batches=", "--prompts=64"]
-    assert main(["bench", "model", str(folder), *cases, *ENGINE_ARGS, "--json"]) == 0
-    printed = capsys.readouterr()
-    report = json.loads(printed.out)
-    (prefill,) = report["cases"]
-    assert report["init_engine_seconds"]["plugin"] > 0
-    assert report["weights_gib"]["plugin"] is not None
-    assert prefill["speedup"] > 0 and "corex.fused_moe" in printed.err
-
-
 @pytest.mark.engine
 def test_demo(capsys):
     assert main(["demo"]) == 0
@@ -110,9 +58,6 @@ def test_demo(capsys):
     ("command", "message"),
     [
         (["verify", "./nowhere"], "./nowhere is no folder with a config.json"),
-        (["bench", "model", "36B"], "nor one of 35B-A3B"),
-        (["bench", "model", "tiny", "--layers=2"], "needs an attention layer"),
-        (["bench", "model", "tiny", "--batches=", "--prompts="], "nothing to time"),
         (["verify", "OTHER"], "is of type llama"),
         (["verify", "OTHER", "--layers=4"], "cannot cut a checkpoint"),
     ],

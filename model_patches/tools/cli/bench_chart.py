@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from model_patches.tools.cli import bench_report
 from model_patches.tools.cli.arguments import CommandError
 
 _FORMATS = ("svg", "png", "pdf")
@@ -17,6 +18,7 @@ _BAR = 0.27
 class _Row(NamedTuple):
     name: str
     times: tuple[float, float, float | None]  # baseline, plugin, floor
+    labels: tuple[str, str, str]
 
 
 class _Panel(NamedTuple):
@@ -37,18 +39,19 @@ def _read_row(case: dict[str, Any]) -> _Row:
     times = float(case["baseline_ms"]), float(case["plugin_ms"]), floor and float(floor)
     if not (times[0] > 0 and times[1] > 0):
         raise ValueError(f"a time of {case['case']!r} is not positive")
-    return _Row(case["case"], times)
+    theirs, ours = (bench_report.shown(case, side) for side in ("baseline", "plugin"))
+    labels = theirs, f"{ours}, {times[0] / times[1]:.2f}×", f"{floor or 0:.2f} ms"
+    return _Row(case["case"], times, labels)
 
 
 def _read_panel(file: Path) -> _Panel:
     try:
         report = json.loads(file.read_text(encoding="utf-8"))
-        notes = [f"{report['layers']} layers"] if report["layers"] else []
-        notes += ["random weights"] if report["random_weights"] else []
-        title = f"{', '.join([report['model'], *notes])}\n{report['device']}"
-        if not report["cases"]:
-            raise ValueError("it has no cases")
-        return _Panel(title, report["against"], [_read_row(case) for case in report["cases"]])
+        title = f"{bench_report.title(report)}\n{report['device']}"
+        cases = [c for c in report["cases"] if None not in (c["plugin_ms"], c["baseline_ms"])]
+        if not cases:
+            raise ValueError("it has no cases that both sides timed")
+        return _Panel(title, report["against"], [_read_row(case) for case in cases])
     except OSError as error:
         raise CommandError(f"cannot read {file}: {error.strerror}") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -59,23 +62,19 @@ def _read_panel(file: Path) -> _Panel:
 def _draw_panel(axes: Any, panel: _Panel) -> None:
     """The cases take from 2 to 150 ms, so each is scaled to its baseline."""
     for side, legend in enumerate((panel.against, "plugin", "memory floor")):
-        shown = [(i, row.times) for i, row in enumerate(panel.rows) if row.times[side]]
-        values = [(times[side] or 0, times[0]) for _, times in shown]
+        shown = {i: row for i, row in enumerate(panel.rows) if row.times[side]}
         bars = axes.barh(
-            [i + (side - 1) * _BAR for i, _ in shown],
-            [own / baseline for own, baseline in values],
+            [i + (side - 1) * _BAR for i in shown],
+            [(row.times[side] or 0) / row.times[0] for row in shown.values()],
             _BAR,
             color=_COLOURS[side],
             label=legend if shown else None,
         )
-        labels = [
-            f"{own:.2f} ms" + (f", {baseline / own:.2f}×" if side == 1 else "")
-            for own, baseline in values
-        ]
+        labels = [row.labels[side] for row in shown.values()]
         axes.bar_label(bars, labels, padding=3, fontsize=8, weight="bold" if side == 1 else None)
     axes.set_yticks(range(len(panel.rows)), [row.name for row in panel.rows])
     axes.set(title=panel.title, xticks=[], ylim=(len(panel.rows) - 0.5, -0.5))
-    axes.margins(x=0.4)
+    axes.margins(x=0.6)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.legend(loc="upper center", bbox_to_anchor=(0.4, 0), ncols=3, frameon=False)
 
@@ -88,7 +87,7 @@ def _render(panels: list[_Panel], kind: str) -> bytes:
     style = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "corex-ops"}
     with matplotlib.rc_context(style):
         height = 1 + 0.45 * max(len(panel.rows) for panel in panels)
-        figure = Figure((5.2 * len(panels), height), layout="constrained")
+        figure = Figure((6.4 * len(panels), height), layout="constrained")
         for number, panel in enumerate(panels, start=1):
             _draw_panel(figure.add_subplot(1, len(panels), number), panel)
         image = io.BytesIO()
@@ -97,16 +96,20 @@ def _render(panels: list[_Panel], kind: str) -> bytes:
     return image.getvalue()
 
 
-def run(args: argparse.Namespace) -> int:
-    kind = args.output.suffix[1:].lower()
+def draw(reports: list[Path], output: Path) -> None:
+    kind = output.suffix[1:].lower()
     if kind not in _FORMATS:
-        raise CommandError(f"--output is {args.output}; expected .{', .'.join(_FORMATS)}")
-    panels = [_read_panel(file) for file in args.reports]
+        raise CommandError(f"--output is {output}; expected .{', .'.join(_FORMATS)}")
+    panels = [_read_panel(file) for file in reports]
     if find_spec("matplotlib") is None:
         raise CommandError("this command needs matplotlib: pip install 'corex-ops[chart]'")
     image = _render(panels, kind)
     try:
-        args.output.write_bytes(image)
+        output.write_bytes(image)
     except OSError as error:
-        raise CommandError(f"cannot write {args.output}: {error.strerror}") from error
+        raise CommandError(f"cannot write {output}: {error.strerror}") from error
+
+
+def run(args: argparse.Namespace) -> int:
+    draw(args.reports, args.output)
     return 0

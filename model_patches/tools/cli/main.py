@@ -8,7 +8,16 @@ import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from model_patches.tools.cli import bench_chart, bench_model, bench_ops, demo, doctor, shims, verify
+from model_patches.tools.cli import (
+    bench_chart,
+    bench_docs,
+    bench_model,
+    bench_ops,
+    demo,
+    doctor,
+    shims,
+    verify,
+)
 from model_patches.tools.cli.arguments import CommandError
 from model_patches.tools.compare.child import exit_on_signals
 from model_patches.tools.compare.process import EngineError
@@ -26,8 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench_model.add_parser(benchmarks)
     bench_ops.add_parser(benchmarks)
     bench_chart.add_parser(benchmarks)
+    bench_docs.add_parser(benchmarks)
     demo.add_parser(commands)
     shims.add_parser(commands)
+    parser.set_defaults(argv=sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(argv)
     try:
         status = args.run(args)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from model_patches.tools.compare.dequantized import dequantized_weights, drop_quantization
-from model_patches.tools.compare.engine import Engine, Tokens
+from model_patches.tools.compare.engine import Engine, Output, Tokens, UnsupportedError
 
 
 class TransformersEngine(Engine):
@@ -25,16 +25,26 @@ class TransformersEngine(Engine):
         else:
             self.model = model_class.from_pretrained(model, dtype=dtype)
         self.model.to(self.device).eval()
+        self._drafts = options.get("speculative_config")
+        self._unseen: list[Tokens] = []
+        self._cache: Any = None
+
+    def submit(self, prompt: Tokens, new: int, **style: bool) -> None:
+        if style or self._drafts:
+            raise UnsupportedError("transformers is timed on plain greedy batches alone")
+        self._unseen.append(prompt)
+        self._left = new
 
     @torch.no_grad()
-    def generate(self, prompts: list[Tokens], new: int) -> list[Tokens]:
-        """The prompts must be of one length."""
-        ids = torch.tensor(prompts, device=self.device)
-        lengths = {"min_new_tokens": new, "max_new_tokens": new}
-        out = self.model.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths
-        )
-        return out[:, -new:].tolist()
+    def advance(self) -> list[Output]:
+        ids = torch.tensor(self._unseen, device=self.device)
+        out = self.model(ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        self._unseen, self._cache = out.logits.argmax(-1).tolist(), out.past_key_values
+        self._left -= 1
+        return [(str(row), tokens, not self._left) for row, tokens in enumerate(self._unseen)]
+
+    def cancel(self) -> None:
+        self._unseen, self._cache = [], None
 
     @torch.no_grad()
     def score(self, sequences: list[Tokens], new: int, **inputs: Any) -> list[list[float]]:

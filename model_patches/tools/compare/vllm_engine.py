@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 from vllm import LLM, SamplingParams
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import StructuredOutputsParams
 
 from corex_ops import reference
 from model_patches import blocks, paths
 from model_patches.engine import patches
 from model_patches.quantization.layouts import DUMMY_SCALES
-from model_patches.tools.compare.engine import Engine, Tokens
+from model_patches.tools.compare.engine import Engine, Output, Tokens
 from model_patches.tools.compare.step_bytes import cache_bytes, weight_bytes
+from model_patches.tools.op_bench.timer import Timer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _GREEDY = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+_MODEL_CARD = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
+_STEPS_IN_FLIGHT = 8
 
 
 def _paths_taken(_: object) -> list[tuple[str, str, int]]:
@@ -53,6 +56,7 @@ class VllmEngine(Engine):
         if self.config.quant_config and self.config.load_config.load_format == "dummy":
             # Otherwise the layers drown the embeddings, and tokens choose the same few experts.
             self.llm.apply_model(_tame_dummy_weights)
+        self._submitted: list[str] = []
         super().__init__(self.config.model_config.get_vocab_size())
 
     def _run(self, prompts: list[Tokens], options: list[dict[str, Any]]) -> list[Any]:
@@ -66,18 +70,27 @@ class VllmEngine(Engine):
         outputs = self._run(prompts, [{"max_tokens": new}] * len(prompts))
         return [list(output.outputs[0].token_ids) for output in outputs]
 
-    def steps_to_generate(self, prompts: list[Tokens], new: int) -> int:
-        if self.config.speculative_config is None:
-            return super().steps_to_generate(prompts, new)
-        # A step gives as many tokens as it accepts, which only its caller sees.
-        engine, steps = self.llm.llm_engine, 0
-        params = SamplingParams(**_GREEDY, max_tokens=new, output_kind=RequestOutputKind.FINAL_ONLY)
-        for index, prompt in enumerate(prompts):
-            engine.add_request(f"timed-{index}", {"prompt_token_ids": prompt}, params)
-        while engine.has_unfinished_requests():
-            engine.step()
-            steps += 1
-        return steps
+    def submit(self, prompt: Tokens, new: int, **style: bool) -> None:
+        options = _GREEDY | (_MODEL_CARD if style.get("sampled") else {}) | {"max_tokens": new}
+        if style.get("structured"):
+            # It could end at any token, were it not for min_tokens.
+            grammar = StructuredOutputsParams(regex="[a-z ]*")
+            options |= {"structured_outputs": grammar, "min_tokens": new}
+        request = f"timed-{len(self._submitted)}", {"prompt_token_ids": prompt}
+        self._submitted.append(self.llm.llm_engine.add_request(*request, SamplingParams(**options)))
+
+    def advance(self) -> list[Output]:
+        outputs = self.llm.llm_engine.engine_core.get_output().outputs
+        if any(str(each.finish_reason) == "error" for each in outputs):
+            raise RuntimeError("vLLM ended a request with an error")
+        return [(o.request_id, o.new_token_ids, o.finished) for o in outputs if o.new_token_ids]
+
+    def cancel(self) -> None:
+        # The finished ones too, since the engine's front has not seen their outputs.
+        self.llm.llm_engine.abort_request(self._submitted, internal=True)
+        self._submitted = []
+        for _ in range(_STEPS_IN_FLIGHT):
+            self.advance()
 
     def _force(self, sequences: list[Tokens], new: int) -> list[Any]:
         """Needs `enable_trace_replay`, which cannot score the prompt in the same request."""
@@ -125,6 +138,11 @@ class VllmEngine(Engine):
 
     def cache_tokens(self) -> int:
         return self.config.cache_config.kv_cache_size_tokens
+
+    def memory_speed(self) -> dict[str, float]:
+        torch.cuda.empty_cache()
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return {"bytes_per_second": Timer(device).bytes_per_second()}
 
     def _own_runner(self) -> Any:
         """None unless the model runs in this process."""

@@ -1,0 +1,87 @@
+"""`corex-ops bench docs`: writes the stored reports into the manual's marked regions and chart."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from model_patches.tools.cli import bench_chart, bench_report
+from model_patches.tools.cli.arguments import CommandError
+from model_patches.tools.cli.bench_report import Report
+
+_REGION = re.compile(r"^<!-- results: (\S+) -->$((?:(?!^<!-- ).)*)(<!-- end -->)?", re.M | re.S)
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("docs", help="rewrite the manual's figures from docs/results")
+    parser.add_argument("root", nargs="?", type=Path, default=Path(), help="the checkout")
+    parser.set_defaults(run=run)
+
+
+def _ops_table(report: Report) -> list[list[str]]:
+    rows = [["op", "tokens", "ours, µs", "vLLM, µs", "torch, µs", "floor, µs"]]
+    for result in report["results"]:
+        times = *(result[side]["us"] for side in ("corex", "vllm", "torch")), result["floor_us"]
+        cells = [f"{us:.1f}" if us else "" for us in times]
+        rows.append([f"`{result['op']}`", str(result["tokens"]), *cells])
+    return rows
+
+
+def _errors_table(report: Report) -> list[list[str]]:
+    rows = [["phase", *report["phases"]["prefill"]]]
+    for phase, values in report["phases"].items():
+        rows.append([phase, *(f"{v:.3g}" if v % 1 else f"{v:.0f}" for v in values.values())])
+    return rows
+
+
+def _setting(report: Report) -> str:
+    name = bench_report.title(report) if "cases" in report else report["model"]
+    where = f", on {report['device']}" if "device" in report else ""
+    versions = ", ".join(map(" ".join, report.get("versions", {}).items()))
+    return name + where + (versions and f" with {versions}")
+
+
+def _region(report: Report) -> str:
+    parts = [f"{_setting(report)}."]
+    if commands := report.get("commands"):
+        parts.append("\n".join(["```sh", *commands, "```"]))
+    notes = []
+    if "cases" in report:
+        head, *rows = bench_report.table(report)
+        notes = [f"- {note}" for note in bench_report.notes(report)]
+    else:
+        head, *rows = _ops_table(report) if "results" in report else _errors_table(report)
+    lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
+    return "\n\n".join(filter(None, [*parts, "\n".join(lines), "\n".join(notes)]))
+
+
+def run(args: argparse.Namespace) -> int:
+    folder, regions, headlines, charted = args.root / "docs" / "results", {}, [], []
+    for file in sorted(folder.glob("*.json")):
+        try:
+            report = json.loads(file.read_text("utf-8"))
+            regions[file.stem] = _region(report)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CommandError(f"{file} is no whole report: {error!r}") from error
+        if "cases" in report and any(case["speedup"] for case in report["cases"]):
+            charted.append(file)
+            if sentence := bench_report.headline_sentence(report):
+                headlines.append(f"- **{_setting(report)}.** {sentence}")
+    if not charted:
+        raise CommandError(f"{folder} holds no report of bench model with both sides")
+    regions["headline"] = "\n".join(headlines)
+
+    def filled(found: re.Match[str]) -> str:
+        if found[1] not in regions or not found[3]:
+            raise CommandError(
+                f"the region {found[1]} needs <!-- end -->, and a report in {folder}"
+            )
+        return f"<!-- results: {found[1]} -->\n{regions[found[1]]}\n<!-- end -->"
+
+    files = [*args.root.glob("README.md"), *args.root.glob("docs/*.md")]
+    pages = {file: _REGION.sub(filled, file.read_text("utf-8")) for file in files}
+    bench_chart.draw(charted, folder / "speed.svg")
+    for file, page in pages.items():
+        file.write_text(page, "utf-8")
+    return 0

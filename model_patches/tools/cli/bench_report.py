@@ -1,0 +1,157 @@
+"""The report of `bench model`: each engine's run, and what follows from the runs."""
+
+import fcntl
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from model_patches.tables import format_table
+from model_patches.tools.cli.arguments import CommandError
+
+Report = dict[str, Any]
+
+SIDES = "plugin", "baseline"
+_IDENTITY = "model", "layers", "against", "device", "versions"
+
+
+def _best(runs: list[Report], side: str, name: str) -> Report:
+    """Its quickest result, or else why there is none."""
+    own = [run for run in runs if run["side"] == side and name in run["rows"]]
+    tried = [run["rows"][name] | {"args": run["args"]} for run in own]
+    return min(tried, key=lambda result: result.get("ms", float("inf")), default={})
+
+
+def _cases(runs: list[Report], speed: float | None) -> list[Report]:
+    cases = []
+    for name in dict.fromkeys(name for run in runs for name in run["rows"]):
+        ours, theirs = (_best(runs, side, name) for side in SIDES)
+        both, moved = "ms" in ours and "ms" in theirs, ours.get("bytes")
+        case = {"case": name, "plugin_ms": ours.get("ms"), "baseline_ms": theirs.get("ms")}
+        case["speedup"] = theirs["ms"] / ours["ms"] if both else None
+        case["floor_ms"] = moved / speed * 1e3 if moved and speed else None
+        case["distinct_experts"] = ours.get("distinct_experts")
+        cases.append(case | {"plugin": ours, "baseline": theirs})
+    return cases
+
+
+def with_runs(report: Report, runs: list[Report]) -> Report:
+    """A row that an engine has timed again replaces its earlier result."""
+    merged: dict[str, Report] = {}
+    for run in [*report.get("runs", []), *runs]:
+        key = json.dumps([run["side"], run["drafts"], run["args"]], sort_keys=True)
+        old = merged.get(key, {"rows": {}})
+        merged[key] = old | run | {"rows": old["rows"] | run["rows"]}
+    runs = sorted(merged.values(), key=lambda run: (run["drafts"], SIDES.index(run["side"])))
+
+    def first(figure: str, side: str) -> Any:
+        return next((run[figure] for run in runs if run["side"] == side and run.get(figure)), None)
+
+    speed = first("bytes_per_second", "plugin")
+    report = report | {"bytes_per_second": speed, "cases": _cases(runs, speed)}
+    for figure in "cache_tokens", "init_engine_seconds", "weights_gib":
+        report[figure] = {side: first(figure, side) for side in SIDES}
+    return report | {"headline": headline(report), "runs": runs}
+
+
+def add_to_file(file: Path, report: Report, runs: list[Report]) -> Report:
+    """Several commands may add to one file at once."""
+    try:
+        with file.open("a+", encoding="utf-8") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX)
+            stream.seek(0)
+            stored = json.loads(stream.read() or "{}") or report | {"runs": []}
+            if other := [key for key in _IDENTITY if stored[key] != report[key]]:
+                raise CommandError(f"{file} is a report of another {other[0]}: {stored[other[0]]}")
+            commands = list(dict.fromkeys(stored["commands"] + report["commands"]))
+            report = with_runs(stored | {"commands": commands}, runs)
+            stream.truncate(0)
+            stream.write(json.dumps(report, indent=2) + "\n")
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise CommandError(f"cannot add runs to {file}: {error!r}") from error
+    return report
+
+
+def headline(report: Report) -> Report | None:
+    """Each side's lowest ms a token for one user, with or without drafts, sampled if timed."""
+    for style in ", sampled", "":
+        pattern = rf"decode, batch 1{style}(, \d+ drafts)?"
+        cases = [
+            c for c in report["cases"] if re.fullmatch(pattern, c["case"]) and c["baseline_ms"]
+        ]
+        # Only rows that the baseline has timed, so that its failure cannot flatter us.
+        if any(case["plugin_ms"] for case in cases):
+            best: Report = {}
+            for side in SIDES:
+                ms, name = min(
+                    (c[f"{side}_ms"] / c.get(side, {}).get("tokens_a_step", 1), c["case"])
+                    for c in cases
+                    if c[f"{side}_ms"]
+                )
+                best |= {f"{side}_ms_a_token": ms, f"{side}_case": name}
+            return best | {"speedup": best["baseline_ms_a_token"] / best["plugin_ms_a_token"]}
+    return None
+
+
+def headline_sentence(report: Report) -> str:
+    if not (best := headline(report)):
+        return ""
+    return (
+        "One user gets a token every {plugin_ms_a_token:.2f} ms ({plugin_case}), and from "
+        "{against} every {baseline_ms_a_token:.2f} ms ({baseline_case}): {speedup:.2f}× as fast."
+    ).format(**best, against=report["against"])
+
+
+def title(report: Report) -> str:
+    notes = [f"{report['layers']} layers"] if report["layers"] else []
+    return ", ".join([report["model"], *notes, *["random weights"] * report["random_weights"]])
+
+
+def shown(case: Report, side: str) -> str:
+    result, ms = case.get(side, {}), case[f"{side}_ms"]
+    if ms is None:
+        return "failed" if "error" in result else "cannot run" if "skipped" in result else "not run"
+    if "tokens_a_second" in result:
+        return f"{result['tokens_a_second']:.0f} tokens/s"
+    first = result.get("first_token_ms")
+    return f"{ms:.0f} ms, first token {first:.0f}" if first else f"{ms:.2f} ms"
+
+
+def table(report: Report) -> list[list[str]]:
+    """Without the columns that are empty."""
+    against = report["against"]
+    heads = "speed-up", "floor, ms", "experts a layer", "tokens a step", f"{against}'s best with"
+    rows = [["", "plugin", against, *heads]]
+    for case in report["cases"]:
+        each, args = case.get("plugin", {}).get("tokens_a_step", 1), case.get("baseline", {})
+        figures = [
+            ("{:.2f}×", case["speedup"]),
+            ("{:.2f}", case.get("floor_ms")),
+            ("{:.1f}", case.get("distinct_experts")),
+            ("{:.1f}", each > 1 and each),
+            ("`{}`", case["baseline_ms"] and args.get("args") and json.dumps(args["args"])),
+        ]
+        cells = [form.format(value) if value else "" for form, value in figures]
+        rows.append([case["case"], *(shown(case, side) for side in SIDES), *cells])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def notes(report: Report) -> list[str]:
+    forms = {
+        "cache_tokens": "KV cache: {plugin} tokens, and stock's {baseline}",
+        "weights_gib": "weights: {plugin:.2f} GiB, and stock's {baseline:.2f}",
+        "init_engine_seconds": "init engine: {plugin:.1f} s, and stock's {baseline:.1f} s",
+    }
+    lines = [form.format(**report[key]) for key, form in forms.items() if all(report[key].values())]
+    for run in report.get("runs", []):
+        who = f"{run['side']} {json.dumps(run['args'])}".removesuffix(" {}")
+        for name, result in run["rows"].items():
+            if cause := result.get("error") or result.get("skipped"):
+                lines.append(f"{who} did not time {name}: {cause}")
+    return lines
+
+
+def text(report: Report) -> str:
+    lines = [f"\n{title(report)}, on {report['device']}:", format_table(table(report))]
+    return "\n".join(filter(None, [*lines, headline_sentence(report), *notes(report)]))

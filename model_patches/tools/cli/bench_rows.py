@@ -1,0 +1,94 @@
+"""The rows of `bench model`: how they are written, what they are called, and what they need."""
+
+import argparse
+import re
+from typing import Any, NamedTuple
+
+from model_patches.tools.compare import workloads
+from model_patches.tools.compare.process import Call
+
+SYNTAX = (
+    "decode=BATCH[,context=TOKENS], prefill=TOKENS, turn=CONTEXT or traffic=CLIENTS, "
+    "then perhaps ,sampled and ,structured"
+)
+_ROW = r"(decode|prefill|turn|traffic)=([1-9]\d*)((?:,sampled|,structured|,context=[1-9]\d*)*)"
+_SHORT_PROMPT = 16
+_GRAPH_SIZES = [16, 128, 256, 512, 768, 1024, 1152, 1536, 2048, 2304, 2560]
+
+
+class Row(NamedTuple):
+    kind: str
+    size: int
+    context: int | None = None
+    style: tuple[str, ...] = ()
+
+    def title(self, drafts: int = 0) -> str:
+        head = {
+            "decode": "decode, batch {}",
+            "prefill": "prefill {}",
+            "turn": "turn after {}",
+            "traffic": "traffic, {} clients",
+        }[self.kind].format(self.size)
+        after = [f"after {self.context}"] if self.context else []
+        return ", ".join([head, *after, *self.style, *([f"{drafts} drafts"] if drafts else [])])
+
+    def call(self, steps: int) -> Call:
+        sizes = {
+            "decode": {"batch": self.size, "context": self.prompt, "steps": steps},
+            "prefill": {"tokens": self.size},
+            "turn": {"context": self.size},
+            "traffic": {"clients": self.size},
+        }
+        return self.kind, sizes[self.kind] | dict.fromkeys(self.style, True)
+
+    @property
+    def prompt(self) -> int:
+        return self.context or _SHORT_PROMPT
+
+    def longest(self, steps: int) -> int:
+        turns = workloads.REPEATS * (workloads.TURN_PROMPT + workloads.TURN_ANSWER)
+        return {
+            "decode": self.prompt + workloads.decode_tokens(steps),
+            "prefill": self.size,
+            "turn": self.size + turns,
+            "traffic": workloads.TRAFFIC_PROMPTS[1] + workloads.TRAFFIC_ANSWERS[1],
+        }[self.kind]
+
+
+def row(text: str) -> Row:
+    found, context = re.fullmatch(_ROW, text), re.search(r"context=(\d+)", text)
+    if not found or (context and found[1] != "decode"):
+        raise argparse.ArgumentTypeError(f"expected {SYNTAX}; not {text!r}")
+    style = tuple(word for word in ("sampled", "structured") if word in found[3])
+    return Row(found[1], int(found[2]), int(context[1]) if context else None, style)
+
+
+def chosen_rows(args: argparse.Namespace, gpu: bool) -> list[Row]:
+    batches, prompts = ([1, 4, 16, 64], [512, 2048, 8192]) if gpu else ([1, 4], [512])
+    usual = "decode=1,sampled"
+    if gpu:
+        usual += " decode=1,sampled,structured decode=1,sampled,context=65536"
+        usual += " turn=65536,sampled traffic=16,sampled"
+    if args.rows:
+        batches, prompts = [], []
+    is_narrowed = args.batches is not None or args.prompts is not None
+    return [
+        *(Row("decode", n) for n in (batches if args.batches is None else args.batches)),
+        *(Row("decode", 1, n) for n in args.contexts),
+        *(Row("prefill", n) for n in (prompts if args.prompts is None else args.prompts)),
+        *(args.rows or ([] if is_narrowed else map(row, usual.split()))),
+    ]
+
+
+def engine_options(rows: list[Row], steps: int, gpu: bool) -> dict[str, Any]:
+    prompts = [row.size for row in rows if row.kind == "prefill"]
+    options: dict[str, Any] = {
+        "max_model_len": max(row.longest(steps) for row in rows) + 256,
+        "max_num_seqs": max(row.size if row.kind in ("decode", "traffic") else 1 for row in rows),
+        "max_num_batched_tokens": max([8192 if gpu else 2048, *prompts]),
+    }
+    if gpu:
+        options["gpu_memory_utilization"] = 0.95
+        # Stock at its best: without a graph its short prefill is bound by the host.
+        options["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": _GRAPH_SIZES}
+    return options
