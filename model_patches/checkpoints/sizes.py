@@ -28,6 +28,7 @@ _DENSE: dict[str, Any] = {
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
     "mamba_ssm_dtype": "float32",
+    "mtp_num_hidden_layers": 1,
 }
 _MOE = _DENSE | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
 
