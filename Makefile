@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := $(BIN)/python setup.py --quiet build_ext --build-lib
-WHEEL := rm -rf build/lib* build/bdist.* && \
+WHEEL := rm -rf build/lib.* build/bdist.* && \
 	$(BIN)/uv build --python $(BIN)/python --no-build-isolation --wheel
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 KERNELS := $(wildcard kernels/*/*)
