@@ -8,6 +8,7 @@ from model_patches import checkpoints
 from model_patches.tables import format_table
 from model_patches.tools.cli import arguments
 from model_patches.tools.cli.arguments import CommandError, progress
+from model_patches.tools.cli.provenance import provenance
 
 
 def add_parser(commands: Any) -> None:
@@ -90,6 +91,7 @@ def run(args: argparse.Namespace) -> int:
     bench = Bench(Inputs(config, args.tp, device, getattr(torch, args.dtype), args.weights))
     cpu = f"CPU, threads: {torch.get_num_threads()}"
     report: dict[str, Any] = {
+        **provenance(args),
         "model": args.model,
         "ranks": args.tp,
         "dtype": args.dtype,

@@ -12,6 +12,7 @@ from typing import Any
 from model_patches.tables import format_table
 from model_patches.tools.cli import arguments
 from model_patches.tools.cli.arguments import CommandError, progress
+from model_patches.tools.cli.provenance import provenance
 from model_patches.tools.compare.process import Call, plugin_report, run_side
 from model_patches.tools.doctor.findings import first_line
 
@@ -198,6 +199,7 @@ def run(args: argparse.Namespace) -> int:
     if any(not phase[metric] <= tolerance for phase in phases.values()):
         faults.insert(0, f"not every {metric} is at most {tolerance:g}")
     report = {
+        **provenance(args),
         "model": args.model,
         "dtype": dtype,
         "against": against,
