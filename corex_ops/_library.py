@@ -25,6 +25,7 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
         handle = ctypes.CDLL(str(PATH))
         handle.corex_cuda_archs.restype = ctypes.c_char_p
         handle.corex_instruction_sets.restype = ctypes.c_char_p
+        handle.corex_plan.restype = ctypes.c_char_p
         torch.ops.load_library(str(PATH))
     except (OSError, AttributeError) as error:
         return None, f"the kernel library does not load under torch {torch.__version__}: {error}"
@@ -59,20 +60,24 @@ _loaded = _paddle.Kernels() if _paddle.IS_PADDLE else torch.ops.corex
 kernels: Any = _Missing() if LOAD_ERROR else _loaded
 
 
-def code_arch(index: int) -> int:
-    """The architecture of the code that runs on a GPU: 0 if none does, -1 if CUDA fails."""
-    return _handle.corex_code_arch(index) if _handle else 0
+def describe_chip(index: int) -> tuple[int, ...]:
+    """The fields of `Chip`, in kernels/common/device.h."""
+    numbers = (ctypes.c_int * 5)()
+    if _handle:
+        _handle.corex_describe_chip(index, numbers)
+    return tuple(numbers)
+
+
+def ask(question: str) -> str | None:
+    """The planner's answer. None without a library, or if the question makes no sense."""
+    answer = _handle.corex_plan(question.encode()) if _handle else None
+    return None if answer is None else answer.decode()
 
 
 def _refuse_stale_library(op: str) -> None:
     global LOAD_ERROR
     LOAD_ERROR = f"the kernel library {PATH} is from another version: it lacks the op {op}"
     warnings.warn(f"corex_ops: {LOAD_ERROR}. {REMEDY}", RuntimeWarning, stacklevel=3)
-
-
-def shared_bytes(index: int) -> int:
-    """The shared memory that a block may use, on a GPU that has code."""
-    return _handle.corex_shared_bytes(index) if _handle else 0
 
 
 def _require_one_device(op: str, arguments: Sequence[Any]) -> None:

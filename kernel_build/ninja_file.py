@@ -63,7 +63,8 @@ def write_ninja_file(folder: Path, framework: Framework, gpu: GpuCompiler | None
     bindings.append(KERNELS / "bindings" / f"host_{framework.host}.cpp")
     for_each_set = [source for source in others if source.stem.endswith("_isa")]
     on_cpu = [source for source in others if source not in for_each_set]
-    portable = [source for source in on_cpu if not source.stem.endswith("_cpu")]
+    host_only = [s for s in on_cpu if s.stem.endswith("_cpu") or s.parent.name == "planner"]
+    portable = [source for source in on_cpu if source not in host_only]
 
     link, libraries, rules = cxx, [*framework.libraries, "-ldl"], []
     if gpu:

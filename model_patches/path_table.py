@@ -7,27 +7,20 @@ from itertools import groupby
 from typing import NamedTuple
 
 from corex_ops._library import INSTRUCTION_SET
-from model_patches.paths import (
+from corex_ops.planner import NO_LIMIT
+from model_patches.paths import name_of
+from model_patches.rules.steps import PassedOver, explain
+from model_patches.rules.table import (
     ENGINE,
-    FEWEST_FP8_MOE_TOKENS,
-    FEWEST_FP8_TOKENS,
-    FEWEST_TILED_TOKENS,
     GDN_PREFILL,
     GROUPED_GEMM,
     LINEAR,
-    NO_LIMIT,
     PAGED_ATTENTION,
     PATHS,
     STEPS,
     STREAMED_LINEAR,
-    PassedOver,
     Path,
     Site,
-    explain,
-    few_tokens,
-    most_grouped_tokens,
-    most_tiled_tokens,
-    name_of,
 )
 from model_patches.sites import ModelOnRank
 from model_patches.tables import format_table
@@ -66,7 +59,7 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     else:
         yield (block := choice("MoE block", mlp))
         if block.path == STEPS:
-            experts = choice("experts", mlp)
+            experts = choice("experts", mlp._replace(switches=model.routed))
             if experts.path == ENGINE:
                 yield experts
             else:
@@ -99,11 +92,10 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
 
 def render(model: ModelOnRank) -> str:
     """A row for each kind of layer and range of token counts over which its path is the same."""
-    lasts = [most_grouped_tokens(model.mlp), few_tokens(model.mlp)]
-    for site in model.projections, model.lm_head, *([] if model.mlp.experts else [model.mlp]):
-        lasts += few_tokens(site), most_tiled_tokens(site)
-    switches = 1, FEWEST_TILED_TOKENS, FEWEST_FP8_TOKENS, FEWEST_FP8_MOE_TOKENS
-    firsts = sorted({*switches, *(last + 1 for last in lasts if last < NO_LIMIT)})
+    lasts = {0}
+    for each in model.routed, *(site.switches for site in model[:4]):
+        lasts |= {each.most_direct, each.most_gemm, each.fewest_fp8 - 1}
+    firsts = sorted(last + 1 for last in lasts if last < NO_LIMIT - 1)
     by_layer: dict[str, list[tuple[int, Choice]]] = {}
     for index, tokens in enumerate(firsts):
         for choice in choices(model, tokens):

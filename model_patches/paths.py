@@ -6,89 +6,9 @@ from collections import Counter
 from corex_ops import support
 from corex_ops._library import LOAD_ERROR
 from model_patches import flags, metrics
-from model_patches.log import FallbackError, logger, strict_refusal
-from model_patches.rules.steps import InvarianceError, PassedOver, explain
-from model_patches.rules.switches import (
-    FEWEST_FP8_MOE_TOKENS,
-    FEWEST_FP8_TOKENS,
-    FEWEST_TILED_TOKENS,
-    NO_LIMIT,
-    few_tokens,
-    most_grouped_tokens,
-    most_tiled_tokens,
-)
-from model_patches.rules.table import (
-    DIRECT_MOE,
-    DIRECT_ROUTED,
-    ENGINE,
-    EVERY_EXPERT,
-    EXPERT_LOOP,
-    FP8_LINEAR,
-    FP8_MOE,
-    GATHER_SDPA,
-    GDN_IN_PARTS,
-    GDN_PREFILL,
-    GDN_PREFILL_IN_STEPS,
-    GROUPED_GEMM,
-    GROUPED_MOE,
-    LINEAR,
-    PAGED_ATTENTION,
-    PATHS,
-    STEPS,
-    STREAMED_LINEAR,
-    TENSOR_CORES,
-    TILED_GATED,
-    TILED_LINEAR,
-    TORCH,
-    WEIGHT_GATHER,
-    Path,
-    Site,
-)
-
-__all__ = [
-    "DIRECT_MOE",
-    "DIRECT_ROUTED",
-    "ENGINE",
-    "EVERY_EXPERT",
-    "EXPERT_LOOP",
-    "FEWEST_FP8_MOE_TOKENS",
-    "FEWEST_FP8_TOKENS",
-    "FEWEST_TILED_TOKENS",
-    "FP8_LINEAR",
-    "FP8_MOE",
-    "GATHER_SDPA",
-    "GDN_IN_PARTS",
-    "GDN_PREFILL",
-    "GDN_PREFILL_IN_STEPS",
-    "GROUPED_GEMM",
-    "GROUPED_MOE",
-    "LINEAR",
-    "NO_LIMIT",
-    "PAGED_ATTENTION",
-    "PATHS",
-    "STEPS",
-    "STREAMED_LINEAR",
-    "TENSOR_CORES",
-    "TILED_GATED",
-    "TILED_LINEAR",
-    "TORCH",
-    "WEIGHT_GATHER",
-    "FallbackError",
-    "InvarianceError",
-    "PassedOver",
-    "Path",
-    "Site",
-    "choose",
-    "count",
-    "explain",
-    "few_tokens",
-    "logger",
-    "most_grouped_tokens",
-    "most_tiled_tokens",
-    "name_of",
-    "report_fallback",
-    "taken",
-]
+from model_patches.log import logger, strict_refusal
+from model_patches.rules.steps import explain
+from model_patches.rules.table import TENSOR_CORES, Path, Site
 
 _STEPS_WITH_WEIGHTS = ("projections", "LM head", "gate and up", "MoE block", "experts")
 

@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from corex_ops import planner
+from corex_ops.planner import Matrix, Switches
+from corex_ops.support import Device
 from model_patches.quantization.plan import Plan
 from model_patches.rules.attention import why_engine_attends
-from model_patches.rules.config import padded_vocabulary
 from model_patches.rules.table import Site
+from model_patches.shapes import weight_shapes
 
 
 class ModelOnRank(NamedTuple):
@@ -18,6 +21,7 @@ class ModelOnRank(NamedTuple):
     gdn: Site
     lm_head: Site
     attention: Site
+    routed: Switches  # of the routed experts alone
     engine_attends: str | None  # why vLLM's backend attends, if it does
     verifies_drafts: bool = False
 
@@ -28,7 +32,7 @@ def first_expert_of_rank(experts: int, rank: int, ranks: int) -> int:
 
 
 def gdn_site(
-    device: torch.device, dtype: torch.dtype, hidden: int, key_size: int, value_size: int, taps: int
+    device: Device, dtype: torch.dtype, hidden: int, key_size: int, value_size: int, taps: int
 ) -> Site:
     # vLLM's chunked kernels need a GPU, and refuse fp32.
     has_kernel = device.type == "cuda" and dtype != torch.float32
@@ -36,32 +40,38 @@ def gdn_site(
     return site._replace(key_size=key_size, value_size=value_size, taps=taps)
 
 
-def _mlp_site(site: Site, config: dict[str, Any], ranks: int, expert_slices: int) -> Site:
-    if "num_experts" not in config:
-        return site._replace(outputs=(2 * config["intermediate_size"] // ranks,))
-    shared = config["shared_expert_intermediate_size"] // ranks
-    return site._replace(
-        widths=(config["moe_intermediate_size"] // expert_slices, shared),
-        experts=config["num_experts"],
-        engine_has_kernel=site.device.type == "cuda",
-        top_k=config["num_experts_per_tok"],
-    )
+_EXPERTS = "mlp.experts.routed_experts.w13_weight", "mlp.experts.routed_experts.w2_weight"
+_BESIDE_EXPERTS = (
+    "gate",
+    "shared_expert_gate",
+    "shared_expert.gate_up_proj",
+    "shared_expert.down_proj",
+)
 
 
-def _with_formats(model: ModelOnRank, plan: Plan) -> ModelOnRank:
-    has_kernel = model.mlp.engine_has_kernel and not plan.formats("experts")
-    in_mlp = plan.formats("experts", "gate_up_proj", "down_proj")
-    in_mixers = plan.formats("in_proj_qkvz", "in_proj_ba", "out_proj", "qkv_proj", "o_proj")
-    return model._replace(
-        projections=model.projections._replace(formats=in_mixers),
-        mlp=model.mlp._replace(formats=in_mlp, engine_has_kernel=has_kernel),
-    )
+def matrices_on_rank(
+    config: dict[str, Any], ranks: int, expert_slices: int | None = None, plan: Plan | None = None
+) -> dict[str, Matrix]:
+    """By their parameters' names. One that is quantized in any layer counts as quantized."""
+    formats = plan.formats_by_module() if plan else {}
+    matrices = {}
+    for name, shape in weight_shapes(config, ranks, expert_slices).items():
+        module = name.rpartition(".")[0].removesuffix(".routed_experts")
+        if len(shape) > 1 and not module.endswith(("embed_tokens", "conv1d")):
+            matrices[name] = Matrix(shape, formats.get(module, "plain"))
+    return matrices
+
+
+def _site_with(site: Site, weights: list[Matrix], gated: bool = False, top_k: int = 0) -> Site:
+    formats = tuple(sorted({weight.format for weight in weights} - {"plain"}))
+    switches = planner.switches(site.device, site.dtype, weights, gated, top_k)
+    return site._replace(switches=switches, formats=formats)
 
 
 def model_in_engine(
     config: dict[str, Any],
     ranks: int,
-    device: torch.device,
+    device: Device,
     dtype: torch.dtype,
     expert_slices: int | None = None,
     plan: Plan | None = None,
@@ -71,14 +81,23 @@ def model_in_engine(
     Each routed expert is cut into `expert_slices`, by default one for each of the `ranks`.
     """
     site = Site(device, dtype, 1, config["hidden_size"])
-    key_size, value_size = config["linear_key_head_dim"], config["linear_value_head_dim"]
-    key_heads, heads = (config[f"linear_num_{kind}_heads"] // ranks for kind in ("key", "value"))
-    model = ModelOnRank(
-        site._replace(outputs=(2 * key_heads * key_size + 2 * heads * value_size, 2 * heads)),
-        _mlp_site(site, config, ranks, expert_slices or ranks),
-        gdn_site(device, dtype, site.row, key_size, value_size, config["linear_conv_kernel_dim"]),
-        site._replace(outputs=(padded_vocabulary(config) // ranks,)),
+    held = matrices_on_rank(config, ranks, expert_slices, plan)
+    if "num_experts" in config:
+        top_k, experts = config["num_experts_per_tok"], [held[name] for name in _EXPERTS]
+        has_kernel = device.type == "cuda" and experts[0].format == "plain"
+        mlp = site._replace(experts=config["num_experts"], engine_has_kernel=has_kernel)
+        others = [held[key] for name in _BESIDE_EXPERTS if (key := f"mlp.{name}.weight") in held]
+        mlp = _site_with(mlp, experts + others, top_k=top_k)
+        routed = _site_with(site, experts, top_k=top_k)
+    else:
+        mlp = routed = _site_with(site, [held["mlp.gate_up_proj.weight"]], gated=True)
+    gdn = [config[f"linear_{size}_dim"] for size in ("key_head", "value_head", "conv_kernel")]
+    return ModelOnRank(
+        _site_with(site, [held[f"linear_attn.in_proj_{part}.weight"] for part in ("qkvz", "ba")]),
+        mlp,
+        gdn_site(device, dtype, site.row, *gdn),
+        _site_with(site, [held["lm_head.weight"]]),
         site._replace(row=config["head_dim"]),
+        routed.switches,
         why_engine_attends(device, dtype, config["head_dim"]),
     )
-    return _with_formats(model, plan) if plan else model

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from corex_ops.compat._call import Call
-from corex_ops.gdn_support import prefills_on_tensor_cores
 from corex_ops.ops import gdn
+from corex_ops.planner import why_gdn_is_unchunked
 
 __all__ = ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"]
 
@@ -76,7 +76,7 @@ def _run(
     if initial_state is not None:
         call.floats("initial_state", initial_state, "B Hv Dk Dv")
         state.copy_(initial_state.mT)
-    in_chunks &= prefills_on_tensor_cores(value.device, value.dtype, key_size, value_size)
+    in_chunks &= not why_gdn_is_unchunked(value.device, value.dtype, key_size, value_size)
 
     out = query.new_empty(value.shape)
     edges = torch.arange(count + 1, device=out.device)

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "attention/tensor_cores.cuh"
+#include "planner/plan.h"
 
 namespace corex {
 namespace attention {
@@ -16,16 +17,14 @@ bool has_whole_heads(const PagedCache& cache, DType dtype) {
   return !view || (view.dtype == dtype && view.size[3] == 1 && view.has_aligned_rows());
 }
 
-// corex_ops/attention_support.py repeats the part of this that a model decides.
 bool can_take(const PagedAttentionArgs& a) {
-  const int64_t tokens = a.query.size[0], heads = a.query.size[1], size = a.query.size[2];
+  const int64_t tokens = a.query.size[0], heads = a.query.size[1];
   const int64_t most_keys = a.capacity() + tokens;
   for (const PagedCache& cache : {a.key_cache, a.value_cache, a.new_key, a.new_value}) {
     if (!has_whole_heads(cache, a.query.dtype)) return false;
   }
   if (a.gate && !a.gate.has_aligned_rows()) return false;
-  return size_of(a.query.dtype) == 2 && (size == 128 || size == 256) &&
-         a.query.has_aligned_rows() && std::isnormal(a.scale) && a.scale > 0 && tokens > 0 &&
+  return a.query.has_aligned_rows() && std::isnormal(a.scale) && a.scale > 0 && tokens > 0 &&
          a.sequences() > 0 && heads <= kMostHeads &&
          (tokens + a.sequences()) * heads <= kMostRows && a.key_cache.blocks() <= INT32_MAX &&
          a.key_cache.block_size() <= kMostKeys && most_keys <= kMostKeys &&
@@ -115,7 +114,8 @@ void attend(const PagedAttentionArgs& a, const Cuda& device) {
 }  // namespace attention
 
 bool attend_on_tensor_cores(const PagedAttentionArgs& a, const Cuda& device) {
-  if (device.chip.code_arch < 80 || !attention::can_take(a)) return false;
+  if (!why_attention_is_untuned(device.chip, a.query.dtype, a.query.size[2]).empty()) return false;
+  if (!attention::can_take(a)) return false;
   attention::attend(a, device);
   return true;
 }

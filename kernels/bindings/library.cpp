@@ -33,6 +33,10 @@ COREX_EXPORT int corex_use_instruction_set(const char* name) {
 
 COREX_EXPORT int corex_max_gpu_scratch_floats() { return corex::kMaxGpuScratchFloats; }
 
-COREX_EXPORT int corex_code_arch(int device) { return chip_of(device).code_arch; }
-
-COREX_EXPORT int corex_shared_bytes(int device) { return chip_of(device).shared_bytes_per_block; }
+COREX_EXPORT void corex_describe_chip(int device, int* numbers) {
+  const corex::Chip c = chip_of(device);
+  for (const int number : {c.code_arch, c.multiprocessors, c.shared_bytes_per_block,
+                           c.shared_bytes_per_multiprocessor, int{c.has_wgmma}}) {
+    *numbers++ = number;
+  }
+}

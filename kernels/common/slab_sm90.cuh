@@ -14,83 +14,13 @@
 namespace corex {
 namespace slab {
 
-constexpr int kUnitLanes = 4, kUnitBytes = kUnitLanes * sizeof(Words);  // a unit of a row
-constexpr int kShortestRun = 2, kInt4Run = 4;
-
-// Whole rows are copied together, and in four bits a unit has one scale.
-inline bool takes(const Weight& weight, DType type, Format& format) {
-  const View& values = weight.values;
-  return stream::can_stream(weight, type, format) && weight.rows() > 0 &&
-         weight.rows() < (1 << 23) && values.stride_bytes(values.rank - 2) == weight.row_bytes() &&
-         (weight.format() != Format::int4 || 1 << weight.group_shift == 2 * kUnitBytes);
-}
-
-// A stack of matrices, cut into slabs. A slab has two halves: gate rows and their up rows, or
-// neighbouring rows. Four lanes take one unit of a run of rows, in both halves.
-struct Cut {
-  const char *data, *scales, *zeros;
-  int64_t matrix_bytes;
-  int scales_per_matrix, rows, outputs;
-  Divisor units;
-  int half, run;  // rows
-  bool gated;
-
-  // `run` is a power of two, which keeps a run within one block of FP8's scales.
-  static Cut of(const Weight& stack, bool gated, int half, int run) {
-    const int rows = stack.rows();
-    return {stack.values.data,
-            stack.scales.data,
-            stack.zeros.data,
-            stack.values.stride_bytes(0),
-            static_cast<int>(stack.scales.size[1] * stack.scales.size[2]),
-            rows,
-            rows >> gated,
-            stack.row_bytes() / kUnitBytes,
-            half,
-            run,
-            gated};
-  }
-
-  // For a block of `threads`, with slabs of about `bytes`.
-  static Cut for_block(const Weight& stack, bool gated, int threads, int bytes) {
-    const int runs = threads * sizeof(Words) / stack.row_bytes();
-    int run = kShortestRun;
-    while (run < 16 && 4 * run * runs * stack.row_bytes() <= bytes) run *= 2;
-    if (stack.format() == Format::int4) run = kInt4Run;
-    return of(stack, gated, runs * run, run);
-  }
-
-  bool has_whole_runs() const { return !scales || !gated || outputs % run == 0; }
-  int slabs() const { return ceil_div(outputs, slab_outputs()); }
-  int threads() const {
-    return ceil_div(half / run * units.value * kUnitLanes, kWarpSize) * kWarpSize;
-  }
-  COREX_INLINE int slab_outputs() const { return gated ? half : 2 * half; }
-  COREX_INLINE int half_bytes() const { return half * units.value * kUnitBytes; }
-  COREX_INLINE int sums_bytes() const { return half * units.value * sizeof(float2); }
-};
-
-// The threads that take whole rows of `row_bytes`: about `wanted`, and at least one row's.
-inline int threads_for(int64_t row_bytes, int wanted) {
-  const int64_t lanes = row_bytes / sizeof(Words);
-  return ceil_div(larger<int64_t>(wanted / lanes, 1) * lanes, kWarpSize) * kWarpSize;
-}
-
-// Launches nothing and returns false unless all the blocks fit on the chip at once. Later ones
-// would start their copies late, where the weight stream never pauses. `most_threads` is the
-// kernel's launch bound, at which two blocks have registers enough.
 template <typename Params>
-bool launch_slabs(const Cuda& device, void (*kernel)(Params), int most_threads,
-                  const Params& params, const Launch& shape) {
-  const Chip& chip = device.chip;
-  if (shape.threads > most_threads || shape.shared_bytes > chip.shared_bytes_per_block)
-    return false;
-  const int resident = smaller(stream::blocks_per_multiprocessor(chip, shape.shared_bytes),
-                               2 * most_threads / shape.threads);
-  if (int64_t{shape.blocks.x} * shape.blocks.y > resident * chip.multiprocessors) return false;
-  prefer_shared_memory(reinterpret_cast<const void*>(kernel), chip.shared_bytes_per_block);
-  launch(device, shape, kernel, params);
-  return true;
+void launch_slabs(const Cuda& device, void (*kernel)(Params), const Params& params,
+                  const GemvConfig& c, bool starts_early) {
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), device.chip.shared_bytes_per_block);
+  const size_t shared_bytes = c.shared_bytes;
+  launch(device, {dim3(c.blocks[0], c.blocks[1]), c.threads, shared_bytes, starts_early}, kernel,
+         params);
 }
 
 #if __CUDA_ARCH__ >= 900

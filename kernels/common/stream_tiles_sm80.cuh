@@ -3,13 +3,12 @@
 
 #include "common/team.cuh"
 #include "common/weight.h"
+#include "planner/stream_layout.h"
 
 namespace corex {
 namespace stream {
 
-constexpr int kTileRows = 8, kHalfTile = 4;  // a gated tile: four gate rows, then their up rows
-constexpr int kChunkBytes = 1024, kStepBytes = 64, kLineBytes = 2 * kStepBytes;
-constexpr int kQuad = 4;  // the tokens that one multiplication takes
+static_assert(kWarpLanes == kWarpSize);
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
@@ -18,24 +17,6 @@ __device__ __forceinline__ int warps() { return blockDim.x / kWarpSize; }
 // A lane gets the product of one token of a quad with one row of the tile.
 __device__ __forceinline__ int product_token() { return lane() % kQuad; }
 __device__ __forceinline__ int product_row() { return lane() / kQuad; }
-
-inline bool is_whole_steps(int64_t row_bytes) {
-  return row_bytes > 0 && row_bytes % kStepBytes == 0 && row_bytes < (1 << 20);
-}
-
-inline bool can_stream(const View& view, DType type) {
-  return view.dtype == type && size_of(type) == 2 && view.has_aligned_rows() &&
-         is_whole_steps(view.size[view.rank - 1] * 2);
-}
-
-// `format` is the launch's, so far. Half a tile of quantized rows must find its scales side by
-// side.
-inline bool can_stream(const Weight& weight, DType type, Format& format, bool gated = false) {
-  const bool has_whole_halves =
-      weight.format() == Format::plain || !gated || weight.rows() % 8 == 0;
-  return weight.is_aligned_for(type) && is_whole_steps(weight.row_bytes()) && has_whole_halves &&
-         join_format(format, weight);
-}
 
 // A tile as one lane sees it: the lane copies from rows lane / 8 and lane / 8 + 4.
 struct Job {

@@ -15,20 +15,7 @@ struct TilesOfBlock {
   __device__ int operator[](int i) const { return first + i * step; }
 };
 
-// A block takes its tiles in rounds: the warps leave their chunks' products
-// in shared memory, and then add them up in the order of the chunks.
-struct Rounds {
-  Divisor chunks;
-  int tiles_per_round;
-  int products_at;  // in shared memory
-
-  void plan(SharedPlan& shared, int chunk_count, int quads, int most_tiles) {
-    chunks = chunk_count;
-    const int jobs = quads == 1 ? 48 : 24;
-    tiles_per_round = larger(1, smaller(jobs / chunk_count, most_tiles));
-    products_at = shared.take(tiles_per_round * chunk_count * quads * kWarpSize * sizeof(float));
-  }
-
+struct Rounds : RoundsLayout {
 #if __CUDA_ARCH__ >= 800
   __device__ int tile_of_job(const TilesOfBlock& tiles, int job) const {
     return tiles[chunks.quotient(job)];

@@ -1,5 +1,6 @@
 // gdn.h for prompts with heads of 128: which arguments the passes take, and the last pass.
 #include "gdn/prefill_sm80.cuh"
+#include "planner/plan.h"
 
 namespace corex {
 namespace {
@@ -85,13 +86,13 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 }
 
 bool is_tuned(const PrefillArgs& a, const Cuda& device) {
-  const auto fits = [&](const View& x) {
-    return x.dtype == a.key.dtype && x.size[2] == kHeadSize && x.has_aligned_rows();
-  };
-  return device.chip.code_arch >= 80 && is_half(a.key.dtype) && fits(a.query) && fits(a.key) &&
-         fits(a.value) && a.state.has_aligned_rows() && a.sequences.starts &&
-         a.sequences.count > 0 && a.places() <= UINT16_MAX &&
-         a.sequences.tokens * a.value.size[1] <= INT32_MAX;
+  const auto fits = [&](const View& x) { return x.dtype == a.key.dtype && x.has_aligned_rows(); };
+  static_assert(kHeadSize == kGdnHeadSize && kConvTaps == kGdnTaps);
+  const Why why =
+      why_gdn_is_unchunked(device.chip, a.key.dtype, a.key.size[2], a.value.size[2], kConvTaps);
+  return why.empty() && fits(a.query) && fits(a.key) && fits(a.value) &&
+         a.state.has_aligned_rows() && a.sequences.starts && a.sequences.count > 0 &&
+         a.places() <= UINT16_MAX && a.sequences.tokens * a.value.size[1] <= INT32_MAX;
 }
 
 void allocate_terms(PrefillArgs& a, Host& host) {

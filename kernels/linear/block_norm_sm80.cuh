@@ -7,9 +7,6 @@
 namespace corex {
 namespace stream {
 
-// Of a block. Each row of blocks has its own.
-constexpr int kMaxNormTokens = kQuad;
-
 struct Rows {
   char* data;
   int64_t stride;  // bytes
@@ -23,8 +20,6 @@ struct Rows {
 };
 
 struct BlockNorm {
-  static constexpr int kSquaresBytes = kMaxNormTokens * kMaxWarps * sizeof(float);
-
   const char* weight;  // null: no norm
   int tokens, row_bytes;
   int pitch, squares_at;  // in shared memory, which starts with the tokens
@@ -33,13 +28,6 @@ struct BlockNorm {
   const char *x_rows[kMaxNormTokens], *residual_rows[kMaxNormTokens];
   int64_t x_stride, residual_stride;  // bytes
   Rows sum_out, normed;
-
-  static bool takes(const LinearArgs& a) {
-    for (const View* view : {&a.norm.weight, &a.norm.residual, &a.norm.sum_out, &a.normed}) {
-      if (*view && !can_stream(*view, a.x.dtype)) return false;
-    }
-    return true;
-  }
 
   static BlockNorm of(const LinearArgs& a, int64_t first, int tokens, int pitch, int squares_at) {
     const int hidden = a.x.size[1];

@@ -38,10 +38,8 @@ struct GroupedGemmArgs {
   bool invariant = false;    // the order of a sum does not depend on the number of rows
 };
 
-bool grouped_gemm_takes(const GroupedGemmArgs& args, const Cuda& device);
+// For arguments that the planner has passed.
 int64_t grouped_gemm_counters(const GroupedGemmArgs& args, const Cuda& device);
 void grouped_gemm(const GroupedGemmArgs& args, const Cuda& device);
-inline bool grouped_gemm_takes(const GroupedGemmArgs&, const Cpu&) { return false; }
-inline void grouped_gemm(const GroupedGemmArgs&, const Cpu&) {}
 
 }  // namespace corex

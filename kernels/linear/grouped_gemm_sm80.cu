@@ -1,33 +1,15 @@
-// grouped_gemm.h: what the kernel takes, and the shape of its tiles.
+// grouped_gemm.h: the shape of its tiles.
 #include "linear/grouped_gemm.h"
 #include "linear/grouped_kernel_sm80.cuh"
 #include "linear/round_to_fp8.h"
+#include "planner/plan.h"
 
 namespace corex {
 namespace {
 
 using namespace gemm;
 
-constexpr int kMaxGroups = kWarpSize * kWarpSize;
-
-bool takes(const Product& product, const GroupedGemmArgs& a) {
-  const View &x = product.x, &weight = product.weight.values, &out = product.out;
-  const DType type = a.first.grouped.x.dtype;
-  const bool takes_out = out.dtype == DType::f32 ? out.stride[1] == 1 && !a.gated && !a.fills_rest
-                                                 : out.dtype == type && out.has_aligned_rows();
-  // A tensor map takes no stride of zero.
-  const bool is_mappable = weight.stride[1] > 0 && (weight.stride[0] > 0 || weight.size[0] == 1);
-  const bool is_gated = product.weight.rows() > out.size[1];
-  const bool shares_scales =
-      product.weight.format() != Format::fp8 || !is_gated || out.size[1] % kHalfRows == 0;
-  return x.dtype == type && x.has_aligned_rows() && product.weight.is_aligned_for(type) &&
-         shares_scales && is_mappable && takes_out && out.dtype == a.first.grouped.out.dtype &&
-         larger(x.stride_bytes(0), out.stride_bytes(0)) <= UINT32_MAX && x.size[1] > 0 &&
-         x.size[1] <= 1 << 24 &&
-         product.weight.scales.size[1] * product.weight.scales.size[2] <= INT32_MAX &&
-         out.size[0] > 0 && out.size[0] <= 1 << 28 && out.size[1] > 0 && out.size[1] <= 1 << 20 &&
-         out.size[0] * out.size[1] <= int64_t{1} << 38;
-}
+static_assert(kFp8GatedRows == kHalfRows);
 
 const Product& product_of(const GroupedGemmArgs& a, bool is_second, bool is_plain) {
   const Products& products = is_second ? a.second : a.first;
@@ -257,24 +239,13 @@ void launch_with_fp8_inputs(GroupedGemmArgs a, const Cuda& device) {
 
 }  // namespace
 
-bool grouped_gemm_takes(const GroupedGemmArgs& a, const Cuda& device) {
-  const int64_t groups = a.first.grouped.weight.matrices();
-  Format format = a.first.grouped.weight.format();
-  bool is_taken = device.chip.code_arch >= 80 && groups > 0 && groups <= kMaxGroups &&
-                  takes(a.first.grouped, a);
-  for (const Product* product : {&a.first.plain, &a.second.grouped, &a.second.plain})
-    is_taken = is_taken &&
-               (!product->weight || (takes(*product, a) && join_format(format, product->weight)));
-  return is_taken;
-}
-
 int64_t grouped_gemm_counters(const GroupedGemmArgs& a, const Cuda& device) {
   const Tiling tiling = tiling_for(a, device.chip);
   return 1 + tiling.shares(tiling.plain_rows) + tiling.most_grouped_shares();
 }
 
 void grouped_gemm(const GroupedGemmArgs& a, const Cuda& device) {
-  if (!a.fp8_inputs || method_of(a) != Method::widen_fp8 || device.chip.code_arch < 89)
+  if (!a.fp8_inputs || method_of(a) != Method::widen_fp8 || !has_fp8_tensor_cores(device.chip))
     return launch_gemm(a, a.first.grouped.x.dtype, device);
   // A row's scale needs the whole row, so the second products take a launch of their own.
   GroupedGemmArgs first = a;

@@ -30,14 +30,7 @@ struct LinearArgs {
 void linear(const LinearArgs& args, const Cpu& device);
 void linear(const LinearArgs& args, const Cuda& device);
 
-// The tensor-core kernels, for one token and for few. They return false, having launched nothing,
-// for arguments that they cannot take.
-bool linear_in_slabs(const LinearArgs& args, const Cuda& device);
-inline bool linear_in_slabs(const LinearArgs&, const Cpu&) { return false; }
-bool linear_streamed(const LinearArgs& args, const Cuda& device);
-inline bool linear_streamed(const LinearArgs&, const Cpu&) { return false; }
-
-// Likewise for one projection on the CPU's vector kernels.
+// One projection on the CPU's vector kernels. Returns false if they cannot take it.
 bool project_in_vectors(const View& x, const Projection& projection, const Cpu& device);
 inline bool project_in_vectors(const View&, const Projection&, const Cuda&) { return false; }
 

@@ -121,31 +121,6 @@ __global__ void __launch_bounds__((kTokens == kMaxTokens ? kLargeBlockWarps : kM
 #endif
 }
 
-// Each block repeats the norm. For more than a quad of tokens that pays only in a launch as small
-// as a router's, where each quad can have blocks of its own.
-bool norm_pays(int64_t tokens, int64_t rows, const Chip& chip) {
-  const int64_t blocks = ceil_div(tokens, kMaxNormTokens) * ceil_div(rows, kTileRows);
-  return tokens <= kMaxNormTokens || (tokens <= kMaxTokens && blocks <= 2 * chip.multiprocessors);
-}
-
-bool can_take(const LinearArgs& a, const Chip& chip, Format& format) {
-  const DType type = a.x.dtype;
-  int64_t outputs = 0, rows = 0;
-  for (int i = 0; i < a.count; ++i) {
-    const View& out = a.projections[i].out;
-    const bool takes_out = out.stride[1] == 1 && (out.dtype == type || out.dtype == DType::f32);
-    if (!takes_out || !can_stream(a.projections[i].weight, type, format, a.projections[i].gated))
-      return false;
-    outputs += out.size[1];
-    rows += a.projections[i].weight.rows();
-  }
-  if (!can_stream(a.x, type) || outputs == 0 || outputs > (1 << 23)) return false;
-  return !a.norm.weight ||
-         (BlockNorm::takes(a) && !a.invariant && norm_pays(a.x.size[0], rows, chip));
-}
-
-int token_capacity(int tokens) { return tokens == 1 ? 1 : tokens <= kQuad ? kQuad : kMaxTokens; }
-
 template <DType kType, Format kFormat>
 auto kernel_for(int tokens) {
   const int capacity = token_capacity(tokens);
@@ -165,7 +140,6 @@ void list_segments(Params& p, const LinearArgs& a, int64_t first_token) {
       const TiledMatrix matrix = TiledMatrix::of(from.weight.as_stack(), from.gated);
       p.segments[count++] = {matrix, tiles, from.out.dtype, Rows::of(from.out, first_token),
                              from.bias.row()};
-      part.rounds.chunks = matrix.chunks();
       tiles += matrix.tiles();
     }
     part.end_tile = tiles;
@@ -173,41 +147,11 @@ void list_segments(Params& p, const LinearArgs& a, int64_t first_token) {
   while (count < kMaxProjections) p.segments[count++].first_tile = INT32_MAX;
 }
 
-// As an LM head is.
-bool is_long(const Params& p, const Chip& chip) {
-  return p.jobs() > 64 * kSmallBlockWarps * chip.multiprocessors;
-}
-
-// Measured on an H100. Small blocks, several to a multiprocessor, hand over to the next kernel most
-// smoothly. But each block prepares all the tokens, so one large block wins where that is much of
-// its work, or where the launch is short and follows a kernel that leaves it room.
-bool prefers_small_blocks(const Params& p, const Chip& chip) {
-  if (!p.norm.weight && !is_long(p, chip)) return false;
-  return p.tokens == 1 || (p.tokens <= kQuad && p.jobs() > kMaxWarps * chip.multiprocessors);
-}
-
-// Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
-int plan(Params& p, Format format, const Chip& chip) {
-  const int capacity = token_capacity(p.tokens);
-  const bool is_small = prefers_small_blocks(p, chip);
-  SharedPlan shared;
-  shared.take(int64_t{p.norm.weight ? capacity : p.tokens} * p.pitch);
-  p.norm.squares_at = shared.take(BlockNorm::kSquaresBytes);
-  for (Part& part : p.parts) {
-    if (part.tiles() == 0) continue;
-    part.rounds.plan(shared, part.rounds.chunks.value, ceil_div(capacity, kQuad),
-                     is_small && p.tokens == 1 ? 4 : INT32_MAX);
-  }
-  p.buffers = shared.buffers(format);
-  const int large = p.tokens > kQuad || p.norm.weight ? kLargeBlockWarps : kMaxWarps;
-  const bool is_in_quads = p.norm.weight && p.all_tokens > kQuad;
-  return shared.warps(chip, p.buffers, is_small || is_in_quads ? kSmallBlockWarps : large);
-}
-
-int64_t blocks_wanted(const Params& p, int warps, int rows, const Chip& chip) {
-  if (!prefers_small_blocks(p, chip)) return larger(chip.multiprocessors / rows, 1);
+int64_t blocks_wanted(const Params& p, const StreamConfig& c, int rows, const Chip& chip) {
+  const int warps = c.warps;
+  if (!c.has_small_blocks) return larger(chip.multiprocessors / rows, 1);
   // Short-lived blocks even out the multiprocessors' speeds. More tokens need more work to repay.
-  if (is_long(p, chip)) {
+  if (c.is_long) {
     const Part& part = p.parts[p.parts[1].jobs() > p.parts[0].jobs()];
     const int chunks = part.rounds.chunks.value, tiles = ceil_div(warps, chunks);
     return ceil_div(p.parts[1].end_tile,
@@ -219,9 +163,9 @@ int64_t blocks_wanted(const Params& p, int warps, int rows, const Chip& chip) {
 }
 
 // Shares the blocks between the parts, by their jobs.
-dim3 deal_blocks(Params& p, int warps, const Chip& chip) {
+dim3 deal_blocks(Params& p, const StreamConfig& c, const Chip& chip) {
   const int rows = ceil_div(p.all_tokens, p.tokens);
-  const int64_t wanted = blocks_wanted(p, warps, rows, chip);
+  const int64_t wanted = blocks_wanted(p, c, rows, chip);
   auto& [plain, quantized] = p.parts;
   const int64_t share = ceil_div(wanted * plain.jobs(), p.jobs());
   quantized.first_block = plain.blocks = smaller<int64_t>(plain.tiles(), share);
@@ -231,20 +175,12 @@ dim3 deal_blocks(Params& p, int warps, const Chip& chip) {
 
 }  // namespace
 
-bool linear_streamed(const LinearArgs& a, const Cuda& device) {
-  Format format = Format::plain;
-  if (device.chip.code_arch < 80 || !can_take(a, device.chip, format)) return false;
-  Params p{};
-  p.row_bytes = a.x.size[1] * 2;
-  p.pitch = token_pitch(p.row_bytes, format);
-  p.norm.weight = a.norm.weight.data;
-  p.tokens = smaller<int64_t>(a.x.size[0], a.norm.weight ? kMaxNormTokens : kMaxTokens);
-  p.all_tokens = smaller<int64_t>(a.x.size[0], INT32_MAX);
-  list_segments(p, a, 0);
-  const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
-  const bool splits_quads = a.norm.weight && p.all_tokens > kQuad && p.tokens < kQuad;
-  if (warps == 0 || splits_quads) return false;
-
+void launch_stream(const LinearArgs& a, const Plan& plan, const Cuda& device) {
+  const StreamConfig& c = plan.stream;
+  const Format format = plan.format;
+  Params p{static_cast<int>(a.x.size[1] * 2), c.pitch, c.tokens};
+  p.buffers = c.buffers;
+  for (int i = 0; i < 2; ++i) p.parts[i].rounds = {c.rounds[i]};
   const auto kernel = with_format(format, [&](auto known) {
     return a.x.dtype == DType::bf16 ? kernel_for<DType::bf16, known>(p.tokens)
                                     : kernel_for<DType::f16, known>(p.tokens);
@@ -254,16 +190,14 @@ bool linear_streamed(const LinearArgs& a, const Cuda& device) {
     p.all_tokens = smaller<int64_t>(p.tokens * most_rows, a.x.size[0] - first);
     p.tokens = smaller(p.tokens, p.all_tokens);
     p.x = Rows::of(a.x, first);
-    p.norm = BlockNorm::of(a, first, p.tokens, p.pitch, p.norm.squares_at);
+    p.norm = BlockNorm::of(a, first, p.tokens, p.pitch, c.squares_at);
     list_segments(p, a, first);
-    const dim3 blocks = deal_blocks(p, warps, device.chip);
-    p.looks_ahead = a.static_weights && !is_long(p, device.chip);
+    const dim3 blocks = deal_blocks(p, c, device.chip);
+    p.looks_ahead = a.static_weights && !c.is_long;
     p.starts_in_turn = p.looks_ahead && !a.is_urgent && blocks.y == 1;
-    p.holds_next =
-        p.starts_in_turn && format == Format::plain && prefers_small_blocks(p, device.chip);
-    launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
+    p.holds_next = p.starts_in_turn && format == Format::plain && c.has_small_blocks;
+    launch_streamed(device, kernel, p, blocks, c.warps, a.static_weights);
   }
-  return true;
 }
 
 }  // namespace corex

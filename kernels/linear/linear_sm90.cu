@@ -8,11 +8,6 @@ namespace {
 using namespace slab;
 using stream::BlockNorm;
 
-constexpr int kSmallSlab = 32 << 10, kLargeSlab = 64 << 10;  // measured on an H100
-
-// Few registers leave room for the next kernels, so that they start early.
-constexpr int most_threads(Format format) { return format == Format::int4 ? 512 : 640; }
-
 struct Segment {
   Cut cut;
   bool gives_floats;
@@ -49,7 +44,7 @@ __device__ __forceinline__ int sip(const Slab& slab, Barrier sipped, Barrier rel
 #endif
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
+__global__ void __launch_bounds__(most_linear_threads(kFormat), resident_blocks(2))
     linear_slab_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];
@@ -94,60 +89,24 @@ __global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
 #endif
 }
 
-bool can_take(const LinearArgs& a, Format& format) {
-  const DType type = a.x.dtype;
-  for (int i = 0; i < a.count; ++i) {
-    const View& out = a.projections[i].out;
-    const bool takes_out = out.stride[1] == 1 && (out.dtype == type || out.dtype == DType::f32);
-    if (!takes_out || !takes(a.projections[i].weight, type, format)) return false;
-  }
-  return a.x.size[0] == 1 && a.count > 0 && !a.invariant && stream::can_stream(a.x, type) &&
-         (!a.norm.weight || BlockNorm::takes(a));
-}
-
 }  // namespace
 
-bool linear_in_slabs(const LinearArgs& a, const Cuda& device) {
-  Format format = Format::plain;
-  if (device.chip.code_arch < 90 || !can_take(a, format)) return false;
-  int64_t longest_row = 0, bytes = 0;
-  for (int i = 0; i < a.count; ++i) {
-    const Weight& weight = a.projections[i].weight;
-    longest_row = larger(longest_row, weight.row_bytes());
-    bytes += weight.rows() * weight.row_bytes();
-  }
-  // Each block repeats the norm, which is quicker in a small one.
-  const int threads = threads_for(longest_row, a.norm.weight ? 256 : 512);
-  if (a.norm.weight && threads > stream::kMaxWarps * kWarpSize) return false;
-  const int slab_bytes =
-      bytes > 2 * kSmallSlab * device.chip.multiprocessors ? kLargeSlab : kSmallSlab;
-
-  Params p{};
-  int blocks = 0, sums_bytes = 0, rows_bytes = 0;
-  for (int i = 0; i < kMaxProjections; ++i) {
+void launch_gemv(const LinearArgs& a, const Plan& plan, const Cuda& device) {
+  const GemvConfig& c = plan.gemv;
+  Params p{{}, c.barrier_at, c.sums_at, c.rows_at, a.static_weights && !a.is_urgent};
+  p.norm = BlockNorm::of(a, 0, 1, 0, c.squares_at);
+  for (int i = 0, blocks = 0; i < kMaxProjections; ++i) {
     p.first_blocks[i] = blocks;
     if (i >= a.count) continue;
     const Projection& from = a.projections[i];
-    const Cut cut = Cut::for_block(from.weight.as_stack(), from.gated, threads, slab_bytes);
-    if (!cut.has_whole_runs()) return false;
-    p.segments[i] = {cut, from.out.dtype == DType::f32, from.out.data, from.bias.row()};
-    blocks += cut.slabs();
-    sums_bytes = larger(sums_bytes, cut.sums_bytes());
-    rows_bytes = larger(rows_bytes, 2 * cut.half_bytes());
+    p.segments[i] = {c.cuts[i], from.out.dtype == DType::f32, from.out.data, from.bias.row()};
+    blocks += c.cuts[i].slabs();
   }
-  stream::SharedPlan shared;
-  shared.take(a.norm.weight ? 2 * a.x.size[1] : 0);
-  p.norm = BlockNorm::of(a, 0, 1, 0, shared.take(BlockNorm::kSquaresBytes));
-  p.barrier_at = shared.take(3 * sizeof(uint64_t));
-  p.sums_at = shared.take(sums_bytes);
-  p.rows_at = shared.take(rows_bytes);
-  p.sips = a.static_weights && !a.is_urgent;
-  const auto kernel = with_format(format, [&](auto known) {
+  const auto kernel = with_format(plan.format, [&](auto known) {
     return a.x.dtype == DType::bf16 ? linear_slab_kernel<DType::bf16, known>
                                     : linear_slab_kernel<DType::f16, known>;
   });
-  return launch_slabs(device, kernel, most_threads(format), p,
-                      {dim3(blocks), threads, shared.used(), a.static_weights});
+  launch_slabs(device, kernel, p, c, a.static_weights);
 }
 
 }  // namespace corex

@@ -1,11 +1,12 @@
 #include "moe/experts.h"
 
 #include "common/tasks.h"
+#include "planner/plan.h"
 
 namespace corex {
 
 void experts_up(const ExpertsUpArgs& a, const Target& device) {
-  if (experts_up_in_slabs(a, device) || experts_up_streamed(a, device)) return;
+  if (launch_planned(a, device)) return;
   if (a.logits) {
     topk_softmax({a.logits, a.weights, a.ids, a.renormalize, a.padding, a.own()}, device);
     ExpertsUpArgs routed = a;
@@ -30,8 +31,7 @@ void experts_up(const ExpertsUpArgs& a, const Target& device) {
 }
 
 void experts_down(const ExpertsDownArgs& a, const Target& device) {
-  if (experts_down_in_slabs(a, device) || experts_down_streamed(a, device)) return;
-  if (experts_down_in_vectors(a, device)) return;
+  if (launch_planned(a, device) || experts_down_in_vectors(a, device)) return;
   const int64_t slots = a.ids.size[1], hidden = a.out.size[1];
   const Weight shared_w2 = a.shared.w2.as_stack();
   const Tasks tasks{a.out.size[0] * hidden, a.w2.columns(), 0, true};

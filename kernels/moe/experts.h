@@ -50,18 +50,7 @@ void experts_up(const ExpertsUpArgs& args, const Cuda& device);
 void experts_down(const ExpertsDownArgs& args, const Cpu& device);
 void experts_down(const ExpertsDownArgs& args, const Cuda& device);
 
-// The tensor-core kernels, for one token and for few. They return false, having launched nothing,
-// for what they cannot take.
-bool experts_up_in_slabs(const ExpertsUpArgs& args, const Cuda& device);
-bool experts_down_in_slabs(const ExpertsDownArgs& args, const Cuda& device);
-inline bool experts_up_in_slabs(const ExpertsUpArgs&, const Cpu&) { return false; }
-inline bool experts_down_in_slabs(const ExpertsDownArgs&, const Cpu&) { return false; }
-bool experts_up_streamed(const ExpertsUpArgs& args, const Cuda& device);
-bool experts_down_streamed(const ExpertsDownArgs& args, const Cuda& device);
-inline bool experts_up_streamed(const ExpertsUpArgs&, const Cpu&) { return false; }
-inline bool experts_down_streamed(const ExpertsDownArgs&, const Cpu&) { return false; }
-
-// Likewise for the CPU's vector kernels.
+// The CPU's vector kernels. They return false for what they cannot take.
 bool experts_up_in_vectors(const ExpertsUpArgs& args, const Cpu& device);
 bool experts_down_in_vectors(const ExpertsDownArgs& args, const Cpu& device);
 inline bool experts_up_in_vectors(const ExpertsUpArgs&, const Cuda&) { return false; }

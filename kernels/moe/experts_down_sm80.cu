@@ -8,8 +8,6 @@ namespace {
 
 using namespace stream;
 
-constexpr int kMaxTilesPerBlock = 4, kMostWarps = 18;
-
 struct Params {
   int tokens, experts, pitch;
   int warps_ahead;                       // that look ahead
@@ -30,7 +28,7 @@ struct Place {
 
 // Few registers let the next kernel start early. Four bits lose more by spills than that gains.
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize,
+__global__ void __launch_bounds__(kMostDownWarps* kWarpSize,
                                   resident_blocks(kFormat == Format::int4 ? 1 : 2))
     experts_down_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
@@ -113,7 +111,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize,
   __syncthreads();
 
   // A warp takes a route and then a token, with a lane for each column.
-  static_assert(kMaxTilesPerBlock * kTileRows <= kWarpSize);
+  static_assert(kMostDownTiles * kTileRows <= kWarpSize);
   const int route_floats = p.chunks.value * columns;
   COREX_NO_UNROLL
   for (int route = warp(); route < routes + shared_routes && lane() < columns; route += warps()) {
@@ -149,37 +147,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize,
 #endif
 }
 
-// Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
-int plan(Params& p, Format format, const Chip& chip) {
-  const int64_t rows = p.tokens * (p.slots.value + (p.shared_w2.row_bytes > 0));
-  SharedPlan shared;
-  shared.take(rows * p.pitch);
-  p.routes_at = shared.take(sizeof(RouteGroups));
-  p.gates_at = shared.take(p.tokens * sizeof(float));
-  p.products_at = shared.take(rows * p.chunks.value * p.tiles.value * kTileRows * sizeof(float));
-  p.buffers = shared.buffers(format, larger(p.routed_w2.row_bytes, p.shared_w2.row_bytes));
-  // Measured on an H100.
-  if (format == Format::int4) return shared.warps(chip, p.buffers, kMaxWarps);
-  const bool has_room = p.buffers.row_pitch <= kChunkBytes / 2 || p.tokens <= kQuad;
-  return shared.warps(chip, p.buffers, has_room ? kMostWarps : kLargeBlockWarps);
-}
-
-bool can_take(const ExpertsDownArgs& a, Format& format) {
-  const DType type = a.out.dtype;
-  const int64_t tokens = a.out.size[0], slots = a.ids.size[1], hidden = a.out.size[1];
-  const bool evenly_spaced = tokens == 1 || a.activated.stride[0] == slots * a.activated.stride[1];
-  const bool takes_shared = !a.shared.activated || (can_stream(a.shared.activated, type) &&
-                                                    can_stream(a.shared.w2, type, format));
-  return can_stream(a.activated, type) && can_stream(a.w2, type, format) && evenly_spaced &&
-         takes_shared && tokens * slots * hidden > 0 && slots <= kMaxRoutes &&
-         hidden <= (1 << 23) && a.w2.matrices() <= kMaxExperts;
-}
-
 }  // namespace
 
-bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
-  Format format = Format::plain;
-  if (device.chip.code_arch < 80 || !can_take(a, format)) return false;
+void launch_stream(const ExpertsDownArgs& a, const Plan& plan, const Cuda& device) {
+  const StreamConfig& c = plan.stream;
+  const Format format = plan.format;
   const int64_t tokens = a.out.size[0];
   Params p{};
   p.slots = a.ids.size[1];
@@ -189,16 +161,18 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
   p.chunks = larger(p.routed_w2.chunks(), p.shared_w2.chunks());
   p.routed_bytes = a.w2.columns() * 2;
   p.shared_bytes = a.shared.w2.columns() * 2;
-  p.pitch = token_pitch(larger(p.routed_bytes, p.shared_bytes), format);
+  p.pitch = c.pitch;
   p.routed_stride = a.activated.stride_bytes(1);
   p.shared_stride = a.shared.activated.stride_bytes(0);
   const int tiles = p.routed_w2.tiles();
-  p.tiles = smaller<int>(ceil_div(tiles, device.chip.multiprocessors), kMaxTilesPerBlock);
+  p.tiles = c.tiles_per_block;
   const bool all_look_ahead = format == Format::plain && tokens == kQuad;  // measured on an H100
-  p.warps_ahead = !a.static_weights ? 0 : all_look_ahead ? kMostWarps : kMinWarps;
-  p.tokens = tokens_per_launch(tokens, p.slots.value);
-  const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
-  if (warps == 0) return false;
+  p.warps_ahead = !a.static_weights ? 0 : all_look_ahead ? kMostDownWarps : kMinWarps;
+  p.tokens = c.tokens;
+  p.routes_at = c.routes_at;
+  p.gates_at = c.gates_at;
+  p.products_at = c.products_at;
+  p.buffers = c.buffers;
 
   const auto kernel = with_format(format, [&](auto known) {
     return a.out.dtype == DType::bf16 ? experts_down_kernel<DType::bf16, known>
@@ -212,9 +186,8 @@ bool experts_down_streamed(const ExpertsDownArgs& a, const Cuda& device) {
     p.ids = a.ids.narrow(0, first, p.tokens);
     p.weights = a.weights.narrow(0, first, p.tokens);
     p.gate = a.shared.gate.narrow(0, first, p.tokens);
-    launch_streamed(device, kernel, p, ceil_div(tiles, p.tiles.value), warps, a.static_weights);
+    launch_streamed(device, kernel, p, ceil_div(tiles, p.tiles.value), c.warps, a.static_weights);
   }
-  return true;
 }
 
 }  // namespace corex

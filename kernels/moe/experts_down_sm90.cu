@@ -8,11 +8,6 @@ namespace {
 
 using namespace slab;
 
-constexpr int kMaxRoutes = 16;  // in the sum, a lane looks after each
-constexpr int kHalf = 8;        // rows
-
-constexpr int most_threads(Format format) { return format == Format::int4 ? 512 : 576; }
-
 struct Params {
   Cut cuts[2];  // routed, then shared
   Divisor route_warps;
@@ -38,10 +33,11 @@ __device__ int id_of_route(const Params& p, int route) {
 // Sixteen lanes make an output: one route's term each, and then the sum in order.
 template <DType kType>
 __device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weight) {
-  const int route = threadIdx.x % kMaxRoutes;
+  const int route = threadIdx.x % kMaxDownRoutes;
   const int units = route < p.routes ? p.cuts[route == p.slots].units.value : 0;
   COREX_NO_UNROLL
-  for (int row = threadIdx.x / kMaxRoutes; row < 2 * kHalf; row += blockDim.x / kMaxRoutes) {
+  for (int row = threadIdx.x / kMaxDownRoutes; row < 2 * kDownHalf;
+       row += blockDim.x / kMaxDownRoutes) {
     const uint32_t sums =
         sums_at + route * p.sums_pitch + (row / 2 * 2 * units + row % 2) * sizeof(float);
     float product = 0;
@@ -57,9 +53,9 @@ __device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weig
                                                    : route_term(product, weight, kType);
     float total = 0;
     COREX_UNROLL
-    for (int other = 0; other < kMaxRoutes; ++other)
-      total += __shfl_sync(~0u, term, other, kMaxRoutes);
-    const int output = (2 * blockIdx.x + row % 2) * kHalf + row / 2;
+    for (int other = 0; other < kMaxDownRoutes; ++other)
+      total += __shfl_sync(~0u, term, other, kMaxDownRoutes);
+    const int output = (2 * blockIdx.x + row % 2) * kDownHalf + row / 2;
     if (route == 0 && output < p.cuts[0].outputs) p.out[output] = encode(total, kType);
   }
 }
@@ -67,7 +63,7 @@ __device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weig
 #endif
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
+__global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(2))
     experts_down_slab_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];
@@ -86,7 +82,7 @@ __global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
   if (thread == 0) start_barrier(arrived);
   Share<kType, kFormat> share(slab, thread);
   const char* x = is_shared ? p.shared : p.routed + route * p.route_bytes;
-  const int summed = threadIdx.x % kMaxRoutes;
+  const int summed = threadIdx.x % kMaxDownRoutes;
   const float* weight_at = summed < p.slots    ? p.weights + summed
                            : summed < p.routes ? p.gate
                                                : p.weights;
@@ -115,44 +111,17 @@ __global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
 #endif
 }
 
-bool is_dense(const View& view, DType type) { return view.dtype == type && view.stride[1] == 1; }
-
-bool can_take(const ExpertsDownArgs& a, Format& format) {
-  const DType type = a.out.dtype;
-  const int64_t slots = a.ids.size[1];
-  const bool takes_shared = !a.shared.activated ||
-                            (stream::can_stream(a.shared.activated, type) &&
-                             takes(a.shared.w2, type, format) && a.shared.gate.dtype == DType::f32);
-  return a.out.size[0] == 1 && !a.invariant && slots > 0 && slots < kMaxRoutes &&
-         is_dense(a.ids, DType::i32) && is_dense(a.weights, DType::f32) &&
-         stream::can_stream(a.activated, type) && a.w2.matrices() > 0 &&
-         a.w2.matrices() <= INT32_MAX && takes(a.w2, type, format) && takes_shared;
-}
-
-Cut cut_of(const Weight& stack) {
-  return Cut::of(stack, false, kHalf, stack.format() == Format::int4 ? kInt4Run : kHalf);
-}
-
 }  // namespace
 
-bool experts_down_in_slabs(const ExpertsDownArgs& a, const Cuda& device) {
-  Format format = Format::plain;
-  if (device.chip.code_arch < 90 || !can_take(a, format)) return false;
-  const bool has_shared = static_cast<bool>(a.shared.activated);
-  Params p{{cut_of(a.w2)}};
-  const Cut &routed = p.cuts[0], &last = p.cuts[has_shared];
-  if (has_shared) p.cuts[1] = cut_of(a.shared.w2.as_stack());
-  p.route_warps = routed.threads() / kWarpSize;
+void launch_gemv(const ExpertsDownArgs& a, const Plan& plan, const Cuda& device) {
+  const GemvConfig& c = plan.gemv;
+  Params p{{c.cuts[0], c.cuts[1]}, c.cuts[0].threads() / kWarpSize};
   p.slots = a.ids.size[1];
-  p.routes = p.slots + has_shared;
+  p.routes = p.slots + static_cast<bool>(a.shared.activated);
   p.experts = a.w2.matrices();
-  const int threads = (p.routes - 1) * routed.threads() + last.threads();
-  // The lanes of a sum read a route each, so the routes lie one bank apart.
-  p.sums_pitch = larger(routed.sums_bytes(), last.sums_bytes()) + sizeof(float2);
-  stream::SharedPlan shared;
-  shared.take(kMaxRoutes * sizeof(uint64_t));
-  p.sums_at = shared.take(p.routes * p.sums_pitch);
-  p.rows_at = shared.take(2 * (int64_t{p.routes - 1} * routed.half_bytes() + last.half_bytes()));
+  p.sums_at = c.sums_at;
+  p.sums_pitch = c.sums_pitch;
+  p.rows_at = c.rows_at;
   p.route_bytes = a.activated.stride_bytes(1);
   p.routed = a.activated.data;
   p.shared = a.shared.activated.data;
@@ -160,12 +129,11 @@ bool experts_down_in_slabs(const ExpertsDownArgs& a, const Cuda& device) {
   p.weights = reinterpret_cast<const float*>(a.weights.data);
   p.gate = reinterpret_cast<const float*>(a.shared.gate.data);
   p.out = reinterpret_cast<uint16_t*>(a.out.data);
-  const auto kernel = with_format(format, [&](auto known) {
+  const auto kernel = with_format(plan.format, [&](auto known) {
     return a.out.dtype == DType::bf16 ? experts_down_slab_kernel<DType::bf16, known>
                                       : experts_down_slab_kernel<DType::f16, known>;
   });
-  return launch_slabs(device, kernel, most_threads(format), p,
-                      {dim3(routed.slabs()), threads, shared.used(), a.static_weights});
+  launch_slabs(device, kernel, p, c, a.static_weights);
 }
 
 }  // namespace corex

@@ -119,17 +119,6 @@ __global__ void __launch_bounds__(kLargeBlockWarps* kWarpSize, 2)
 #endif
 }
 
-// Fills in the shared memory layout, and returns the warps, or 0 if the tokens do not fit.
-int plan(Params& p, Format format, const Chip& chip) {
-  SharedPlan shared;
-  shared.take(int64_t{p.tokens} * p.pitch);
-  p.routes_at = shared.take(sizeof(RouteGroups));
-  p.release_at = shared.take(sizeof(uint64_t));
-  p.rounds.plan(shared, p.matrix.chunks(), 1, INT32_MAX);
-  p.buffers = shared.buffers(format, p.matrix.row_bytes);
-  return shared.warps(chip, p.buffers, kSmallBlockWarps);
-}
-
 // Blocks that start early crowd onto whichever multiprocessors are free. Unless the launch is
 // short, that costs more than a second block on each does. Widening weights takes a second block's
 // warps.
@@ -140,19 +129,11 @@ int blocks_for(const Params& p, Format format, int warps, const Chip& chip) {
   return smaller(tiles, (is_short && format == Format::plain ? 1 : 2) * chip.multiprocessors);
 }
 
-bool can_take(const ExpertsUpArgs& a, Format& format) {
-  const int64_t slots = a.ids.size[1], outputs = a.out.size[2], experts = a.w13.matrices();
-  // The bound on the outputs keeps a Divisor exact for every tile of a launch.
-  return can_stream(a.x, a.out.dtype) && can_stream(a.w13, a.out.dtype, format, a.gated) &&
-         a.x.size[0] * slots * outputs > 0 && slots <= kMaxRoutes && experts <= kMaxExperts &&
-         outputs <= (a.gated ? 13000 : 26000) && (!a.logits || can_route_in_warp(a.logits));
-}
-
 }  // namespace
 
-bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
-  Format format = Format::plain;
-  if (device.chip.code_arch < 80 || !can_take(a, format)) return false;
+void launch_stream(const ExpertsUpArgs& a, const Plan& plan, const Cuda& device) {
+  const StreamConfig& c = plan.stream;
+  const Format format = plan.format;
   const int64_t tokens = a.x.size[0];
   Params p{};
   p.slots = a.ids.size[1];
@@ -162,14 +143,16 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
   p.renormalize = a.renormalize;
   p.matrix = TiledMatrix::of(a.w13, a.gated);
   p.x_bytes = a.x.size[1] * 2;
-  p.pitch = token_pitch(p.x_bytes, format);
+  p.pitch = c.pitch;
   p.tiles_per_expert = p.matrix.tiles();
   p.x_stride = a.x.stride_bytes(0);
   p.upcoming[0] = Upcoming::first_rows(a.upcoming[0]);
   p.upcoming[1] = Upcoming::spread(a.upcoming[1]);
-  p.tokens = tokens_per_launch(tokens, p.slots.value);
-  const int warps = fit_tokens(p.tokens, [&] { return plan(p, format, device.chip); });
-  if (warps == 0) return false;
+  p.tokens = c.tokens;
+  p.routes_at = c.routes_at;
+  p.release_at = c.release_at;
+  p.rounds = {c.rounds[0]};
+  p.buffers = c.buffers;
 
   const auto kernel = with_format(format, [&](auto known) {
     return a.x.dtype == DType::bf16 ? experts_up_kernel<DType::bf16, known>
@@ -184,10 +167,9 @@ bool experts_up_streamed(const ExpertsUpArgs& a, const Cuda& device) {
     p.padding = a.padding.narrow(0, first, p.tokens).data;
     p.padding_stride = a.padding.stride[0];
     p.ids = a.ids.narrow(0, first, p.tokens);
-    const int blocks = blocks_for(p, format, warps, device.chip);
-    launch_streamed(device, kernel, p, blocks, warps, a.static_weights);
+    const int blocks = blocks_for(p, format, c.warps, device.chip);
+    launch_streamed(device, kernel, p, blocks, c.warps, a.static_weights);
   }
-  return true;
 }
 
 }  // namespace corex

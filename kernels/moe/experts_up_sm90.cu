@@ -10,20 +10,8 @@ namespace {
 
 using namespace slab;
 
-// Measured on an H100. Small blocks multiply as their slabs arrive, and leave room for the next
-// kernel's.
-constexpr int kThreads = 128, kSlabBytes = 32 << 10;
+// Measured on an H100.
 constexpr int kPrefetchingBlocks = 128, kPrefetchedElements = 6 << 20;
-
-constexpr int most_threads(Format format) { return format == Format::int4 ? 512 : 576; }
-
-// Shared memory starts with this.
-struct Routing {
-  uint64_t barrier;
-  int32_t id;  // of the block's slot
-  int32_t ids[kWarpSize];
-  float weights[kWarpSize];
-};
 
 struct Params {
   Cut cut;
@@ -85,7 +73,7 @@ __device__ __forceinline__ void route_and_fetch(const Params& p, const Slab& sla
 #endif
 
 template <DType kType, Format kFormat>
-__global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
+__global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(2))
     experts_up_slab_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];
@@ -114,46 +102,33 @@ __global__ void __launch_bounds__(most_threads(kFormat), resident_blocks(2))
 #endif
 }
 
-bool can_take(const ExpertsUpArgs& a, Format& format) {
-  const int64_t slots = a.ids.size[1];
-  return a.x.size[0] == 1 && !a.invariant && slots > 0 && slots <= kWarpSize &&
-         a.ids.dtype == DType::i32 && a.ids.stride[1] == 1 &&
-         stream::can_stream(a.x, a.out.dtype) && a.w13.matrices() > 0 &&
-         a.w13.matrices() <= INT32_MAX && takes(a.w13, a.out.dtype, format) &&
-         (!a.logits || can_route_in_warp(a.logits));
-}
-
 }  // namespace
 
-bool experts_up_in_slabs(const ExpertsUpArgs& a, const Cuda& device) {
-  Format format = Format::plain;
-  if (device.chip.code_arch < 90 || !can_take(a, format)) return false;
-  const int threads = threads_for(a.w13.row_bytes(), kThreads);
-  Params p{Cut::for_block(a.w13, a.gated, threads, kSlabBytes), static_cast<int>(a.w13.matrices()),
-           static_cast<int>(a.logits.size[1]), a.own(), a.renormalize};
-  stream::SharedPlan shared;
-  shared.take(sizeof(Routing));
-  p.sums_at = shared.take(p.cut.sums_bytes());
-  p.rows_at = shared.take(2 * p.cut.half_bytes());
-  if (!p.cut.has_whole_runs()) return false;
+void launch_gemv(const ExpertsUpArgs& a, const Plan& plan, const Cuda& device) {
+  const GemvConfig& c = plan.gemv;
+  Params p{c.cuts[0],
+           static_cast<int>(a.w13.matrices()),
+           static_cast<int>(a.logits.size[1]),
+           a.own(),
+           a.renormalize,
+           c.sums_at,
+           c.rows_at};
   p.x = a.x.data;
   p.padding = a.padding.data;
   p.logits = reinterpret_cast<const float*>(a.logits.data);
   p.ids = reinterpret_cast<int32_t*>(a.ids.data);
   p.weights = reinterpret_cast<float*>(a.weights.data);
   p.out = reinterpret_cast<uint16_t*>(a.out.data);
-  const dim3 blocks(a.ids.size[1], p.cut.slabs());
-  p.prefetching_blocks = smaller<int64_t>(int64_t{blocks.x} * blocks.y, kPrefetchingBlocks);
+  p.prefetching_blocks = smaller(c.blocks[0] * c.blocks[1], kPrefetchingBlocks);
   for (int i = 0; i < 2; ++i) {
     const View& weight = a.upcoming[i];
     p.upcoming[i] = Upcoming::first_rows(weight, kPrefetchedElements * size_of(weight.dtype));
   }
-  const auto kernel = with_format(format, [&](auto known) {
+  const auto kernel = with_format(plan.format, [&](auto known) {
     return a.x.dtype == DType::bf16 ? experts_up_slab_kernel<DType::bf16, known>
                                     : experts_up_slab_kernel<DType::f16, known>;
   });
-  return launch_slabs(device, kernel, most_threads(format), p,
-                      {blocks, threads + kWarpSize, shared.used(), a.static_weights});
+  launch_slabs(device, kernel, p, c, a.static_weights);
 }
 
 }  // namespace corex

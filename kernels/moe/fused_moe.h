@@ -2,6 +2,7 @@
 // shared gate and up projections; routing and the experts' gate and up; down and the ordered sum.
 #pragma once
 
+#include "linear/grouped_gemm.h"
 #include "linear/linear.h"
 #include "moe/experts.h"
 
@@ -20,10 +21,23 @@ struct FusedMoeArgs {
   int first_expert = 0;     // the router's row for w13[0]
   bool invariant = false;   // the weights alone choose the kernels
   bool fp8_inputs = false;  // the experts' inputs may be rounded to FP8, to meet FP8 weights
-};
 
-// Measured on an H100: beyond this many tokens, sorting them by expert pays.
-constexpr int kMostDirectTokens = 4;
+  // The grouped GEMM's operands, but for the routing. `scratch(rows, size)` gives activations.
+  template <typename Scratch>
+  GroupedGemmArgs products(const View& input, Scratch scratch) const {
+    const int64_t tokens = x.size[0], hidden = x.size[1];
+    const View activated = scratch(tokens * top_k, w2.columns());
+    GroupedGemmArgs gemm{{{input, w13, activated}}, {}, true, {}, top_k};
+    gemm.second.grouped = {activated, w2, scratch(tokens * top_k, hidden)};
+    gemm.fp8_inputs = fp8_inputs && !invariant;
+    if (shared_w2) {
+      const View shared = scratch(tokens, shared_w2.columns());
+      gemm.first.plain = {input, shared_w13.as_stack(), shared};
+      gemm.second.plain = {shared, shared_w2.as_stack(), scratch(tokens, hidden)};
+    }
+    return gemm;
+  }
+};
 
 // Returns false, having launched nothing, for few tokens or what the grouped GEMM cannot take.
 bool grouped_moe(const FusedMoeArgs& args, const Cuda& device);

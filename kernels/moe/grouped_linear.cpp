@@ -2,7 +2,7 @@
 
 #include "common/search.h"
 #include "common/tasks.h"
-#include "linear/grouped_gemm.h"
+#include "planner/plan.h"
 
 namespace corex {
 namespace {
@@ -19,9 +19,11 @@ COREX_DEVICE int64_t expert_of(int64_t row, const int64_t* firsts, int64_t exper
 void grouped_linear(const GroupedLinearArgs& a, const Target& device) {
   const int64_t rows = a.out.size[0], columns = a.out.size[1], experts = a.weight.matrices();
   if (rows * columns == 0 || grouped_linear_in_vectors(a, device)) return;
+#ifdef COREX_TUNED_KERNELS
   GroupedGemmArgs tuned{{{a.x, a.weight, a.out}}, a.sizes};
   tuned.fills_rest = true;
-  if (grouped_gemm_takes(tuned, device)) return grouped_gemm(tuned, device);
+  if (why_no_gemm(tuned, device.chip).empty()) return grouped_gemm(tuned, device);
+#endif
   int64_t* const firsts =
       reinterpret_cast<int64_t*>(device.host.scratch(DType::i64, {experts + 1}).data);
   for_each_task(

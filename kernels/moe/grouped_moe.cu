@@ -1,11 +1,9 @@
 // The whole MoE block for many tokens on a GPU: the norm, router, routing, sort, the two grouped
 // products with the shared expert in them, and the ordered sum.
-#include "linear/grouped_gemm.h"
-#include "linear/linear.h"
-#include "moe/fused_moe.h"
 #include "moe/route_and_sort.h"
 #include "moe/sum_routes.h"
 #include "moe/topk_softmax.h"
+#include "planner/plan.h"
 
 namespace corex {
 
@@ -14,27 +12,19 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   const DType type = a.x.dtype;
   const int64_t tokens = a.x.size[0], hidden = a.x.size[1], experts = a.w13.matrices();
   const int64_t routes = tokens * a.top_k;
-  if (tokens <= (a.invariant ? 0 : kMostDirectTokens) || size_of(type) != 2) return false;
+  if (!groups_tokens(a, device.chip)) return false;
 
   const View input = a.norm.weight ? host.scratch(type, {tokens, hidden}) : a.x;
   const View logits = host.scratch(DType::f32, {tokens, a.router.rows()});
-  const View activated = host.scratch(type, {routes, a.w2.columns()});
-  const View outputs = host.scratch(type, {routes, hidden});
   const View integers = host.scratch(DType::i32, {3 * routes + experts});
   SortRoutesArgs sort{integers.narrow(0, 0, routes), integers.narrow(0, routes, routes),
                       integers.narrow(0, 2 * routes, routes),
                       integers.narrow(0, 3 * routes, experts)};
-  GroupedGemmArgs gemm{{{input, a.w13, activated}}, sort.sizes, true, sort.routes, a.top_k,
-                       {{activated, a.w2, outputs}}};
-  gemm.fp8_inputs = a.fp8_inputs && !a.invariant;
-  View gate;
-  if (a.shared_w2) {
-    gate = host.scratch(DType::f32, {tokens, 1});
-    const View shared = host.scratch(type, {tokens, a.shared_w2.columns()});
-    gemm.first.plain = {input, a.shared_w13.as_stack(), shared};
-    gemm.second.plain = {shared, a.shared_w2.as_stack(), host.scratch(type, {tokens, hidden})};
-  }
-  if (!grouped_gemm_takes(gemm, device)) return false;
+  GroupedGemmArgs gemm = a.products(
+      input, [&](int64_t rows, int64_t size) { return host.scratch(type, {rows, size}); });
+  gemm.sizes = sort.sizes;
+  gemm.routes = sort.routes;
+  const View gate = a.shared_w2 ? host.scratch(DType::f32, {tokens, 1}) : View{};
   gemm.counters = sort.cleared = host.scratch(DType::i32, {grouped_gemm_counters(gemm, device)});
 
   linear({a.x,
@@ -57,7 +47,8 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
     sort_routes(sort, device);
   }
   grouped_gemm(gemm, device);
-  sum_routes({outputs, sort.positions, weights, a.out, gemm.second.plain.out, gate}, device);
+  sum_routes({gemm.second.grouped.out, sort.positions, weights, a.out, gemm.second.plain.out, gate},
+             device);
   return true;
 }
 

@@ -7,21 +7,8 @@
 namespace corex {
 namespace stream {
 
-constexpr int kMaxRoutes = kMinWarps * kWarpSize;  // of one launch: a thread looks after each
-constexpr int kMaxExperts = 1 << 30;
-
-inline int tokens_per_launch(int64_t tokens, int64_t slots) {
-  return smaller(tokens, smaller<int64_t>(kMaxTokens, kMaxRoutes / slots));
-}
-
 // Lives in shared memory.
-struct RouteGroups {
-  int32_t ids[kMaxRoutes];  // of each route; -1 and E stand for all that are no expert's
-  float weights[kMaxRoutes];
-  uint8_t members[kMaxRoutes][kQuad];  // the routes of each group, padded with kNoRoute
-  uint8_t group_of[kMaxRoutes];        // of each route that leads one
-  int32_t leaders[kMinWarps];          // counted by each warp
-
+struct RouteGroups : RouteTable {
   static constexpr int kNoRoute = 255;
 
 #if __CUDA_ARCH__ >= 800

@@ -3,16 +3,9 @@
 
 #include "common/team.cuh"
 #include "moe/topk_softmax.h"
+#include "planner/plan.h"
 
 namespace corex {
-
-constexpr int kMaxRoutedExperts = 2 * kWarpSize * kPack;  // two packs of scores a lane
-
-inline bool can_route_in_warp(const View& logits) {
-  const int64_t experts = logits.size[1];
-  return logits.dtype == DType::f32 && experts <= kMaxRoutedExperts && experts % kPack == 0 &&
-         logits.stride[0] == experts && logits.has_aligned_rows();
-}
 
 #if __CUDA_ARCH__ >= 800
 

@@ -12,25 +12,25 @@ import corex_ops
 from corex_ops.quantized import Weight, dequantize
 from corex_ops.reference.linear import swiglu
 from corex_ops.reference.moe import split_for_gathering
-from model_patches import paths
 from model_patches.blocks import torch_loops
 from model_patches.blocks.projection import ops_for
+from model_patches.rules import table
 
 _EXPERTS_AT_ONCE = 16
 
 
 def expert_outputs(
-    path: paths.Path, site: paths.Site, x: Tensor, w13: Weight, w2: Weight, ids: Tensor
+    path: table.Path, site: table.Site, x: Tensor, w13: Weight, w2: Weight, ids: Tensor
 ) -> Tensor:
-    if path == paths.DIRECT_ROUTED:
+    if path == table.DIRECT_ROUTED:
         return _direct(x, w13, w2, ids)
-    if path == paths.GROUPED_GEMM:
+    if path == table.GROUPED_GEMM:
         return _grouped(site, x, w13, w2, ids)
-    if path == paths.WEIGHT_GATHER and isinstance(w13, Tensor) and isinstance(w2, Tensor):
+    if path == table.WEIGHT_GATHER and isinstance(w13, Tensor) and isinstance(w2, Tensor):
         token_bytes = ids.shape[1] * (w13[0].numel() + w2[0].numel()) * x.element_size()
         parts = split_for_gathering(token_bytes, x, ids)
         return torch.cat([_gathered(tokens, w13, w2, chosen) for tokens, chosen in parts])
-    if path == paths.EVERY_EXPERT:
+    if path == table.EVERY_EXPERT:
         return _masked(x, w13, w2, ids)
     return torch_loops.each_expert(x, w13, w2, ids)
 
@@ -42,7 +42,7 @@ def _direct(x: Tensor, w13: Weight, w2: Weight, ids: Tensor) -> Tensor:
     return corex_ops.experts_down(activated[:, None], w2, routes, ones).unflatten(0, ids.shape)
 
 
-def _grouped(site: paths.Site, x: Tensor, w13: Weight, w2: Weight, ids: Tensor) -> Tensor:
+def _grouped(site: table.Site, x: Tensor, w13: Weight, w2: Weight, ids: Tensor) -> Tensor:
     positions, routes, sizes = ops_for("sorting", site).sort_routes(ids.flatten(), w2.shape[0])
     rows = corex_ops.gather_rows(x[:, None], routes // ids.shape[1])[:, 0]
     gate, up = corex_ops.grouped_linear(rows, w13, sizes)[:, None].chunk(2, dim=2)

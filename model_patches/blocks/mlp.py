@@ -16,7 +16,8 @@ from model_patches.blocks.projection import (
     site_of,
     site_with,
 )
-from model_patches.paths import LINEAR, choose
+from model_patches.paths import choose
+from model_patches.rules.table import LINEAR
 
 
 class MlpWeights(NamedTuple):
@@ -30,7 +31,7 @@ def _activations(
     if isinstance(weight, EngineLinear):
         (both,), residual = project(x, [weight], norm, step="gate and up")
     else:
-        path = choose("gate and up", site_with(x, [weight], outputs=(weight.shape[0],)))
+        path = choose("gate and up", site_with(x, [weight], gated=True))
         if path != LINEAR:
             return on_our_kernel(path, x, [weight], norm, static_weights, gated=True)
         x, residual = normalize(x, norm)

@@ -8,7 +8,6 @@ from torch import Tensor
 import corex_ops
 from corex_ops.quantized import Weight
 from corex_ops.reference.moe import own_ids
-from corex_ops.support import why_layout_is_untuned
 from model_patches import flags
 from model_patches.blocks.experts import expert_outputs
 from model_patches.blocks.mlp import MlpWeights, mlp_block
@@ -20,7 +19,8 @@ from model_patches.blocks.projection import (
     site_of,
     site_with,
 )
-from model_patches.paths import ENGINE, FP8_MOE, STEPS, Site, choose
+from model_patches.paths import choose
+from model_patches.rules.table import ENGINE, FP8_MOE, STEPS, Site
 
 
 class MoeWeights(NamedTuple):
@@ -32,16 +32,11 @@ class MoeWeights(NamedTuple):
     renormalize: bool = True
     first_expert: int | None = None  # if w13 and w2 hold one rank's experts, the first one's id
 
-    def site(self, x: Tensor, engine_has_kernel: bool) -> Site:
-        width = self.w2.shape[2]
-        return site_with(
-            x,
-            [self.router, self.w13, self.w2, *self.shared],
-            experts=self.router.shape[0],
-            engine_has_kernel=engine_has_kernel,
-            top_k=self.top_k,
-            widths=(width, self.shared[2].shape[1]) if self.shared else (width,),
-        )
+    def site(self, x: Tensor, engine_has_kernel: bool, is_whole: bool = True) -> Site:
+        """Of the whole block, or else of the routed experts."""
+        weights = [self.w13, self.w2, *([self.router, *self.shared] if is_whole else [])]
+        rest = {"experts": self.router.shape[0], "engine_has_kernel": engine_has_kernel}
+        return site_with(x, weights, top_k=self.top_k, **rest)
 
 
 def shared_expert(x: Tensor, weights: tuple[Weight, ...]) -> Tensor:
@@ -81,7 +76,7 @@ def moe_block(
         return sum_ranks(out), residual
 
     x, residual = normalize(x, norm)
-    site = site._replace(untuned_layout=why_layout_is_untuned([w.w13, w.w2]))
+    site = w.site(x, engine is not None, is_whole=False)
     path = choose("experts", site)
     if engine is not None and path == ENGINE:
         return engine(x), residual

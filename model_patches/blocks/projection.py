@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import corex_ops
-from corex_ops import quantized, reference
+from corex_ops import planner, quantized, reference
 from corex_ops.quantized import formats_of
 from corex_ops.reference.linear import product
-from corex_ops.support import why_layout_is_untuned
 from model_patches import flags
-from model_patches.paths import ENGINE, FP8_LINEAR, LINEAR, TORCH, Path, Site, choose, count
+from model_patches.paths import choose, count
+from model_patches.rules.table import ENGINE, FP8_LINEAR, LINEAR, TORCH, Path, Site
 
 
 class InputNorm(NamedTuple):
@@ -42,9 +42,12 @@ def site_of(x: Tensor, **rest: Any) -> Site:
     return Site(x.device, x.dtype, x.shape[0], x.shape[-1], **rest)
 
 
-def site_with(x: Tensor, weights: Sequence[quantized.Weight], **rest: Any) -> Site:
-    layout = why_layout_is_untuned(weights)
-    return site_of(x, formats=formats_of(weights), untuned_layout=layout, **rest)
+def site_with(
+    x: Tensor, weights: Sequence[quantized.Weight], gated: bool = False, top_k: int = 0, **rest: Any
+) -> Site:
+    described = [planner.describe(weight) for weight in weights]
+    switches = planner.switches(x.device, x.dtype, described, gated, top_k)
+    return site_of(x, formats=formats_of(weights), switches=switches, **rest)
 
 
 def normalize(x: Tensor, norm: InputNorm | None) -> tuple[Tensor, Tensor]:
@@ -66,7 +69,7 @@ def project(
         x, residual = normalize(x, norm)
         return [_project_one(x, weight, static_weights, step) for weight in weights], residual
     outputs = tuple(weight.shape[0] for weight in tensors)
-    path = choose(step, site_with(x, tensors, outputs=outputs))
+    path = choose(step, site_with(x, tensors))
     if path == LINEAR:
         x, residual = normalize(x, norm)
         return [product(x, weight) for weight in tensors], residual

@@ -107,10 +107,10 @@ class Plan:
         owners = dict.fromkeys([*self.owners(), *self._stored_parts])
         return list(filter(self._is_widened, owners))
 
-    def formats(self, *leaves: str) -> tuple[str, ...]:
-        """The formats in which the modules with these last names are held, in any layer."""
-        schemes = (self.held(o) for o in self.owners() if o.rpartition(".")[2] in leaves)
-        return tuple(sorted({scheme.format for scheme in schemes if scheme}))
+    def formats_by_module(self) -> dict[str, str]:
+        """By their names within a layer, of the modules that any layer holds quantized."""
+        schemes = {owner: self.held(owner) for owner in self.owners()}
+        return {name.split(".", 2)[2]: held.format for name, held in schemes.items() if held}
 
     def _is_widened(self, owner: str) -> bool:
         return not self.held(owner) and any(map(self.stored, self._parts(owner)))

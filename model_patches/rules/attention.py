@@ -4,14 +4,15 @@ from collections.abc import Callable
 
 import torch
 
-from corex_ops.attention_support import has_warpgroup_prefill, why_attention_is_untuned
+from corex_ops.planner import why_attention_is_untuned
+from corex_ops.support import Device, chip_of
 from model_patches import flags
 
 _FLAG = flags.FLAGS["_USE_COREX_FUSED_PAGED_PREFILL"]
 
 
 def why_engine_attends(
-    device: torch.device,
+    device: Device,
     dtype: torch.dtype,
     head_size: int,
     engine_has_tuned_kernel: Callable[[], bool] = lambda: True,
@@ -25,6 +26,6 @@ def why_engine_attends(
         return None
     if reason := why_attention_is_untuned(device, dtype, head_size):
         return reason
-    if has_warpgroup_prefill(device) or not engine_has_tuned_kernel():
+    if chip_of(device).has_wgmma or not engine_has_tuned_kernel():
         return None
     return f"ours is known to be as fast only on Hopper; {_FLAG.variable}=1 selects it"

@@ -1,18 +1,17 @@
 """The GPUs on which vLLM keeps its own layers."""
 
-import torch
-
+from corex_ops.support import Device, capability_of
 from model_patches import flags
 
 # Consumer Blackwell multiplies with `mma`, as our kernels do.
 _NEWEST_WITH_OUR_TENSOR_CORES, _CONSUMER_BLACKWELL = 9, 12
 
 
-def why_chip_stays_stock(device: torch.device) -> str | None:
+def why_chip_stays_stock(device: Device) -> str | None:
     """vLLM lays the weights out for its kernels, so the layers cannot be split between us."""
     if device.type != "cuda" or flags._COREX_ANY_GPU:
         return None
-    major, minor = torch.cuda.get_device_capability(device)
+    major, minor = capability_of(device)
     if major <= _NEWEST_WITH_OUR_TENSOR_CORES or major == _CONSUMER_BLACKWELL:
         return None
     return (

@@ -2,20 +2,17 @@
 
 from typing import NamedTuple
 
-from corex_ops import support
-from corex_ops.attention_support import why_attention_is_untuned
+from corex_ops import planner, support
 from model_patches import flags
-from model_patches.rules.switches import is_chunked, is_on_offer, why_no_grouped_gemm, why_slower
+from model_patches.rules.switches import is_on_offer, why_slower, why_unchunked
 from model_patches.rules.table import (
     ATTENTION_DECODE,
     GDN_PREFILL,
     GDN_PREFILL_IN_STEPS,
-    GROUPED_GEMM,
     INVARIANT_PATHS,
     PAGED_ATTENTION,
     PATHS,
     TENSOR_CORES,
-    WEIGHT_GATHER,
     Path,
     Site,
 )
@@ -51,26 +48,23 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
     return PassedOver(path, reason, True) if reason else None
 
 
-def _has_tuned_kernels(site: Site) -> bool:
-    device = site.device
-    return support.has_vector_kernels(device) or support.has_tensor_cores(device, site.dtype)
+def _why_portable(path: Path, site: Site) -> str | None:
+    if path is PAGED_ATTENTION or path is ATTENTION_DECODE:
+        return planner.why_attention_is_untuned(site.device, site.dtype, site.row)
+    if path is not GDN_PREFILL and path.op not in _OPS_WITH_WEIGHTS:
+        return None
+    if site.device.type == "cpu":
+        return site.switches.why_portable
+    if not planner.has_tensor_cores(site.device, site.dtype):
+        return None  # There is no tuned kernel to miss.
+    if path is GDN_PREFILL:
+        return why_unchunked(site)
+    return site.switches.why_portable if path.few_tokens else site.switches.why_no_gemm
 
 
 def _untuned(path: Path, site: Site) -> list[PassedOver]:
     """The op still runs, so this is no fallback. It is slower, so the user must hear of it."""
-    cause = None
-    if path is PAGED_ATTENTION or path is ATTENTION_DECODE:
-        cause = why_attention_is_untuned(site.device, site.dtype, site.row)
-    elif path is GROUPED_GEMM and support.has_tensor_cores(site.device, site.dtype):
-        cause = why_no_grouped_gemm(site)
-    elif path is GDN_PREFILL and support.has_tensor_cores(site.device, site.dtype):
-        cause = None if is_chunked(site) else "GDN needs heads of 128 and 4 taps for it"
-    elif path.few_tokens and path is not WEIGHT_GATHER:
-        sizes = site.row, site.widths, site.top_k, site.formats
-        cause = support.why_shape_is_untuned(site.device, site.dtype, *sizes)
-    if cause is None and path.op in _OPS_WITH_WEIGHTS and _has_tuned_kernels(site):
-        cause = site.untuned_layout
-    if cause is None:
+    if not (cause := _why_portable(path, site)):
         return []
     return [PassedOver(TENSOR_CORES, f"the slower portable kernel runs, since {cause}", False)]
 

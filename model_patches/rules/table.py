@@ -4,27 +4,27 @@ from typing import NamedTuple
 
 import torch
 
-from corex_ops.gdn_support import TUNED_TAPS
+from corex_ops.planner import Switches
+from corex_ops.support import Device
 
 
 class Site(NamedTuple):
     """All that a choice depends on."""
 
-    device: torch.device
+    device: Device
     dtype: torch.dtype
     tokens: int
     row: int = 0  # the length of a token's input; for attention, of a head
-    experts: int = 0
-    key_size: int = 0
     engine_has_kernel: bool = False
-    top_k: int = 0
-    widths: tuple[int, ...] = ()  # of the routed experts, then of the shared one
+    # Of a step with weights:
+    switches: Switches = Switches()
+    formats: tuple[str, ...] = ()  # of those that are quantized
+    experts: int = 0
+    # Of GDN:
+    key_size: int = 0
     value_size: int = 0
-    outputs: tuple[int, ...] = ()  # of each projection
+    taps: int = 0
     has_checkpoints: bool = False
-    taps: int = TUNED_TAPS  # of the GDN convolution
-    formats: tuple[str, ...] = ()  # of the weights that are quantized
-    untuned_layout: str | None = None  # why the weights' strides or addresses miss a tuned kernel
 
 
 class Path(NamedTuple):

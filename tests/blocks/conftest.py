@@ -1,6 +1,7 @@
 import pytest
 
 from model_patches import flags, paths
+from model_patches.log import logger
 
 
 @pytest.fixture(autouse=True)
@@ -14,5 +15,5 @@ def fresh_choices(monkeypatch):
 @pytest.fixture
 def warned(monkeypatch):
     messages = []
-    monkeypatch.setattr(paths.logger, "log", lambda _, text, *args: messages.append(text % args))
+    monkeypatch.setattr(logger, "log", lambda _, text, *args: messages.append(text % args))
     return messages

@@ -5,16 +5,17 @@ import torch
 
 from model_patches import blocks, flags, paths
 from model_patches.blocks import paged_attention as block
+from model_patches.rules import table
 from tests.ops.paged import Batch
 from tests.tensors import Maker, assert_close, assert_same_bits
 
 KERNEL, GATHER = "_USE_COREX_FUSED_PAGED_PREFILL", "_USE_COREX_PAGED_KV_GATHER"
 # The flags to turn off, the path that this leaves, and the kernels that it runs.
 PATHS = {
-    "kernel": ([], paths.PAGED_ATTENTION, {"write_kv", "paged_attention"}),
-    "gather": ([KERNEL], paths.GATHER_SDPA, {"write_kv", "gather_kv"}),
-    "torch": ([KERNEL, GATHER], paths.TORCH, set()),
-    "stock": (["_USE_COREX"], paths.TORCH, set()),
+    "kernel": ([], table.PAGED_ATTENTION, {"write_kv", "paged_attention"}),
+    "gather": ([KERNEL], table.GATHER_SDPA, {"write_kv", "gather_kv"}),
+    "torch": ([KERNEL, GATHER], table.TORCH, set()),
+    "stock": (["_USE_COREX"], table.TORCH, set()),
 }
 
 
@@ -36,9 +37,9 @@ def test_the_flags_pick_the_path(device, dtype, path, layout, monkeypatch):
     batch = Batch(make, [1, 0, 4], [12, 0, 9], layout)
     for cache in batch.pages.caches:
         cache.fill_(math.nan)
-    for table, (key, value) in zip(batch.tables, batch.cached, strict=True):
+    for blocks_held, (key, value) in zip(batch.tables, batch.cached, strict=True):
         block.store_kv(
-            key, value, *batch.pages.caches, make.ints(batch.pages.slots(table, len(key)))
+            key, value, *batch.pages.caches, make.ints(batch.pages.slots(blocks_held, len(key)))
         )
     assert_close(block.attend_paged(**batch.arguments), batch.expected()[0])
     assert (paths.taken, ran) == ({("attention", path[0].name): 1}, path[1])
@@ -120,16 +121,16 @@ def test_the_block_decodes_in_one_op_only_on_the_kernels_path(device, path, comp
 
     def step(run, attend_of):
         batch = Batch(Maker(device, torch.float32), [1, 1, 0], [12, 1, 0], "corex")
-        table, lengths, scale, starts = list(batch.arguments.values())[3:]
+        block_table, lengths, scale, starts = list(batch.arguments.values())[3:]
         slots = [batch.pages.slots(batch.tables[b], n)[-1] for b, n in enumerate([12, 1])]
-        sequences = make.ints([*slots, -1]), table, lengths, scale, starts
+        sequences = make.ints([*slots, -1]), block_table, lengths, scale, starts
         decode = blocks.PagedDecode(*batch.pages.caches, *sequences)
         return run(x, w, positions, attend_of(decode))[0], *batch.pages.caches
 
     torch.compiler.reset()
     compiled = torch.compile(blocks.attention_block, fullgraph=True, backend="aot_eager")
     out = step(compiled if compiles else blocks.attention_block, lambda decode: decode)
-    name = "corex.attention_decode" if path[0] == paths.PAGED_ATTENTION else paths.STEPS.name
+    name = "corex.attention_decode" if path[0] == table.PAGED_ATTENTION else table.STEPS.name
     assert paths.taken["attention decode", name] == 1
     expected = step(blocks.attention_block, lambda decode: decode.attend)
     for one, other in zip(out, expected, strict=True):

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from model_patches import blocks, flags, paths
+from model_patches.log import FallbackError, logger
+from model_patches.rules import table
 from tests.blocks.layers import Decoder, random_model
 from tests.tensors import Maker, assert_same_bits
 
@@ -22,7 +24,7 @@ BEHIND = {
 }
 ELSEWHERE = "PAGED", "KV", "FP8", "STEADY"
 OF_THE_BLOCKS = [name for name in FEATURES if not any(part in name for part in ELSEWHERE)]
-EVERY_PATH = {(step, path.name): path for step, options in paths.PATHS.items() for path in options}
+EVERY_PATH = {(step, path.name): path for step, options in table.PATHS.items() for path in options}
 
 
 def check_against_transformers(device, dtype=torch.float32, size="odd"):
@@ -73,11 +75,11 @@ def test_with_every_flag_off_no_op_of_ours_runs(device):
 
 
 def test_float64_falls_back_and_says_so_once(device, caplog):
-    paths.logger.addHandler(caplog.handler)  # vLLM, once imported, keeps its records to itself
+    logger.addHandler(caplog.handler)  # vLLM, once imported, keeps its records to itself
     try:
         check_against_transformers(device, torch.float64)
     finally:
-        paths.logger.removeHandler(caplog.handler)
+        logger.removeHandler(caplog.handler)
     records = {id(r): r for r in caplog.records if r.name == "vllm.corex"}.values()
     messages = [record.getMessage() for record in records if record.levelno == logging.WARNING]
     assert len(messages) == len(set(messages))
@@ -87,7 +89,7 @@ def test_float64_falls_back_and_says_so_once(device, caplog):
 
 def test_strict_mode_turns_a_fallback_into_an_error(device):
     flags._COREX_STRICT = True
-    with pytest.raises(paths.FallbackError, match=r"not torch\.float64"):
+    with pytest.raises(FallbackError, match=r"not torch\.float64"):
         check_against_transformers(device, torch.float64)
 
 

@@ -5,9 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from corex_ops import _library, reference, support
+from corex_ops import _library, planner, reference, support
+from corex_ops.planner import Matrix
 from model_patches import blocks, flags, path_table, paths
+from model_patches.blocks.projection import site_with
 from model_patches.checkpoints import text_config
+from model_patches.rules import table
 from model_patches.sites import model_in_engine
 from tests.blocks.layers import Decoder, causal_attention, random_model
 from tests.ops.cases import moe_weights
@@ -20,17 +23,17 @@ ALL_OFF = {name: False for name in flags.FLAGS if name not in ("_USE_COREX", "_C
 # The flags that lead to each step and path.
 MOE = {
     ("MoE block", "corex.fused_moe"): {},
-    ("experts", paths.DIRECT_ROUTED.name): {"_USE_IX_FUSED_MOE": False},
+    ("experts", table.DIRECT_ROUTED.name): {"_USE_IX_FUSED_MOE": False},
     ("sorting", "corex.sort_routes"): {DIRECT: False},
     ("sorting", "torch"): {DIRECT: False, "_USE_COREX_MOE_INDEX_COMBINE": False},
-    ("experts", paths.WEIGHT_GATHER.name): {DIRECT: False, GROUPED: False},
-    ("experts", paths.EVERY_EXPERT.name): NO_KERNEL | {"_USE_NAIVE_BATCHED_MOE": True},
-    ("experts", paths.EXPERT_LOOP.name): ALL_OFF,
+    ("experts", table.WEIGHT_GATHER.name): {DIRECT: False, GROUPED: False},
+    ("experts", table.EVERY_EXPERT.name): NO_KERNEL | {"_USE_NAIVE_BATCHED_MOE": True},
+    ("experts", table.EXPERT_LOOP.name): ALL_OFF,
 }
 PACKED = "_USE_COREX_GDN_PACKED_DECODE"
 GDN = {
     ("GDN block", "corex.gdn_decode"): {},
-    ("GDN decode", paths.GDN_IN_PARTS.name): {PACKED: False},
+    ("GDN decode", table.GDN_IN_PARTS.name): {PACKED: False},
     ("GDN decode", "torch"): ALL_OFF,
     ("GDN prefill", "corex.gdn_prefill"): {},
     ("GDN prefill", "corex.gdn_delta_rule"): {"_USE_COREX_GDN_GATED_NORM": False},
@@ -40,8 +43,8 @@ ATTENTION = {("q/k norm", "corex.qk_norm_rope"): {}, ("q/k norm", "torch"): ALL_
 EVERY = MOE | GDN | ATTENTION
 
 
-def each(table):
-    return pytest.mark.parametrize("path", table, ids=": ".join)
+def each(cases):
+    return pytest.mark.parametrize("path", cases, ids=": ".join)
 
 
 def lead_to(path):
@@ -122,8 +125,8 @@ def test_the_dense_mlp(device, dtype, tokens, is_on):
         assert_all_close(block(x, weights, norm), expected)
     ours = ("gate and up", "corex.linear") if tokens <= 4 else ("activation", "corex.silu_gate")
     if tokens > 4 and support.has_vector_kernels(device):
-        is_tiled = tokens <= paths.most_tiled_tokens(paths.Site(device, dtype, tokens))
-        ours = ("gate and up", paths.TILED_GATED.name) if is_tiled else ours
+        is_tiled = tokens <= site_with(x, [weights.gate_up], gated=True).switches.most_gemm
+        ours = ("gate and up", table.TILED_GATED.name) if is_tiled else ours
     assert (ours in paths.taken) == is_on
 
 
@@ -187,19 +190,15 @@ def test_a_compiled_fallback_is_reported_and_strict_mode_still_raises(device):
         compiled(*case.inputs(2))
 
 
-def test_asking_the_library_about_a_gpu_is_not_traced(monkeypatch):
-    def code_arch(index):
-        return _library._handle.corex_max_gpu_scratch_floats() and 90  # through ctypes, as it is
-
-    monkeypatch.setattr(_library, "code_arch", code_arch)
-    monkeypatch.setattr(_library, "shared_bytes", lambda index: 227 << 10)
-    monkeypatch.setattr(_library, "CUDA_ARCHS", ("9.0",))
-    gpu = torch.device("cuda:0")
+def test_asking_the_planner_is_not_traced():
+    experts = Matrix((8, 128, 64)), Matrix((8, 64, 64))
 
     @torch.compile(backend="eager", fullgraph=True)
     def is_fused(x):
-        site = paths.Site(gpu, torch.bfloat16, x.shape[0], 64, 8, top_k=2, widths=(64,))
-        return x + (paths.choose("MoE block", site) == paths.DIRECT_MOE)
+        gpu = support.AbsentGpu(90)
+        switches = planner.switches(gpu, torch.bfloat16, experts, top_k=2)
+        site = table.Site(gpu, torch.bfloat16, x.shape[0], switches=switches)
+        return x + (paths.choose("MoE block", site) == table.DIRECT_MOE)
 
     assert [is_fused(torch.zeros(tokens))[0] for tokens in (2, 4, 5)] == [1, 1, 0]
 
@@ -219,22 +218,22 @@ def test_runs_under_graph_capture(path):
 @pytest.mark.parametrize(
     ("isa", "products", "dtype", "tokens", "path"),
     [
-        ("portable", (), torch.bfloat16, 4, paths.DIRECT_MOE.name),
-        ("portable", (), torch.bfloat16, 64, paths.GROUPED_GEMM.name),
-        ("portable", (), torch.bfloat16, 65, paths.EXPERT_LOOP.name),
-        ("portable", (), torch.float16, 5, paths.EXPERT_LOOP.name),
-        ("avx2", (), torch.bfloat16, 10**6, paths.GROUPED_MOE.name),
-        ("avx2", (), torch.float32, 2049, paths.EXPERT_LOOP.name),
-        ("avx512", ("amx_bf16",), torch.bfloat16, 384, paths.GROUPED_MOE.name),
-        ("avx512", ("amx_bf16",), torch.bfloat16, 385, paths.EXPERT_LOOP.name),
-        ("avx512", ("amx_bf16",), torch.float16, 385, paths.GROUPED_MOE.name),
+        ("portable", (), torch.bfloat16, 4, table.DIRECT_MOE.name),
+        ("portable", (), torch.bfloat16, 64, table.GROUPED_GEMM.name),
+        ("portable", (), torch.bfloat16, 65, table.EXPERT_LOOP.name),
+        ("portable", (), torch.float16, 5, table.EXPERT_LOOP.name),
+        ("avx2", (), torch.bfloat16, 10**6, table.GROUPED_MOE.name),
+        ("avx2", (), torch.float32, 2049, table.EXPERT_LOOP.name),
+        ("avx512", ("amx_bf16",), torch.bfloat16, 384, table.GROUPED_MOE.name),
+        ("avx512", ("amx_bf16",), torch.bfloat16, 385, table.EXPERT_LOOP.name),
+        ("avx512", ("amx_bf16",), torch.float16, 385, table.GROUPED_MOE.name),
     ],
 )
 def test_on_the_cpu_large_groups_go_to_the_librarys_gemm(
     monkeypatch, isa, products, dtype, tokens, path
 ):
     monkeypatch.setattr(_library, "INSTRUCTION_SET", isa)
-    monkeypatch.setattr(support, "CPU_PRODUCTS", products)
+    monkeypatch.setattr(planner, "CPU_FEATURES", products)
     model = model_in_engine(text_config("35B-A3B"), 1, torch.device("cpu"), dtype)
     choices = list(path_table.choices(model, tokens))
     assert path in {choice.path.name for choice in choices}

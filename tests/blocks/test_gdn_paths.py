@@ -1,12 +1,13 @@
 """Which GDN prefill a site gets, and that every path writes the checkpoints asked of it."""
 
-from unittest import mock
-
 import pytest
 import torch
 
+from corex_ops.support import AbsentGpu
 from model_patches import blocks, flags, paths
 from model_patches.blocks import gdn
+from model_patches.rules import table
+from model_patches.rules.steps import explain
 from model_patches.sites import gdn_site
 from tests.ops.cases import gdn_arguments
 from tests.tensors import Maker, assert_close
@@ -15,24 +16,20 @@ from tests.tensors import Maker, assert_close
 @pytest.mark.parametrize(
     ("arch", "dtype", "sizes", "expected"),
     [
-        (80, torch.bfloat16, (128, 128, 4), paths.GDN_PREFILL),
-        (120, torch.float16, (128, 128, 4), paths.GDN_PREFILL),
-        (90, torch.float32, (64, 128, 4), paths.GDN_PREFILL),
-        (90, torch.bfloat16, (128, 64, 4), paths.ENGINE),
-        (90, torch.bfloat16, (128, 128, 3), paths.ENGINE),
-        (75, torch.float16, (128, 128, 4), paths.ENGINE),
+        (80, torch.bfloat16, (128, 128, 4), table.GDN_PREFILL),
+        (120, torch.float16, (128, 128, 4), table.GDN_PREFILL),
+        (90, torch.float32, (64, 128, 4), table.GDN_PREFILL),
+        (90, torch.bfloat16, (128, 64, 4), table.ENGINE),
+        (90, torch.bfloat16, (128, 128, 3), table.ENGINE),
+        (75, torch.float16, (128, 128, 4), table.ENGINE),
     ],
 )
 def test_vllm_prefills_where_our_tensor_cores_cannot(arch, dtype, sizes, expected):
-    site = gdn_site(torch.device("cuda", 0), dtype, 2048, *sizes)
-    with (
-        mock.patch("corex_ops.support._code_arch", return_value=arch),
-        mock.patch("corex_ops.support.why_no_kernels", return_value=None),
-    ):
-        assert paths.explain("GDN prefill", site)[0] == expected
-        flags._USE_COREX_GDN_CHUNK_RECURRENT = False
-        without = paths.ENGINE if site.engine_has_kernel else paths.TORCH
-        assert paths.explain("GDN prefill", site)[0] == without
+    site = gdn_site(AbsentGpu(arch), dtype, 2048, *sizes)
+    assert explain("GDN prefill", site)[0] == expected
+    flags._USE_COREX_GDN_CHUNK_RECURRENT = False
+    without = table.ENGINE if site.engine_has_kernel else table.TORCH
+    assert explain("GDN prefill", site)[0] == without
 
 
 def test_a_flag_turned_off_after_load_loses_no_checkpoint(device):

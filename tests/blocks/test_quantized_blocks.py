@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from corex_ops import reference, support
+from corex_ops import planner, reference, support
 from model_patches import blocks, flags, paths
+from model_patches.rules import table
 from tests.ops.quantized import FP8, INT4_FORMATS, moe_weights, several, weight
 from tests.tensors import Maker, assert_close
 
@@ -16,11 +17,11 @@ DIRECT, GROUPED = "_USE_COREX_MOE_DIRECT_ROUTED", "_USE_COREX_BATCHED_GEMM"
 @pytest.mark.parametrize(
     ("changes", "path"),
     [
-        ({}, paths.DIRECT_MOE),
-        ({"_USE_IX_FUSED_MOE": False}, paths.DIRECT_ROUTED),
-        ({DIRECT: False}, paths.GROUPED_GEMM),
-        ({DIRECT: False, GROUPED: False, "_USE_NAIVE_BATCHED_MOE": True}, paths.EVERY_EXPERT),
-        ({DIRECT: False, GROUPED: False}, paths.EXPERT_LOOP),
+        ({}, table.DIRECT_MOE),
+        ({"_USE_IX_FUSED_MOE": False}, table.DIRECT_ROUTED),
+        ({DIRECT: False}, table.GROUPED_GEMM),
+        ({DIRECT: False, GROUPED: False, "_USE_NAIVE_BATCHED_MOE": True}, table.EVERY_EXPERT),
+        ({DIRECT: False, GROUPED: False}, table.EXPERT_LOOP),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -40,9 +41,9 @@ def test_the_mlp(device, form, tokens):
     x = make(tokens, 128)
     out, _ = blocks.mlp_block(x, blocks.MlpWeights(*given))
     assert_close(out, reference.linear(x.double(), exact[:1], gated=True) @ exact[1].T)
-    has_tiles = support.has_tensor_cores(device, x.dtype) or support.has_vector_kernels(device)
-    many = paths.TILED_GATED if has_tiles else paths.LINEAR
-    path = paths.STREAMED_LINEAR if tokens == 1 else many
+    has_tiles = planner.has_tensor_cores(device, x.dtype) or support.has_vector_kernels(device)
+    many = table.TILED_GATED if has_tiles else table.LINEAR
+    path = table.STREAMED_LINEAR if tokens == 1 else many
     assert paths.taken["gate and up", f"{path.name} [{form.name}]"] == 1
 
 
@@ -52,13 +53,13 @@ def test_inputs_are_rounded_only_with_the_flag(form, is_on):
     flags._USE_COREX_FP8_INPUTS = is_on
     make = Maker("cuda", torch.float16)
     x, (given, exact) = (
-        make(paths.FEWEST_FP8_MOE_TOKENS, 256),
+        make(513, 256),
         moe_weights(make, form, 256, 128, 6, 0),
     )
     out, _ = blocks.moe_block(x, blocks.MoeWeights(*given[:3], 2))
     expected = reference.fused_moe(x.double(), *exact, 2, True)
-    rounds = is_on and form == FP8 and support.has_fp8_tensor_cores(x.device, x.dtype)
+    rounds = is_on and form == FP8 and support.chip_of(x.device).code_arch >= 89
     error = (out - expected).norm() / expected.norm()
     assert 0.01 < error < 0.06 if rounds else error < 0.002
-    path = paths.FP8_MOE if rounds else paths.GROUPED_MOE
+    path = table.FP8_MOE if rounds else table.GROUPED_MOE
     assert list(paths.taken) == [("MoE block", f"{path.name} [{form.name}]")]

@@ -9,6 +9,7 @@ import corex_ops
 from corex_ops import reference
 from model_patches import flags, paths
 from model_patches.checkpoints import text_config
+from model_patches.rules import table
 from tests.blocks.layers import Decoder, random_model
 from tests.ops.cases import moe_weights
 from tests.ops.paged import Batch
@@ -46,7 +47,7 @@ def test_tensor_parallel_layers(ranks):
     ran = {path for _, path in paths.taken}
     assert ran >= {
         "corex.fused_moe",
-        paths.GROUPED_MOE.name,
+        table.GROUPED_MOE.name,
         "corex.gdn_decode",
         "corex.gdn_prefill",
     }

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from corex_ops import support
+from corex_ops import planner, support
 from model_patches import blocks, flags, paths
 from model_patches.blocks.projection import project
+from model_patches.rules import table
 from tests.ops import quantized
 from tests.tensors import Maker
 
@@ -16,7 +17,7 @@ HIDDEN, WIDTH, EXPERTS = 128, 64, 8
 
 @pytest.fixture(autouse=True)
 def _tuned_kernels(device):
-    if not (support.has_vector_kernels(device) or support.has_tensor_cores(device, torch.bfloat16)):
+    if not (support.has_vector_kernels(device) or planner.has_tensor_cores(device, torch.bfloat16)):
         pytest.skip("only the portable kernels run here")
 
 
@@ -106,8 +107,8 @@ def test_many_tokens_leave_a_gpus_portable_kernel_for_a_library_gemm(device):
     x, weight = make(64, HIDDEN), make.matrix(8192, HIDDEN)
     tiled, by_library = (project(x, [w])[0][0] for w in (weight, transposed(weight)))
     torch.testing.assert_close(tiled, by_library, rtol=0.02, atol=0.01)
-    assert paths.taken["projections", paths.TILED_LINEAR.name] == 1
-    assert paths.taken["projections", paths.LINEAR.name] == 1
+    assert paths.taken["projections", table.TILED_LINEAR.name] == 1
+    assert paths.taken["projections", table.LINEAR.name] == 1
 
 
 def test_experts_do_not_answer_for_the_routers_layout(device, warned):
@@ -116,13 +117,13 @@ def test_experts_do_not_answer_for_the_routers_layout(device, warned):
     experts = make.matrix(EXPERTS, 2 * WIDTH, HIDDEN), make.matrix(EXPERTS, HIDDEN, WIDTH)
     router = transposed(make.matrix(EXPERTS, HIDDEN))
     blocks.moe_block(make(2, HIDDEN), blocks.MoeWeights(router, *experts, 2))
-    assert paths.taken["experts", paths.DIRECT_ROUTED.name] == 1 and not warned
+    assert paths.taken["experts", table.DIRECT_ROUTED.name] == 1 and not warned
 
 
 def test_a_library_gemm_takes_any_layout(device, warned):
     flags._USE_COREX_LINEAR = False
     run(projection, device, 4, transposed)
-    assert paths.taken["projections", paths.LINEAR.name] == 1 and not warned
+    assert paths.taken["projections", table.LINEAR.name] == 1 and not warned
 
 
 def test_the_warning_is_given_under_torch_compile(device, warned):

@@ -8,11 +8,11 @@ import torch
 
 from corex_ops import support
 from model_patches import checkpoints, flags
+from model_patches.shapes import weight_shapes
 from model_patches.tools.cli.main import main
 from model_patches.tools.doctor import config as configs
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
-from model_patches.tools.doctor.shapes import weight_shapes
 
 CPU = torch.device("cpu")
 W13, W2 = (f"mlp.experts.routed_experts.{name}_weight" for name in ("w13", "w2"))
@@ -51,14 +51,8 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def hopper(monkeypatch):
-    """Stands in for an H100, whose paths no test machine need have."""
-    monkeypatch.setattr(support, "_code_arch", lambda device: 90)
-    monkeypatch.setattr(support, "_bytes_for_tokens", lambda device: 163 << 10)
-    monkeypatch.setattr(support._library, "CUDA_ARCHS", ("9.0",))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    return torch.device("cuda", 0)
+def hopper():
+    return support.AbsentGpu(90)
 
 
 @pytest.mark.parametrize("config", [FLAT, NESTED, NESTED["text_config"]])

@@ -18,7 +18,7 @@ from corex_ops import (
     corex_gdn_packed_decode,
     corex_gdn_qk_map,
 )
-from corex_ops.gdn_support import prefills_on_tensor_cores
+from corex_ops.planner import why_gdn_is_unchunked
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits
 
 FEW = st.integers(1, 3)
@@ -106,7 +106,7 @@ def test_the_rule_over_sequences(
     assert (out.dtype, final.dtype, final.is_contiguous()) == (dtype, torch.float32, True)
     assert_close(out, expected)
     # Tensor cores take their factors in the inputs' format.
-    in_chunks = "chunk" in name and prefills_on_tensor_cores(device, dtype, *sizes)
+    in_chunks = "chunk" in name and not why_gdn_is_unchunked(device, dtype, *sizes)
     assert_close(final, expected_state, dtype if in_chunks else torch.float32)
     if has_state:
         assert_same_bits(state, before)

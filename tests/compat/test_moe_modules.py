@@ -13,7 +13,9 @@ from corex_ops import (
     corex_moe_topk_softmax,
     corex_moe_weight_gather,
 )
-from model_patches import blocks, paths
+from model_patches import blocks
+from model_patches.rules import table
+from model_patches.rules.steps import explain
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits
 
 SIZE = st.integers(1, 70) | st.sampled_from([32, 128])
@@ -75,7 +77,7 @@ def test_the_largest_experts_run_on_the_direct_routed_kernel(device, experts, hi
             weight[expert] = values.roll(expert, dims=0)
     check_direct_routed(make, w13, w2, make.ints(ids))
     site = blocks.MoeWeights(make(experts, hidden), w13, w2, len(ids)).site(make(1, hidden), True)
-    assert paths.explain("experts", site) == (paths.DIRECT_ROUTED, [])
+    assert explain("experts", site) == (table.DIRECT_ROUTED, [])
 
 
 def test_weight_gather(device, dtype):

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from corex_ops.attention_support import has_warpgroup_prefill
-from model_patches import paths
+from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.rules import table
 from tests.engine.harness import Truth, run_engine, sequences
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -41,7 +41,7 @@ def runs(tmp_path_factory):
     truth, found = Truth(folder), {}
     for name, ((*scores, tokens), (ops,), log) in zip(ENGINES, outcomes, strict=True):
         errors = torch.cat([truth.of_scores(*pair) for pair in zip(BATCHES, scores, strict=True)])
-        attended = {paths.PAGED_ATTENTION.name, "corex.attention_decode"} & set(ops)
+        attended = {table.PAGED_ATTENTION.name, "corex.attention_decode"} & set(ops)
         found[name] = errors.mean(), tokens, attended, log
     return found
 
@@ -55,7 +55,7 @@ def test_the_result_and_the_cache_are_as_stocks(runs, name):
 
 def test_who_attends(runs):
     ours = {name for name, (_, _, attended, _) in runs.items() if attended}
-    by_default = {"default"} if has_warpgroup_prefill(torch.device("cuda")) else set()
+    by_default = {"default"} if chip_of(torch.device("cuda")).has_wgmma else set()
     assert ours == {"forced and eager"} | by_default
     assert all("corex.attention_decode" in runs[name][2] for name in ours)
 

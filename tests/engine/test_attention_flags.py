@@ -2,8 +2,8 @@
 
 import pytest
 
-from model_patches import paths
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.rules import table
 from tests.engine.harness import ON_GPU, Truth, run_engine, sequences
 
 pytestmark = [
@@ -13,9 +13,9 @@ pytestmark = [
 
 # Each flag goes off in turn, and stays off.
 PATHS = {
-    None: paths.PAGED_ATTENTION,
-    "_USE_COREX_FUSED_PAGED_PREFILL": paths.GATHER_SDPA,
-    "_USE_COREX_PAGED_KV_GATHER": paths.TORCH,
+    None: table.PAGED_ATTENTION,
+    "_USE_COREX_FUSED_PAGED_PREFILL": table.GATHER_SDPA,
+    "_USE_COREX_PAGED_KV_GATHER": table.TORCH,
 }
 
 
@@ -30,5 +30,5 @@ def test_each_path_runs_and_the_result_holds(tmp_path):
     for path, scores, (taken,) in zip(PATHS.values(), results[1::3], results[2::3], strict=True):
         assert {name for step, name, _ in taken if step == "attention"} == {path.name}
         is_fused = ["attention decode", "corex.attention_decode"] in [[*t[:2]] for t in taken]
-        assert is_fused == (path == paths.PAGED_ATTENTION)
+        assert is_fused == (path == table.PAGED_ATTENTION)
         assert truth.of_scores(batch, scores).max() < 1e-4

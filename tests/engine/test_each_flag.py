@@ -2,8 +2,9 @@
 
 import pytest
 
-from model_patches import flags, paths
+from model_patches import flags
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.rules import table
 from tests.engine.harness import ON_GPU, Truth, run_engine, sequences
 
 pytestmark = pytest.mark.engine
@@ -62,8 +63,8 @@ def runs(tmp_path_factory):
 def test_its_path_runs_and_the_result_holds(runs, name):
     setting, step = WHERE[name]
     error, taken = runs[setting]
-    path = next(path for path in paths.PATHS[step] if name in path.flags)
+    path = next(path for path in table.PATHS[step] if name in path.flags)
     if ON_GPU and setting in ("grouped", "gathered", "masked"):
-        step, path = "experts", paths.ENGINE  # There vLLM's own kernel comes before these.
+        step, path = "experts", table.ENGINE  # There vLLM's own kernel comes before these.
     assert (step, path.name) in taken
     assert error < 1e-4

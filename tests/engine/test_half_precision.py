@@ -8,9 +8,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from corex_ops.attention_support import has_warpgroup_prefill
+from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.paths import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION, TILED_LINEAR
+from model_patches.rules.table import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION, TILED_LINEAR
 from tests.engine.harness import (
     EVERY_FLAG_OFF,
     FUSED_OPS,
@@ -26,7 +26,7 @@ from tests.engine.variants import write_adapter
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 OUR_OPS = FUSED_OPS | {path.name for path in (GDN_PREFILL, GROUPED_MOE, TILED_LINEAR)}
-if ON_GPU and has_warpgroup_prefill(torch.device("cuda")):
+if ON_GPU and chip_of(torch.device("cuda")).has_wgmma:
     OUR_OPS.add(PAGED_ATTENTION.name)
 
 NEW = 48

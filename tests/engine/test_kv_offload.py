@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from corex_ops.attention_support import has_warpgroup_prefill
-from model_patches import paths
+from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.rules import table
 from model_patches.tools.compare.process import run_side
 from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST, Truth, sequences
 
@@ -61,6 +61,6 @@ def test_a_prompt_comes_back_from_host_memory(run):
     # The connector asks for another order of heads and tokens in a page, which only this checks.
     assert errors["from the host"] < 0.1
 
-    assert ops >= FUSED_OPS | {paths.GDN_PREFILL.name}
-    if has_warpgroup_prefill(torch.device("cuda")):
-        assert paths.PAGED_ATTENTION.name in ops
+    assert ops >= FUSED_OPS | {table.GDN_PREFILL.name}
+    if chip_of(torch.device("cuda")).has_wgmma:
+        assert table.PAGED_ATTENTION.name in ops

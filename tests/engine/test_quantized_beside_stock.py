@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from corex_ops.support import has_fp8_tensor_cores
-from model_patches import paths
+from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from model_patches.rules import table
 from tests.engine.harness import BATCH_PROBE, Truth, run_engine, sequences
 from tests.engine.variants import write_drafter
 from tests.quantization import writers
@@ -107,9 +107,9 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "kind"), FORMATS.items())
 def test_our_kernels_run_the_checkpoint(runs, name, kind):
-    expected = [paths.STREAMED_LINEAR, paths.TILED_LINEAR, paths.DIRECT_MOE, paths.GROUPED_MOE]
-    if kind == "fp8" and has_fp8_tensor_cores(torch.device("cuda"), torch.bfloat16):
-        expected += paths.FP8_LINEAR, paths.FP8_MOE
+    expected = [table.STREAMED_LINEAR, table.TILED_LINEAR, table.DIRECT_MOE, table.GROUPED_MOE]
+    if kind == "fp8" and chip_of(torch.device("cuda")).code_arch >= 89:
+        expected += table.FP8_LINEAR, table.FP8_MOE
     assert runs(name).error() < SAME_MODEL
     assert runs(name).ops >= {f"{path.name} [{kind}]" for path in expected}
 

@@ -8,7 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import corex_ops
-from corex_ops.attention_support import has_warpgroup_prefill, why_attention_is_untuned
+from corex_ops.planner import why_attention_is_untuned
+from corex_ops.support import chip_of
 from tests.ops.paged import Batch
 from tests.tensors import Maker, assert_all_same, assert_close, kernels_of
 
@@ -240,7 +241,7 @@ def test_the_rule_says_which_kernels_run(dtype, size):
     arguments = batch_of(*SHAPES["mixed"], dtype, size=size).arguments
     launches = kernels_of(lambda: corex_ops.paged_attention(**arguments))
     is_tuned = why_attention_is_untuned(GPU, dtype, size) is None
-    prefill = "warpgroup_prefill_kernel" if has_warpgroup_prefill(GPU) else "warp_prefill_kernel"
+    prefill = "warpgroup_prefill_kernel" if chip_of(GPU).has_wgmma else "warp_prefill_kernel"
     for kernel in (prefill, "split_decode_kernel", "merge_parts_kernel"):
         assert (kernel in launches) == is_tuned
     assert ("run_tasks" in launches) != is_tuned

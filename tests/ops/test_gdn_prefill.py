@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import corex_ops
 from corex_ops import reference
 from corex_ops.compat import corex_gdn_chunk_recurrent
-from corex_ops.support import has_tensor_cores
+from corex_ops.planner import has_tensor_cores
 from tests.ops.cases import conv_arguments, delta_rule_arguments, gdn_arguments
 from tests.ops.test_gdn import NAN, coarsest, exact_copy, ragged_batch
 from tests.tensors import (

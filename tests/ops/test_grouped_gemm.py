@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference
-from model_patches import paths
-from model_patches.blocks.projection import site_of
+from model_patches.blocks.projection import site_with
+from model_patches.rules import table
+from model_patches.rules.steps import explain
 from tests.ops.cases import input_norm, moe_weights
 from tests.tensors import Maker, assert_close, assert_same_bits, exact, kernels_of
 
@@ -203,5 +204,5 @@ def test_projections_take_tiles_where_the_path_table_says(tokens, outputs):
     make = Maker("cuda", torch.bfloat16)
     x, weight = make(tokens, 64), make.matrix(outputs, 64)
     is_tiled = "grouped_gemm_kernel" in kernels_of(lambda: corex_ops.linear(x, [weight]))
-    path, _ = paths.explain("projections", site_of(x, outputs=(outputs,)))
-    assert is_tiled == (path is paths.TILED_LINEAR)
+    path, _ = explain("projections", site_with(x, [weight]))
+    assert is_tiled == (path is table.TILED_LINEAR)

@@ -34,7 +34,7 @@ def columns(form, units):
 
 
 def needs_slabs():
-    if 80 <= _library.code_arch(0) < 90:
+    if 80 <= _library.describe_chip(0)[0] < 90:
         pytest.skip("the weight stream resolves FP8 products only to 2^-29")
 
 
@@ -172,7 +172,7 @@ def test_the_slab_kernels_run_from_hopper_on(form):
     x, weights = make(1, 2048), moe_weights(make, form, 2048, 256, 8, 512).given
     names = kernels_of(lambda: corex_ops.fused_moe(x, *weights, 8, True))
     for kernel in "linear", "experts_up", "experts_down":
-        assert (f"{kernel}_slab_kernel" in names) == (_library.code_arch(0) >= 90)
+        assert (f"{kernel}_slab_kernel" in names) == (_library.describe_chip(0)[0] >= 90)
 
 
 @pytest.mark.profiled

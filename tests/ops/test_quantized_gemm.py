@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference, support
-from model_patches import paths
-from model_patches.blocks.projection import site_of
+from model_patches.blocks.projection import site_with
+from model_patches.rules import table
+from model_patches.rules.steps import explain
 from tests.ops.quantized import (
     FORMATS,
     FP8,
@@ -30,7 +31,7 @@ SIXTEENS = st.integers(1, 40).map(lambda n: 16 * n)
 
 @pytest.fixture
 def fp8_tensor_cores():
-    if not support.has_fp8_tensor_cores(torch.device("cuda"), torch.bfloat16):
+    if support.chip_of(torch.device("cuda")).code_arch < 89:
         pytest.skip("needs FP8 tensor cores")
 
 
@@ -202,7 +203,7 @@ def test_the_tuned_kernels_run(form, tokens, kernel):
 def test_projections_take_tiles_where_the_path_table_says(tokens, outputs):
     make = Maker("cuda", torch.bfloat16)
     x, weights = make(tokens, 128), [weight(make, FP8, outputs, 128).given]
-    path, _ = paths.explain("projections", site_of(x, outputs=(outputs,), formats=("fp8",)))
-    names = kernels_of(lambda: corex_ops.linear(x, weights, fp8_inputs=path is paths.FP8_LINEAR))
-    assert ("grouped_gemm_kernel" in names) == (path is not paths.STREAMED_LINEAR)
-    assert ("round_to_fp8_kernel" in names) == (path is paths.FP8_LINEAR)
+    path, _ = explain("projections", site_with(x, weights))
+    names = kernels_of(lambda: corex_ops.linear(x, weights, fp8_inputs=path is table.FP8_LINEAR))
+    assert ("grouped_gemm_kernel" in names) == (path is not table.STREAMED_LINEAR)
+    assert ("round_to_fp8_kernel" in names) == (path is table.FP8_LINEAR)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from corex_ops import _library
+from corex_ops import _library, planner
+from corex_ops.support import KNOWN_CHIPS
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
 from model_patches.rules.attention import why_engine_attends
@@ -15,12 +16,14 @@ FLAG = flags.FLAGS["_USE_COREX_FUSED_PAGED_PREFILL"]
 @pytest.fixture
 def machine(monkeypatch):
     def machine(arch, variable=""):
-        monkeypatch.setattr(_library, "code_arch", lambda index: arch)
+        monkeypatch.setattr(_library, "describe_chip", lambda index: KNOWN_CHIPS[arch])
+        planner._why.cache_clear()
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(arch, 10))
         monkeypatch.setenv(FLAG.variable, variable)
         monkeypatch.setattr(flags, FLAG.name, variable != "0")
 
-    return machine
+    yield machine
+    planner._why.cache_clear()
 
 
 @pytest.mark.parametrize(

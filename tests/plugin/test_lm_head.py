@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from model_patches import paths
 from model_patches.checkpoints import text_config, write_config
+from model_patches.log import logger
 from tests.quantization.loading import engine_config
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -38,7 +39,7 @@ def test_a_head_of_another_dtype(tmp_path, monkeypatch, weights, method, logits)
     x, weight = torch.randint(-3, 4, (2, 16)).to(BF16), torch.randint(-3, 4, (24, 16)).to(weights)
     head.weight.weight_loader(head.weight, weight)
     lines = []
-    monkeypatch.setattr(paths.logger, "info", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(logger, "info", lambda text, *values: lines.append(text % values))
     paths.taken.clear()
     for _ in range(2):
         found = processor(head, x)

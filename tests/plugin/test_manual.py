@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import corex_ops
-from model_patches import flags, paths
+from model_patches import flags
 from model_patches.tools.cli.main import main
 from tests.manual import examples, manual
 
@@ -21,8 +21,8 @@ def run_examples(name):
 
 def test_the_ops_page_lists_every_op_and_its_examples_run():
     page = manual("ops.md")
-    table = page[page.index("| Family |") : page.index("## What all")]
-    assert set(re.findall(r"`(\w+)`", table)) == set(corex_ops.__all__) - {
+    listed = page[page.index("| Family |") : page.index("## What all")]
+    assert set(re.findall(r"`(\w+)`", listed)) == set(corex_ops.__all__) - {
         "why_not",
         "QuantizedWeight",
         "pack_int4",
@@ -53,9 +53,9 @@ def test_the_flags_page_has_each_flag_as_the_code_has_it():
 
 
 def test_the_table_of_paths_names_the_flags_that_paths_have():
-    table = manual("flags.md").partition("## Paths")[2]
-    used = {name for step in paths.PATHS.values() for path in step for name in path.flags}
-    assert set(re.findall(r"`(_USE_\w+)`", table)) == used
+    listed = manual("flags.md").partition("## Paths")[2]
+    used = {name for step in table.PATHS.values() for path in step for name in path.flags}
+    assert set(re.findall(r"`(_USE_\w+)`", listed)) == used
 
 
 def test_each_message_that_troubleshooting_explains_is_in_the_source():

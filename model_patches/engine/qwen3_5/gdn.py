@@ -16,6 +16,8 @@ from model_patches.blocks import gdn
 from model_patches.blocks.projection import project
 from model_patches.engine.qwen3_5.adapters import weight_of
 from model_patches.engine.qwen3_5.gdn_backend import use_our_backend
+from model_patches.rules import table
+from model_patches.rules.steps import explain
 from model_patches.sites import gdn_site
 
 
@@ -27,9 +29,9 @@ class GdnMixer:
         model = config.model_config
         sizes = model.hf_text_config.hidden_size, layer.head_k_dim, layer.head_v_dim
         site = gdn_site(config.device_config.device, model.dtype, *sizes, layer.conv_kernel_size)
-        path, _ = paths.explain("GDN prefill", site)
-        self._engine_prefills = path == paths.ENGINE
-        self._has_workspace = path.op == paths.GDN_PREFILL.op
+        path, _ = explain("GDN prefill", site)
+        self._engine_prefills = path == table.ENGINE
+        self._has_workspace = path.op == table.GDN_PREFILL.op
         self._most_sequences = config.scheduler_config.max_num_seqs
         if self._engine_prefills:
             return
@@ -132,7 +134,7 @@ class GdnMixer:
         """Takes its tensors one by one, since a graph holds only those weakly."""
         metadata, inputs = self._metadata(), gdn.GdnInputs(qkv, gate, b, a)
         if self._engine_prefills and (metadata is None or metadata.num_prefills > 0):
-            paths.count("GDN prefill", paths.ENGINE.name)
+            paths.count("GDN prefill", table.ENGINE.name)
             # Stock's convolution and recurrence. It also warms up, and writes cache checkpoints.
             self._layer._forward_core(qkv, b, a, out)
             out.copy_(gdn.gated_norm(out, gate, w))

@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.gdn_attn import (
 )
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
-from corex_ops.gdn_support import CHECKPOINT_ALIGNMENT
+from corex_ops.planner import CHECKPOINT_ALIGNMENT
 from model_patches.engine import patches
 
 

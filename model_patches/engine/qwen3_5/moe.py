@@ -14,6 +14,7 @@ from model_patches.blocks.moe import shared_expert
 from model_patches.blocks.projection import normalize
 from model_patches.engine.quantization.methods import CorexExpertsMethod
 from model_patches.engine.qwen3_5.adapters import base_weight_of, is_adapted, unwrapped
+from model_patches.rules import table
 from model_patches.sites import first_expert_of_rank
 
 
@@ -38,7 +39,7 @@ class MoeHalf:
         self, x: Tensor, norm: blocks.InputNorm, upcoming: Tensor | QuantizedWeight | None
     ) -> tuple[Tensor, Tensor]:
         if self._may_be_adapted and any(map(is_adapted, self._block.modules())):
-            paths.count("MoE block", paths.ENGINE.name)
+            paths.count("MoE block", table.ENGINE.name)
             x, residual = normalize(x, norm)
             return self._block(x), residual
         if self._shares_tokens:

@@ -7,6 +7,8 @@ from typing import Any
 from model_patches.tools.cli import arguments
 from model_patches.tools.cli.arguments import CommandError
 
+_DEFAULT_SIZE = "35B-A3B"
+
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check the set-up, and show a model's paths")
@@ -21,6 +23,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto"
     )
+    parser.add_argument(
+        "--gpu", metavar="CAPABILITY", help="answer for a card that is not here, such as 8.9"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "serve",
@@ -34,6 +39,8 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.model is None and (args.tp or args.dtype != "auto"):
         raise CommandError("--tp and --dtype describe a model, so they need --model")
+    if args.gpu and args.serve:
+        raise CommandError("vLLM judges a command line only for the GPU that is here; use --model")
     words = args.serve
     for program in "vllm", "serve":  # People paste the whole command.
         words = words[1:] if words[:1] == [program] else words
@@ -44,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
     from model_patches.tools.doctor.report import Model, WrongArguments, examine
     from model_patches.tools.doctor.text import render
 
-    model = None if args.model is None else Model(args.model, args.tp or 1, args.dtype)
+    name = _DEFAULT_SIZE if args.gpu and args.model is None else args.model
+    model = None if name is None else Model(name, args.tp or 1, args.dtype, args.gpu)
     try:
         report = examine(model or words)
     except WrongArguments as error:

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
-from corex_ops.support import why_no_kernels
+from corex_ops.support import AbsentGpu, Device, capability_of, why_no_kernels
 from model_patches import flags, path_table, sites
-from model_patches.paths import PATHS, InvarianceError
 from model_patches.quantization.formats import UnsupportedVariant
 from model_patches.quantization.plan import Plan
 from model_patches.rules.config import ConfigError, require_split
 from model_patches.rules.model import model_reasons
+from model_patches.rules.steps import InvarianceError
+from model_patches.rules.table import PATHS
+from model_patches.shapes import weight_shapes
 from model_patches.tools.doctor import config as configs
 from model_patches.tools.doctor.config import Config
 from model_patches.tools.doctor.findings import Findings
-from model_patches.tools.doctor.shapes import weight_shapes
 
 TOKEN_COUNTS = (1, 16, 2048)
 
 
-def blank_report(name: str, ranks: int, device: torch.device) -> dict[str, Any]:
+def blank_report(name: str, ranks: int, device: Device) -> dict[str, Any]:
     return {
         "name": name,
         "source": None,
@@ -63,7 +64,7 @@ def check_model(
     model: str,
     ranks: int,
     dtype: str,
-    device: torch.device,
+    device: Device,
     set_up: list[str],
     findings: Findings,
 ) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def check_model(
             f"vLLM has no CPU kernels for {config.quantization} weights, and no GPU is visible",
             "Serve this checkpoint on a GPU, or an unquantized one here",
         )
-    if on_gpu and ranks > torch.cuda.device_count():
+    if on_gpu and not isinstance(device, AbsentGpu) and ranks > torch.cuda.device_count():
         findings.warning(
             f"--tp is {ranks}, and this machine shows {torch.cuda.device_count()} GPUs",
             "Use fewer ranks, or more machines",
@@ -131,9 +132,9 @@ def _plan(
     return None, [reason]
 
 
-def _automatic_dtype(config: Config, device: torch.device) -> str:
+def _automatic_dtype(config: Config, device: Device) -> str:
     """vLLM runs a float32 checkpoint in half precision, and bfloat16 from Ampere on."""
-    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    is_old = device.type == "cuda" and capability_of(device) < (8, 0)
     return "float16" if is_old or config.entry("dtype", "torch_dtype") == "float16" else "bfloat16"
 
 

@@ -17,13 +17,14 @@ class Model(NamedTuple):
     name: str
     ranks: int = 1
     dtype: str = "auto"
+    gpu: str | None = None  # the compute capability of one that is not here
 
 
 Target = Model | list[str]  # or the arguments of `vllm serve`
 
 
 class WrongArguments(Exception):
-    """vLLM does not take them."""
+    """vLLM or the planner does not take them."""
 
 
 def _version(distribution: str) -> str | None:
@@ -78,6 +79,18 @@ def _check_command_line(words: list[str], findings: Findings) -> dict[str, Any] 
     return result["model"]
 
 
+def _absent_gpu(capability: str) -> Any:
+    from corex_ops.support import KNOWN_CHIPS, AbsentGpu
+
+    known = {str(arch / 10): arch for arch in KNOWN_CHIPS}
+    if capability not in known:
+        wanted = ", ".join(known) or "none, since the kernel library does not load"
+        raise WrongArguments(
+            f"--gpu is {capability!r}; the known compute capabilities are {wanted}"
+        )
+    return AbsentGpu(known[capability])
+
+
 def _check_engine(report: dict[str, Any], target: Target | None, findings: Findings) -> list[str]:
     """Fills in the report, and gives all that keeps our layers from running."""
     # Only now: these import the flags and the ops.
@@ -86,14 +99,15 @@ def _check_engine(report: dict[str, Any], target: Target | None, findings: Findi
     from model_patches.tools.doctor.modules import check_modules
     from model_patches.tools.doctor.verdict import set_up_reasons
 
-    device, vllm = machine.engine_device(), report["vllm"]
+    here, vllm = machine.engine_device(), report["vllm"]
+    device = _absent_gpu(target.gpu) if isinstance(target, Model) and target.gpu else here
     report["library"] = machine.check_library(findings)
     report["devices"] = machine.check_devices(findings)
-    report["modules"] = check_modules(vllm, device, findings)
+    report["modules"] = check_modules(vllm, here, findings)
     set_up, earlier = set_up_reasons(vllm, device), len(findings)
     stays_out = why_plugin_stays_out(vllm)
     if isinstance(target, Model):
-        report["model"] = check_model(*target, device, set_up, findings)
+        report["model"] = check_model(*target[:3], device, set_up, findings)
     elif target and not stays_out and "VLLM_USE_COREX is off" not in set_up:
         report["model"] = _check_command_line(target, findings)
         set_up = []  # The engine's rules cover the device too.

@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from corex_ops.support import why_no_kernels
+from corex_ops.support import Device, why_no_kernels
 from model_patches import flags
 from model_patches.rules.chips import why_chip_stays_stock
 from model_patches.rules.table import ENGINE, TENSOR_CORES
@@ -15,7 +13,7 @@ from model_patches.tools.doctor.vllm_copies import why_plugin_stays_out
 _SWITCHED_OFF = re.compile(r"VLLM\w+ is off")
 
 
-def set_up_reasons(vllm: dict[str, Any], device: torch.device) -> list[str]:
+def set_up_reasons(vllm: dict[str, Any], device: Device) -> list[str]:
     """What keeps our layers out of an engine on this machine, whatever the model."""
     reasons = [] if flags._USE_COREX else ["VLLM_USE_COREX is off"]
     reasons += why_plugin_stays_out(vllm) if vllm["imported"] else []

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corex_ops import reference
-from corex_ops.quantized import QuantizedWeight, parts_of
-from model_patches.paths import FEWEST_FP8_MOE_TOKENS, FEWEST_FP8_TOKENS
+from corex_ops import planner, reference
+from corex_ops.quantized import QuantizedWeight, Weight, parts_of
 from model_patches.tools.op_bench.inputs import Inputs
 
 _EPS = 1e-6
@@ -106,17 +105,18 @@ def _input_norm(m: Inputs, tokens: int) -> tuple[Any, ...]:
     return m.random(tokens, m.hidden), m.random(tokens, m.hidden), m.random(m.hidden), _EPS
 
 
-def _options(m: Inputs, tokens: int, fewest_fp8_tokens: int) -> dict[str, bool]:
-    return _STATIC | {"fp8_inputs": m.weights == "fp8" and tokens >= fewest_fp8_tokens}
+def _options(x: Tensor, weights: Sequence[Weight], top_k: int = 0) -> dict[str, bool]:
+    """As a block would call the op."""
+    described = [planner.describe(weight) for weight in weights]
+    switches = planner.switches(x.device, x.dtype, described, top_k=top_k)
+    return _STATIC | {"fp8_inputs": len(x) >= switches.fewest_fp8}
 
 
 @_case
 def linear(m: Inputs, tokens: int) -> Case:
     weight = m.projection("linear_attn.out_proj.weight")
-    return Case(
-        (m.random(tokens, weight.shape[1]), [weight]),
-        options=_options(m, tokens, FEWEST_FP8_TOKENS),
-    )
+    x = m.random(tokens, weight.shape[1])
+    return Case((x, [weight]), options=_options(x, [weight]))
 
 
 @_case
@@ -125,7 +125,8 @@ def norm_linear(m: Inputs, tokens: int) -> Case:
         m.projection("linear_attn.in_proj_qkvz.weight"),
         m.weight("linear_attn.in_proj_ba.weight"),
     ]
-    return Case((*_input_norm(m, tokens), weights), options=_options(m, tokens, FEWEST_FP8_TOKENS))
+    inputs = _input_norm(m, tokens)
+    return Case((*inputs, weights), options=_options(inputs[0], weights))
 
 
 @_case
@@ -162,7 +163,7 @@ def _moe_block(
     return Case(
         arguments,
         [(experts, _share_of_experts(m, ids))],
-        _options(m, len(routed), FEWEST_FP8_MOE_TOKENS),
+        _options(routed, experts, top_k),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from corex_ops.quantized import FP8_BLOCK, INT4_GROUPS, QuantizedWeight, Weight
-from model_patches.tools.doctor.shapes import weight_shapes
+from model_patches.shapes import weight_shapes
 
 _NOISE = 1_000_003  # a prime, so that the rows of a matrix filled with it differ
 _GPU_EXPERT_BYTES, _MOST_LAYERS = 4 << 30, 16

@@ -4,10 +4,8 @@ from typing import Any
 
 from model_patches.rules.config import HEADS, padded_vocabulary
 
-_EXPERT_WIDTHS = "moe_intermediate_size", "shared_expert_intermediate_size"
 
-
-def _mlp_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ...]]:
+def _mlp_shapes(config: dict[str, Any], ranks: int, slices: int) -> dict[str, tuple[int, ...]]:
     hidden = config["hidden_size"]
     if "num_experts" not in config:
         width = config["intermediate_size"] // ranks
@@ -15,10 +13,8 @@ def _mlp_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ...]
             "mlp.gate_up_proj.weight": (2 * width, hidden),
             "mlp.down_proj.weight": (hidden, width),
         }
-    experts, (width, shared) = (
-        config["num_experts"],
-        (config[name] // ranks for name in _EXPERT_WIDTHS),
-    )
+    experts, width = config["num_experts"], config["moe_intermediate_size"] // slices
+    shared = config["shared_expert_intermediate_size"] // ranks
     return {
         "mlp.gate.weight": (experts, hidden),
         "mlp.experts.routed_experts.w13_weight": (experts, 2 * width, hidden),
@@ -29,7 +25,9 @@ def _mlp_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ...]
     }
 
 
-def weight_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ...]]:
+def weight_shapes(
+    config: dict[str, Any], ranks: int, expert_slices: int | None = None
+) -> dict[str, tuple[int, ...]]:
     """The shapes on every rank, under the names that the parameters have in vLLM."""
     hidden, head = config["hidden_size"], config["head_dim"]
     heads, key_heads, value_heads = (config[name] // ranks for name in HEADS)
@@ -53,7 +51,7 @@ def weight_shapes(config: dict[str, Any], ranks: int) -> dict[str, tuple[int, ..
         "self_attn.k_norm.weight": (head,),
         "self_attn.o_proj.weight": (hidden, heads * head),
         "post_attention_layernorm.weight": (hidden,),
-        **_mlp_shapes(config, ranks),
+        **_mlp_shapes(config, ranks, expert_slices or ranks),
         "norm.weight": (hidden,),
         "lm_head.weight": (vocabulary, hidden),
     }

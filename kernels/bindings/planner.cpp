@@ -1,0 +1,103 @@
+// Answers corex_ops/planner.py. A question is words, and an answer is lines.
+#include <sstream>
+
+#include "gdn/sequences.h"
+#include "planner/operands.h"
+#include "planner/switches.h"
+
+namespace corex {
+namespace {
+
+class Question {
+ public:
+  explicit Question(const char* text) : words_(text) { words_.exceptions(std::ios::failbit); }
+
+  template <typename T = int64_t>
+  T next() {
+    T value;
+    words_ >> value;
+    return value;
+  }
+
+  DType dtype() {
+    const auto name = next<std::string>();
+    return name == "bfloat16" ? DType::bf16 : name == "float16" ? DType::f16 : DType::f32;
+  }
+
+  Chip chip() { return {next<int>(), next<int>(), next<int>(), next<int>(), next<bool>()}; }
+
+  Weight weight(DType type) {
+    const Format format = format_named(next<std::string>()).value();
+    const int64_t rank = next();
+    if (rank != 2 && rank != 3) throw std::invalid_argument("no matrix");
+    const bool is_plain = format == Format::plain, is_stack = rank == 3;
+    const int64_t matrices = is_stack ? next() : 1, rows = next(), columns = next();
+    const DType dtype = is_plain ? type : format == Format::fp8 ? DType::e4m3 : DType::u8;
+    const int64_t stored = is_plain ? columns : 2 * columns / traits_of(format).input_ratio;
+    Weight weight{is_stack ? dense_view(dtype, {matrices, rows, stored})
+                           : dense_view(dtype, {rows, stored})};
+    for (int d = 0, given = next(); d < smaller<int>(given, rank); ++d) weight.values.stride[d] = next();
+    weight.values.data += next();
+    for (View* part : {&weight.scales, &weight.zeros}) {
+      View view = dense_view(DType::f32, {2});
+      view.stride[0] = next<bool>() ? 1 : 2;
+      view.data += next();
+      if (!is_plain) *part = view;
+    }
+    weight.group_shift = is_plain ? 0 : 7;
+    return weight;
+  }
+
+ private:
+  std::istringstream words_;
+};
+
+void answer(Question question, std::ostream& out) {
+  const auto topic = question.next<std::string>();
+  if (topic == "chunk") {
+    out << kChunk;
+    return;
+  }
+  if (topic == "chips") {
+    for (const Chip& c : kKnownChips) {
+      out << c.code_arch << ' ' << c.multiprocessors << ' ' << c.shared_bytes_per_block << ' '
+          << c.shared_bytes_per_multiprocessor << ' ' << c.has_wgmma << '\n';
+    }
+    return;
+  }
+  const Chip chip = question.chip();
+  const DType type = question.dtype();
+  if (topic == "tensor_cores") out << why_no_tensor_cores(chip, type);
+  if (topic == "attention") out << why_attention_is_untuned(chip, type, question.next());
+  if (topic == "gdn") {
+    const int64_t key_size = question.next(), value_size = question.next();
+    out << why_gdn_is_unchunked(chip, type, key_size, value_size, question.next());
+  }
+  if (topic == "switches") {
+    const Processor processor{question.next<bool>(), question.next<bool>(),
+                              static_cast<LibraryProducts>(question.next()), chip};
+    Layer layer{type, {}, question.next<bool>(), question.next()};
+    for (int64_t left = question.next(); left > 0; --left)
+      layer.weights.push_back(question.weight(type));
+    if (!layer.top_k && layer.weights.size() > kMaxProjections)
+      throw std::invalid_argument("too many weights");
+    const Switches s = switches_for(layer, processor);
+    out << s.most_direct << '\n' << s.most_gemm << '\n' << s.fewest_fp8 << '\n';
+    out << s.why_portable << '\n' << s.why_no_gemm;
+  }
+}
+
+}  // namespace
+}  // namespace corex
+
+// No exception may cross into ctypes. A question that makes no sense gets null.
+extern "C" __attribute__((visibility("default"))) const char* corex_plan(const char* question) {
+  static thread_local std::string text;
+  try {
+    std::ostringstream out;
+    corex::answer(corex::Question(question), out);
+    return (text = out.str()).c_str();
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}

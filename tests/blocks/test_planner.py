@@ -1,0 +1,95 @@
+"""The planner on every published size and known chip, none of which need be here."""
+
+import json
+from itertools import product
+
+import pytest
+import torch
+
+from corex_ops import planner
+from corex_ops.planner import Matrix
+from corex_ops.support import KNOWN_CHIPS, AbsentGpu
+from model_patches import path_table
+from model_patches.checkpoints import text_config
+from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.plan import Plan
+from model_patches.rules import table
+from model_patches.rules.config import ConfigError, require_split
+from model_patches.rules.steps import explain
+from model_patches.sites import matrices_on_rank, model_in_engine
+from model_patches.tools.cli.main import main
+
+SIZES = "27B", "35B-A3B", "122B-A10B", "397B-A17B"
+SECTIONS = {
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+}
+TOKENS = *range(1, 18), 32, 64, 128, 129, 256, 512, 513, 2048, 8192
+WITH_TENSOR_CORES = [AbsentGpu(arch) for arch in KNOWN_CHIPS if arch >= 80]
+DEQUANTIZING = table.LINEAR, table.EXPERT_LOOP, table.EVERY_EXPERT
+
+
+def splits(size, section):
+    text = text_config(size)
+    for ranks, is_expert_parallel in product((1, 2, 4, 8), (False, True)):
+        slices = 1 if is_expert_parallel else ranks
+        try:
+            require_split(text, ranks, slices)
+            yield text, ranks, slices, Plan(section, text, ranks, slices)
+        except (ConfigError, UnsupportedVariant):
+            continue
+
+
+@pytest.mark.parametrize("gpu", WITH_TENSOR_CORES, ids=lambda gpu: str(gpu.capability))
+@pytest.mark.parametrize("form", SECTIONS)
+@pytest.mark.parametrize("size", SIZES)
+def test_no_quantized_matrix_is_dequantized_or_left_to_the_portable_kernel(size, form, gpu):
+    walked = 0
+    for text, ranks, slices, plan in splits(size, SECTIONS[form]):
+        model = model_in_engine(text, ranks, gpu, torch.bfloat16, slices, plan)
+        sites = [("projections", model.projections)]
+        sites += [("MoE block" if model.mlp.experts else "gate and up", model.mlp)]
+        for name, matrix in matrices_on_rank(text, ranks, slices, plan).items():
+            if matrix.format == form and name.endswith("proj.weight") and "expert" not in name:
+                switches = planner.switches(gpu, torch.bfloat16, [matrix], "gate_up" in name)
+                sites.append(("projections", model.projections._replace(switches=switches)))
+        for (step, site), tokens in product(sites, TOKENS):
+            path, passed = explain(step, site._replace(tokens=tokens))
+            where = step, ranks, slices, tokens, site.switches
+            assert form in site.formats and path not in (*DEQUANTIZING, table.STEPS), where
+            assert table.TENSOR_CORES not in [miss.path for miss in passed], where
+            walked += 1
+    assert walked >= 2 * 4 * len(TOKENS)
+
+
+@pytest.mark.parametrize("form", SECTIONS)
+@pytest.mark.parametrize(("arch", "most_direct"), [(89, 1), (120, 1), (80, 3), (90, 4)])
+def test_the_gemm_takes_rows_that_leave_the_stream_no_room(form, arch, most_direct):
+    down = Matrix((5120, 17408), form)
+    switches = planner.switches(AbsentGpu(arch), torch.bfloat16, [down])
+    assert most_direct - 1 <= switches.most_direct <= most_direct + 1 and not switches.why_no_gemm
+
+
+def test_a_gated_projection_counts_its_outputs_and_not_its_rows():
+    text = text_config("27B")
+    model = model_in_engine(
+        text, 4, AbsentGpu(90), torch.bfloat16, plan=Plan(SECTIONS["fp8"], text, 4)
+    )
+    taken = [{c.layer: c.path for c in path_table.choices(model, n)} for n in (8, 17)]
+    assert [each["gate and up"] for each in taken] == [table.STREAMED_LINEAR, table.TILED_GATED]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "opening"),
+    [("9.0", "Accelerated: "), ("8.9", "Accelerated in part: attention"), ("10.0", "Not acc")],
+)
+def test_doctor_answers_for_a_gpu_that_is_not_here(capsys, gpu, opening):
+    assert main(["doctor", "--gpu", gpu]) == 0
+    assert capsys.readouterr().out.startswith(opening)
+    main(["doctor", "--gpu", gpu, "--model", "27B-FP8", "--tp", "2", "--json"])
+    assert json.loads(capsys.readouterr().out)["model"]["device"].endswith(gpu)
+
+
+def test_doctor_names_the_gpus_that_it_knows(capsys):
+    assert main(["doctor", "--gpu", "4090"]) == 2
+    assert "capabilities are 7.5, 8.0" in capsys.readouterr().err
