@@ -85,7 +85,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_every_command_has_the_options_that_the_manual_gives_it(capsys):
-    blocks = "".join(re.findall(r"```(?:sh)?\n(.*?)```", "".join(PAGES.values()), re.DOTALL))
+    blocks = "".join(re.findall(r"```\w*\n(.*?)```", "".join(PAGES.values()), re.DOTALL))
     commands = re.findall(r"^corex-ops ((?:bench |shims )?[a-z]+)(.*(?:\n +.*)*)", blocks, re.M)
     assert len(commands) > 10
     for command, rest in commands:
