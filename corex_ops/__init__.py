@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 
 from corex_ops.compat import MODULES
+from corex_ops.formats import QuantizedWeight, pack_int4
 from corex_ops.ops.attention import (
     attention_decode,
     paged_attention,
@@ -38,7 +39,6 @@ from corex_ops.ops.norm import (
     widen_and_square,
 )
 from corex_ops.ops.sorted_experts import gather_rows, grouped_linear, sort_routes
-from corex_ops.quantized import QuantizedWeight, pack_int4
 from corex_ops.support import why_not
 
 __all__ = [

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from corex_ops import _library
 from corex_ops._old_torch import is_compiling
-from corex_ops.quantized import QuantizedWeight, Weight
+from corex_ops.formats import QuantizedWeight, Weight
 from corex_ops.support import Device, chip_of, has_vector_kernels, run_while_tracing
 
 NO_LIMIT = sys.maxsize  # of tokens

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from corex_ops._library import fake, kernels
-from corex_ops.quantized import Weight, parts_of_each
+from corex_ops.formats import Weight, parts_of_each
 
 
 def linear(
@@ -23,8 +23,8 @@ def linear(
     If `gated`, a weight is (2N, H), gate rows then up rows, and gives silu(gate) · up. With
     `fp8_inputs`, a chip with FP8 tensor cores may round x to FP8 for the weights that are FP8.
     """
-    values, *parts = parts_of_each(weights)
-    return kernels.linear(x, values, bias, static_weights, gated, invariant, *parts, fp8_inputs)
+    values, *parts = parts_of_each(weights, fp8_inputs)
+    return kernels.linear(x, values, bias, static_weights, gated, invariant, *parts)
 
 
 def norm_linear(
@@ -39,8 +39,8 @@ def norm_linear(
     fp8_inputs: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm`, then `linear`. Returns the projections and x + residual."""
-    values, *parts = parts_of_each(weights)
-    options = static_weights, gated, invariant, *parts, fp8_inputs
+    values, *parts = parts_of_each(weights, fp8_inputs)
+    options = static_weights, gated, invariant, *parts
     return kernels.norm_linear(x, residual, norm_weight, eps, values, *options)
 
 

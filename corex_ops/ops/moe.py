@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from corex_ops._library import fake, kernels
-from corex_ops.quantized import Weight, parts_of, parts_of_each
+from corex_ops.formats import Weight, parts_of, parts_of_each
 
 
 def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -60,9 +60,9 @@ def fused_moe(
     `first_expert`, w13 and w2 hold one rank's experts from that one on, and the others add nothing.
     `fp8_inputs` is as in `linear`, for the experts.
     """
-    values, *parts = parts_of_each([router, w13, w2, *shared])
+    values, *parts = parts_of_each([router, w13, w2, *shared], fp8_inputs)
     block = *values[:3], values[3:], top_k, renormalize
-    return kernels.fused_moe(x, *block, static_weights, first_expert, invariant, *parts, fp8_inputs)
+    return kernels.fused_moe(x, *block, static_weights, first_expert, invariant, *parts)
 
 
 def norm_fused_moe(
@@ -89,22 +89,11 @@ def norm_fused_moe(
     its cache while the routing leaves memory idle. A token that is true in `padding` (T,) goes to
     the shared expert alone.
     """
-    values, *parts = parts_of_each([router, w13, w2, *shared])
+    values, *parts = parts_of_each([router, w13, w2, *shared], fp8_inputs)
     block = *values[:3], values[3:], top_k, renormalize
-    return kernels.norm_fused_moe(
-        x,
-        residual,
-        norm_weight,
-        eps,
-        *block,
-        static_weights,
-        None if upcoming is None else parts_of(upcoming)[0],
-        padding,
-        first_expert,
-        invariant,
-        *parts,
-        fp8_inputs,
-    )
+    ahead = None if upcoming is None else parts_of(upcoming)[0]
+    options = static_weights, ahead, padding, first_expert, invariant
+    return kernels.norm_fused_moe(x, residual, norm_weight, eps, *block, *options, *parts)
 
 
 @fake("topk_softmax")

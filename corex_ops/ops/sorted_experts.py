@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from corex_ops._library import fake, kernels
-from corex_ops.quantized import Weight, parts_of
+from corex_ops.formats import Weight, parts_of
 
 
 def sort_routes(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,7 +4,7 @@ They take any float dtype, float64 too. Unless a docstring says otherwise, they 
 to the host during CUDA graph capture.
 """
 
-from corex_ops.quantized import dequantize
+from corex_ops.formats import dequantize
 from corex_ops.reference.attention import attention_decode, qk_norm_rope, rotary_embedding
 from corex_ops.reference.gdn import (
     gdn_conv,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from corex_ops import _old_torch
-from corex_ops.quantized import Weight, dequantize
+from corex_ops.formats import Weight, dequantize
 from corex_ops.reference.norm import add_rms_norm, widen
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from corex_ops.quantized import QuantizedWeight, Weight, dequantize
+from corex_ops.formats import QuantizedWeight, Weight, dequantize
 from corex_ops.reference.linear import product, swiglu
 from corex_ops.reference.norm import add_rms_norm, widen
 from corex_ops.support import may_read_values

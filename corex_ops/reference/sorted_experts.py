@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from corex_ops.quantized import Weight
+from corex_ops.formats import Weight
 from corex_ops.reference.moe import routed_linear
 
 

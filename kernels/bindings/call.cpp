@@ -8,15 +8,6 @@
 namespace corex {
 namespace {
 
-std::vector<std::string_view> words_of(std::string_view text) {
-  std::vector<std::string_view> words;
-  while (!text.empty()) {
-    words.push_back(text.substr(0, text.find(' ')));
-    text.remove_prefix(std::min(text.size(), words.back().size() + 1));
-  }
-  return words;
-}
-
 template <typename Items, typename Show>
 std::string joined(const Items& items, const char* separator, Show show) {
   std::string text;
@@ -37,6 +28,15 @@ std::string device_name(int device) {
 }
 
 }  // namespace
+
+std::vector<std::string_view> words_of(std::string_view text) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    words.push_back(text.substr(0, text.find(' ')));
+    text.remove_prefix(std::min(text.size(), words.back().size() + 1));
+  }
+  return words;
+}
 
 Call::Call(const char* op, const Tensor& first)
     : op_(op), first_(first), device_(device_of(first)) {
@@ -73,10 +73,9 @@ DType Call::checked_dtype(const char* name, const Tensor& tensor,
 }
 
 View Call::checked(const char* name, const Tensor& tensor, const char* shape,
-                   std::initializer_list<DType> dtypes) {
+                   std::initializer_list<DType> dtypes, bool is_packed) {
   const DType dtype = checked_dtype(name, tensor, dtypes);
   const auto sizes = tensor.sizes();
-  const bool is_packed = dtype == DType::u8;
   const std::vector<std::string_view> dimensions = words_of(shape);
   bool agrees = sizes.size() == dimensions.size();
   for (size_t d = 0; agrees && d < sizes.size(); ++d) {
@@ -112,10 +111,6 @@ View Call::sized(const char* name, const Tensor& tensor, const std::vector<int64
 View Call::any_weight(const char* name, const Tensor& tensor, const char* shape) {
   return checked(name, tensor, shape,
                  {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::u8});
-}
-
-View Call::quantized(const char* name, const Tensor& tensor, const char* shape) {
-  return checked(name, tensor, shape, {DType::e4m3, DType::u8});
 }
 
 View Call::floats(const char* name, const Tensor& tensor, const char* shape) {

@@ -8,6 +8,8 @@
 
 namespace corex {
 
+std::vector<std::string_view> words_of(std::string_view text);
+
 // A shape is written as names with spaces between, such as "T H". A name takes its size from the
 // first argument that has it, and every later one must agree.
 class Call final : public Host {
@@ -19,8 +21,9 @@ class Call final : public Host {
   View integers(const char* name, const Tensor& tensor, const char* shape);
   View booleans(const char* name, const Tensor& tensor, const char* shape);
   View any_weight(const char* name, const Tensor& tensor, const char* shape);
-  // FP8, or bytes that each hold two elements of the last dimension.
-  View quantized(const char* name, const Tensor& tensor, const char* shape);
+  // If `is_packed`, a byte holds two elements of the last dimension.
+  View checked(const char* name, const Tensor& tensor, const char* shape,
+               std::initializer_list<DType> dtypes, bool is_packed = false);
   View sized(const char* name, const Tensor& tensor, const std::vector<int64_t>& sizes,
              DType dtype);
 
@@ -51,6 +54,7 @@ class Call final : public Host {
 
   bool on_cpu() const { return device_ == kOnCpu; }
 
+  [[noreturn]] void fail(const std::string& message) const;
   template <typename... Parts>
   void require(bool condition, const Parts&... parts) const {
     if (!condition) fail((text(parts) + ...));
@@ -85,9 +89,6 @@ class Call final : public Host {
  private:
   static std::string text(std::string_view part) { return std::string(part); }
   static std::string text(int64_t part) { return std::to_string(part); }
-  [[noreturn]] void fail(const std::string& message) const;
-  View checked(const char* name, const Tensor& tensor, const char* shape,
-               std::initializer_list<DType> dtypes);
   DType checked_dtype(const char* name, const Tensor& tensor,
                       std::initializer_list<DType> dtypes) const;
   const int64_t* find(std::string_view dimension) const;

@@ -272,6 +272,9 @@ Tensor gdn_recurrence_op(Tensor query, Tensor key, Tensor value, Tensor beta, Te
 
 }  // namespace
 
+#define COREX_LAYER                                                                 \
+  "Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, " \
+  "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
 #define COREX_SEQUENCES \
   "Tensor? slots=None, Tensor? starts=None, Tensor? has_state=None, int null_slot=-1"
 
@@ -279,22 +282,14 @@ COREX_OP(gdn_conv, "(Tensor x, Tensor weight, Tensor(s!) state, " COREX_SEQUENCE
 COREX_OP(gdn_delta_rule,
          "(Tensor qkv, Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, Tensor(s!) state, "  //
          COREX_SEQUENCES ") -> Tensor")
-COREX_OP(gdn_decode,
-         "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
-         "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
-         "Tensor? slots=None, int null_slot=-1, bool static_weights=False) -> Tensor")
-COREX_OP(gdn_verify,
-         "(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log, "
-         "Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, Tensor(s!) state, "
-         "Tensor slots, Tensor starts, Tensor accepted, int null_slot=-1, "
-         "bool static_weights=False) -> Tensor")
-COREX_OP(gdn_prefill,
-         "(Tensor(o!) out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, "
-         "Tensor a_log, Tensor dt_bias, Tensor norm_weight, float eps, Tensor(c!) conv_state, "
-         "Tensor(s!) state, "  //
-         COREX_SEQUENCES
-         ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None, "
-         "bool invariant=False) -> ()")
+COREX_OP(gdn_decode, "(" COREX_LAYER
+                     "Tensor? slots=None, int null_slot=-1, bool static_weights=False) -> Tensor")
+COREX_OP(gdn_verify, "(" COREX_LAYER
+                     "Tensor slots, Tensor starts, Tensor accepted, int null_slot=-1, "
+                     "bool static_weights=False) -> Tensor")
+COREX_OP(gdn_prefill, "(Tensor(o!) out, " COREX_LAYER COREX_SEQUENCES
+                      ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None, "
+                      "bool invariant=False) -> ()")
 COREX_OP(gdn_gates,
          "(Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, bool round_beta=False) -> Tensor")
 COREX_OP(gdn_qk_map, "(Tensor query, Tensor key, int heads, bool normalize=False) -> Tensor")

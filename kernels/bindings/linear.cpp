@@ -8,16 +8,18 @@ namespace corex {
 namespace {
 
 // Checks the weights, runs them on args.x, and returns their outputs side by side.
-Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights, WeightParts parts,
-               const OptionalTensor& bias, bool gated) {
+Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights,
+               const PartLists& lists, const OptionalTensor& bias, bool gated) {
   constexpr const char* kNames[] = {"weights[0]", "weights[1]", "weights[2]", "weights[3]"};
   constexpr const char* kShapes[] = {"N0 H", "N1 H", "N2 H", "N3 H"};
   args.count = weights.size();
   call.require(args.count >= 1 && args.count <= kMaxProjections, "weights holds ", args.count,
                " tensors; expected 1 to ", kMaxProjections);
+  const std::vector<WeightParts> parts = lists.split(call, args.count);
   int64_t outputs = 0;
   for (int i = 0; i < args.count; ++i) {
-    args.projections[i].weight = parts.check(i, kNames[i], weights[i], kShapes[i], args.x.dtype);
+    args.projections[i].weight =
+        check_weight(call, kNames[i], weights[i], parts[i], kShapes[i], args.x.dtype);
     args.projections[i].gated = gated;
     const int64_t rows = args.projections[i].weight.rows();
     call.require(!gated || rows % 2 == 0, kNames[i], " has ", rows,
@@ -40,26 +42,24 @@ Tensor project(Call& call, LinearArgs args, const std::vector<Tensor>& weights, 
 
 Tensor linear_op(Tensor x, std::vector<Tensor> weights, OptionalTensor bias, bool static_weights,
                  bool gated, bool invariant, OptionalTensors scales, OptionalTensors zeros,
-                 bool fp8_inputs) {
+                 bool fp8_inputs, std::string formats) {
   Call call("linear", x);
   const View input = call.floats("x", x, "T H");
   const LinearArgs args{input, {}, 0, static_weights, {}, {}, invariant, fp8_inputs};
-  return project(call, args, weights, WeightParts(call, weights.size(), scales, zeros), bias,
-                 gated);
+  return project(call, args, weights, {scales, zeros, formats}, bias, gated);
 }
 
 std::tuple<Tensor, Tensor> norm_linear_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
                                           double eps, std::vector<Tensor> weights,
                                           bool static_weights, bool gated, bool invariant,
                                           OptionalTensors scales, OptionalTensors zeros,
-                                          bool fp8_inputs) {
+                                          bool fp8_inputs, std::string formats) {
   Call call("norm_linear", x);
   const View input = call.floats("x", x, "T H");
   const CheckedNorm checked = check_input_norm(call, input, residual, norm_weight, eps);
   const View normed = call.scratch(input.dtype, {call["T"], call["H"]});
   const LinearArgs args{input, {}, 0, static_weights, checked.norm, normed, invariant, fp8_inputs};
-  const WeightParts parts(call, weights.size(), scales, zeros);
-  return {project(call, args, weights, parts, std::nullopt, gated), checked.sum};
+  return {project(call, args, weights, {scales, zeros, formats}, std::nullopt, gated), checked.sum};
 }
 
 Tensor gate_with(const char* op, Activation activation, const Tensor& x, const Tensor& gate) {

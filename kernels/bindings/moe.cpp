@@ -30,10 +30,11 @@ std::tuple<Tensor, Tensor> topk_softmax_op(Tensor logits, int64_t top_k, bool re
 }
 
 Tensor experts_up_op(Tensor x, Tensor w13, Tensor ids, bool gated, bool static_weights,
-                     OptionalTensor scales, OptionalTensor zeros) {
+                     OptionalTensor scales, OptionalTensor zeros, std::string format) {
   Call call("experts_up", x);
   const View input = call.floats("x", x, "T H");
-  const Weight weights = check_weight(call, "w13", w13, scales, zeros, "E 2I H", input.dtype);
+  const Weight weights =
+      check_weight(call, "w13", w13, {scales, zeros, format}, "E 2I H", input.dtype);
   const int64_t rows = call["2I"];
   call.require(rows % 2 == 0, "w13 has ", rows, " rows an expert; expected an even number");
   const View routes = check_ids(call, ids);
@@ -45,11 +46,11 @@ Tensor experts_up_op(Tensor x, Tensor w13, Tensor ids, bool gated, bool static_w
 }
 
 Tensor experts_down_op(Tensor activated, Tensor w2, Tensor ids, Tensor weights, bool static_weights,
-                       OptionalTensor scales, OptionalTensor zeros) {
+                       OptionalTensor scales, OptionalTensor zeros, std::string format) {
   Call call("experts_down", activated);
   ExpertsDownArgs args{};
   args.activated = call.floats("activated", activated, "T K I");
-  args.w2 = check_weight(call, "w2", w2, scales, zeros, "E H I", args.activated.dtype);
+  args.w2 = check_weight(call, "w2", w2, {scales, zeros, format}, "E H I", args.activated.dtype);
   args.ids = check_ids(call, ids);
   args.weights = call.floats("weights", weights, "T K");
   args.static_weights = static_weights;
@@ -73,17 +74,22 @@ Tensor reduce_experts_op(Tensor outputs, Tensor weights, std::string order) {
   return out.tensor;
 }
 
+struct MoeWeights {
+  const Tensor &router, &w13, &w2;
+  const std::vector<Tensor>& shared;
+  std::optional<int64_t> first_expert;
+};
+
 // `args` holds the checked x and the options.
-Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const Tensor& w13,
-                     const Tensor& w2, const std::vector<Tensor>& shared,
-                     std::optional<int64_t> first_expert, OptionalTensors scales,
-                     OptionalTensors zeros) {
+Tensor run_fused_moe(Call& call, FusedMoeArgs args, const MoeWeights& weights,
+                     const PartLists& lists) {
+  const auto& [router, w13, w2, shared, first_expert] = weights;
   const DType type = args.x.dtype;
-  WeightParts parts(call, 3 + shared.size(), scales, zeros);
-  args.router = parts.check(0, "router", router, "E H", type);
-  args.w2 = parts.check(2, "w2", w2, first_expert ? "own H I" : "E H I", type);
+  const std::vector<WeightParts> parts = lists.split(call, 3 + shared.size());
+  args.router = check_weight(call, "router", router, parts[0], "E H", type);
+  args.w2 = check_weight(call, "w2", w2, parts[2], first_expert ? "own H I" : "E H I", type);
   call.define("2I", 2 * call["I"]);
-  args.w13 = parts.check(1, "w13", w13, first_expert ? "own 2I H" : "E 2I H", type);
+  args.w13 = check_weight(call, "w13", w13, parts[1], first_expert ? "own 2I H" : "E 2I H", type);
   if (first_expert) {
     call.require(call["own"] > 0 && *first_expert >= 0 && *first_expert <= call["E"] - call["own"],
                  "first_expert is ", *first_expert, " and w2 holds ", call["own"],
@@ -93,10 +99,10 @@ Tensor run_fused_moe(Call& call, FusedMoeArgs args, const Tensor& router, const 
   call.require(shared.empty() || shared.size() == 3, "shared holds ", shared.size(),
                " tensors; expected none, or the shared expert's gate, w13 and w2");
   if (!shared.empty()) {
-    args.shared_gate = parts.check(3, "shared gate", shared[0], "1 H", type);
-    args.shared_w2 = parts.check(5, "shared w2", shared[2], "H S", type);
+    args.shared_gate = check_weight(call, "shared gate", shared[0], parts[3], "1 H", type);
+    args.shared_w2 = check_weight(call, "shared w2", shared[2], parts[5], "H S", type);
     call.define("2S", 2 * call["S"]);
-    args.shared_w13 = parts.check(4, "shared w13", shared[1], "2S H", type);
+    args.shared_w13 = check_weight(call, "shared w13", shared[1], parts[4], "2S H", type);
   }
   check_top_k(call, args.top_k);
   const Call::Output out = call.output(type, {call["T"], call["H"]});
@@ -116,19 +122,22 @@ FusedMoeArgs moe_options(const View& x, int64_t top_k, bool renormalize, bool st
 Tensor fused_moe_op(Tensor x, Tensor router, Tensor w13, Tensor w2, std::vector<Tensor> shared,
                     int64_t top_k, bool renormalize, bool static_weights,
                     std::optional<int64_t> first_expert, bool invariant, OptionalTensors scales,
-                    OptionalTensors zeros, bool fp8_inputs) {
+                    OptionalTensors zeros, bool fp8_inputs, std::string formats) {
   Call call("fused_moe", x);
   const View input = call.floats("x", x, "T H");
   return run_fused_moe(
-      call, moe_options(input, top_k, renormalize, static_weights, invariant, fp8_inputs), router,
-      w13, w2, shared, first_expert, scales, zeros);
+      call, moe_options(input, top_k, renormalize, static_weights, invariant, fp8_inputs),
+      {router, w13, w2, shared, first_expert}, {scales, zeros, formats});
 }
 
-std::tuple<Tensor, Tensor> norm_fused_moe_op(
-    Tensor x, OptionalTensor residual, Tensor norm_weight, double eps, Tensor router, Tensor w13,
-    Tensor w2, std::vector<Tensor> shared, int64_t top_k, bool renormalize, bool static_weights,
-    OptionalTensor upcoming, OptionalTensor padding, std::optional<int64_t> first_expert,
-    bool invariant, OptionalTensors scales, OptionalTensors zeros, bool fp8_inputs) {
+std::tuple<Tensor, Tensor> norm_fused_moe_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
+                                             double eps, Tensor router, Tensor w13, Tensor w2,
+                                             std::vector<Tensor> shared, int64_t top_k,
+                                             bool renormalize, bool static_weights,
+                                             OptionalTensor upcoming, OptionalTensor padding,
+                                             std::optional<int64_t> first_expert, bool invariant,
+                                             OptionalTensors scales, OptionalTensors zeros,
+                                             bool fp8_inputs, std::string formats) {
   Call call("norm_fused_moe", x);
   FusedMoeArgs args = moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights,
                                   invariant, fp8_inputs);
@@ -136,8 +145,9 @@ std::tuple<Tensor, Tensor> norm_fused_moe_op(
   args.norm = checked.norm;
   if (upcoming) args.upcoming = call.any_weight("upcoming", *upcoming, "N M");
   args.padding = call.booleans("padding", padding, "T");
-  return {run_fused_moe(call, args, router, w13, w2, shared, first_expert, scales, zeros),
-          checked.sum};
+  return {
+      run_fused_moe(call, args, {router, w13, w2, shared, first_expert}, {scales, zeros, formats}),
+      checked.sum};
 }
 
 }  // namespace

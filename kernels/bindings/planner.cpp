@@ -30,21 +30,30 @@ class Question {
     const Format format = format_named(next<std::string>()).value();
     const int64_t rank = next();
     if (rank != 2 && rank != 3) throw std::invalid_argument("no matrix");
-    const bool is_plain = format == Format::plain, is_stack = rank == 3;
+    const bool is_stack = rank == 3;
     const int64_t matrices = is_stack ? next() : 1, rows = next(), columns = next();
-    const DType dtype = is_plain ? type : format == Format::fp8 ? DType::e4m3 : DType::u8;
-    const int64_t stored = is_plain ? columns : 2 * columns / traits_of(format).input_ratio;
-    Weight weight{is_stack ? dense_view(dtype, {matrices, rows, stored})
-                           : dense_view(dtype, {rows, stored})};
+    const auto matrix = [&](DType dtype, int64_t height, int64_t width) {
+      return is_stack ? dense_view(dtype, {matrices, height, width})
+                      : dense_view(dtype, {height, width});
+    };
+    const FormatTraits traits = traits_of(format);
+    Weight weight{matrix(format == Format::plain ? type : traits.dtype, rows, columns >> traits.is_packed)};
+    weight.tag = format;
+    with_format(format, [&](auto known) {
+      if constexpr (known != Format::plain) {
+        const ScaleShape scales = Layout<known>::scale_shape(rows, columns, 0, type);
+        weight.group_shift = scales.group_shift;
+        weight.scales = matrix(scales.dtype, scales.rows, scales.columns);
+        if (scales.zero_columns >= 0) weight.zeros = matrix(DType::u8, scales.rows, scales.zero_columns);
+      }
+    });
     for (int d = 0, given = next(); d < smaller<int>(given, rank); ++d) weight.values.stride[d] = next();
     weight.values.data += next();
     for (View* part : {&weight.scales, &weight.zeros}) {
-      View view = dense_view(DType::f32, {2});
-      view.stride[0] = next<bool>() ? 1 : 2;
-      view.data += next();
-      if (!is_plain) *part = view;
+      const int spread = next<bool>() ? 1 : 2;
+      for (int64_t& stride : part->stride) stride *= spread;
+      if (const int64_t offset = next(); *part) part->data += offset;
     }
-    weight.group_shift = is_plain ? 0 : 7;
     return weight;
   }
 

@@ -32,11 +32,12 @@ Tensor gather_rows_op(Tensor source, Tensor ids) {
 }
 
 Tensor grouped_linear_op(Tensor x, Tensor weight, Tensor sizes, OptionalTensor scales,
-                         OptionalTensor zeros) {
+                         OptionalTensor zeros, std::string format) {
   Call call("grouped_linear", x);
   GroupedLinearArgs args{};
   args.x = call.floats("x", x, "M H");
-  args.weight = check_weight(call, "weight", weight, scales, zeros, "E N H", args.x.dtype);
+  args.weight =
+      check_weight(call, "weight", weight, {scales, zeros, format}, "E N H", args.x.dtype);
   args.sizes = call.integers("sizes", sizes, "E");
   call.check_range("sizes", args.sizes, 0, call["M"] + 1);
   if (call.on_cpu()) {

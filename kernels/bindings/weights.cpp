@@ -3,62 +3,72 @@
 namespace corex {
 namespace {
 
-// A stack's scales and zero points are stacks too.
-std::vector<int64_t> sizes_beside(const Weight& weight, int64_t rows, int64_t columns) {
-  if (weight.values.rank == 2) return {rows, columns};
-  return {weight.matrices(), rows, columns};
-}
-
-// The scales' own shape tells the size of a group.
-int int4_group_shift(const Call& call, const char* name, const Weight& weight,
-                     const Tensor& scales) {
-  const int64_t columns = weight.columns(), rank = scales.dim();
-  call.require(columns % 32 == 0, name, " has rows of ", columns, "; expected a multiple of 32");
-  const int64_t groups = rank < 2 ? 0 : scales.sizes()[rank - 2];
-  int shift = 7;
-  while (shift > 5 && (columns % (1 << shift) != 0 || columns >> shift < groups)) --shift;
-  return shift;
+Format check_format(const Call& call, const char* name, const Tensor& values,
+                    const WeightParts& parts) {
+  if (parts.format.empty()) {
+    // Only for callers of torch.ops who name no format. A new format must be named.
+    const DType dtype = values.defined() ? dtype_of(values).value_or(DType::f32) : DType::f32;
+    if (dtype == DType::u8) return Format::int4;
+    return parts.scales || dtype == DType::e4m3 ? Format::fp8 : Format::plain;
+  }
+  if (const std::optional<Format> named = format_named(parts.format)) return *named;
+  std::string names = "plain";
+  for (int i = 1; Format{i} <= Format::last; ++i) (names += " or ") += traits_of(Format{i}).name;
+  call.fail(name + (" has the format '" + std::string(parts.format)) + "'; expected " + names);
 }
 
 }  // namespace
 
-Weight check_weight(Call& call, const char* name, const Tensor& values,
-                    const OptionalTensor& scales, const OptionalTensor& zeros, const char* shape,
-                    DType type) {
-  if (!scales) {
-    const std::optional<DType> given = values.defined() ? dtype_of(values) : std::nullopt;
-    call.require(!zeros && given != DType::e4m3, name, " has no scales; expected them, since it is",
-                 " quantized");
-    return {call.floats(name, values, shape, type)};
-  }
-  Weight weight{call.quantized(name, values, shape)};
-  const std::string scales_name = std::string("scales of ") + name;
-  if (weight.values.dtype == DType::e4m3) {
-    call.require(!zeros, name, " has zeros; expected none, since it is FP8");
-    weight.group_shift = kFp8BlockShift;
-    const auto sizes = sizes_beside(weight, ceil_div(weight.rows(), kFp8Block),
-                                    ceil_div(weight.columns(), kFp8Block));
-    weight.scales = call.sized(scales_name.c_str(), *scales, sizes, DType::f32);
-    return weight;
-  }
-  weight.group_shift = int4_group_shift(call, name, weight, *scales);
-  const int64_t groups = weight.columns() >> weight.group_shift, rows = weight.rows();
-  weight.scales =
-      call.sized(scales_name.c_str(), *scales, sizes_beside(weight, groups, rows), type);
-  if (zeros) {
-    weight.zeros = call.sized((std::string("zeros of ") + name).c_str(), *zeros,
-                              sizes_beside(weight, groups, ceil_div(rows, 2)), DType::u8);
-  }
-  return weight;
+Weight check_weight(Call& call, const char* name, const Tensor& values, const WeightParts& parts,
+                    const char* shape, DType type) {
+  return with_format(check_format(call, name, values, parts), [&](auto format) -> Weight {
+    if constexpr (format == Format::plain) {
+      call.require(!parts.scales && !parts.zeros, name,
+                   " has scales or zeros; expected none, since it is plain");
+      return {call.floats(name, values, shape, type)};
+    } else {
+      constexpr FormatTraits traits = Layout<format>::kTraits;
+      Weight weight{
+          call.checked(name, values, shape, {traits.dtype}, traits.is_packed), {}, {}, 0, format};
+      call.require(parts.scales.has_value(), name, " has no scales; expected them, since it is ",
+                   traits.name);
+      call.require(weight.columns() % traits.column_unit == 0, name, " has rows of ",
+                   weight.columns(), "; expected a multiple of ", traits.column_unit);
+      const int64_t rank = parts.scales->dim(),
+                    given_rows = rank < 2 ? 0 : parts.scales->sizes()[rank - 2];
+      const ScaleShape wanted =
+          Layout<format>::scale_shape(weight.rows(), weight.columns(), given_rows, type);
+      const auto check = [&](std::string part, const Tensor& tensor, int64_t columns, DType dtype) {
+        std::vector<int64_t> sizes{wanted.rows, columns};
+        if (weight.values.rank == 3) sizes.insert(sizes.begin(), weight.matrices());
+        return call.sized((part + name).c_str(), tensor, sizes, dtype);
+      };
+      weight.group_shift = wanted.group_shift;
+      weight.scales = check("scales of ", *parts.scales, wanted.columns, wanted.dtype);
+      call.require(!parts.zeros || wanted.zero_columns >= 0, name,
+                   " has zeros; expected none, since it is ", traits.name);
+      if (parts.zeros)
+        weight.zeros = check("zeros of ", *parts.zeros, wanted.zero_columns, DType::u8);
+      return weight;
+    }
+  });
 }
 
-WeightParts::WeightParts(Call& call, int64_t weights, OptionalTensors scales, OptionalTensors zeros)
-    : call_(call), scales_(std::move(scales)), zeros_(std::move(zeros)) {
-  for (const auto& [name, list] : {std::pair{"scales", &scales_}, std::pair{"zeros", &zeros_}}) {
-    const int64_t count = *list ? (*list)->size() : weights;
+std::vector<WeightParts> PartLists::split(const Call& call, int64_t weights) const {
+  const std::vector<std::string_view> names = words_of(formats);
+  const auto check = [&](const char* name, int64_t count) {
     call.require(count == weights, name, " holds ", count, " entries; expected ", weights,
                  ", one for each weight");
+  };
+  if (scales) check("scales", scales->size());
+  if (zeros) check("zeros", zeros->size());
+  if (!names.empty()) check("formats", names.size());
+  std::vector<WeightParts> parts;
+  for (int64_t i = 0; i < weights; ++i) {
+    parts.push_back({scales ? (*scales)[i] : std::nullopt, zeros ? (*zeros)[i] : std::nullopt,
+                     names.empty() ? "" : names[i]});
   }
+  return parts;
 }
 
 }  // namespace corex

@@ -6,33 +6,28 @@
 
 namespace corex {
 
+// What goes with a weight's values.
+struct WeightParts {
+  OptionalTensor scales, zeros;
+  std::string_view format;  // empty if the caller named none
+};
+
 // `shape` names the sizes of the weight that `values` stands for, and `type` is the activations'.
-Weight check_weight(Call& call, const char* name, const Tensor& values,
-                    const OptionalTensor& scales, const OptionalTensor& zeros, const char* shape,
-                    DType type);
+Weight check_weight(Call& call, const char* name, const Tensor& values, const WeightParts& parts,
+                    const char* shape, DType type);
 
 using OptionalTensors = std::optional<std::vector<OptionalTensor>>;
 
-// The scales and zero points of an op's weights, with an entry for each.
-class WeightParts {
- public:
-  WeightParts(Call& call, int64_t weights, OptionalTensors scales, OptionalTensors zeros);
+// The same for all of an op's weights. `formats` has their names, with spaces between.
+struct PartLists {
+  const OptionalTensors &scales, &zeros;
+  std::string_view formats;
 
-  Weight check(int index, const char* name, const Tensor& values, const char* shape, DType type) {
-    return check_weight(call_, name, values, entry(scales_, index), entry(zeros_, index), shape,
-                        type);
-  }
-
- private:
-  static OptionalTensor entry(const OptionalTensors& list, int index) {
-    return list ? (*list)[index] : std::nullopt;
-  }
-
-  Call& call_;
-  OptionalTensors scales_, zeros_;
+  std::vector<WeightParts> split(const Call& call, int64_t weights) const;
 };
 
 }  // namespace corex
 
-#define COREX_PARTS_OF_ONE "Tensor? scales=None, Tensor? zeros=None"
-#define COREX_PARTS_OF_EACH "Tensor?[]? scales=None, Tensor?[]? zeros=None, bool fp8_inputs=False"
+#define COREX_PARTS_OF_ONE "Tensor? scales=None, Tensor? zeros=None, str format=''"
+#define COREX_PARTS_OF_EACH \
+  "Tensor?[]? scales=None, Tensor?[]? zeros=None, bool fp8_inputs=False, str formats=''"

@@ -6,10 +6,9 @@
 // of the second. So the result's diagonal holds the sums of each four lanes.
 #pragma once
 
-#include "common/mma_sm80.cuh"
 #include "common/pipeline_sm90.cuh"
 #include "common/stream_plan_sm80.cuh"
-#include "common/widen_sm80.cuh"
+#include "formats/formats.cuh"
 
 namespace corex {
 namespace slab {
@@ -24,137 +23,6 @@ void launch_slabs(const Cuda& device, void (*kernel)(Params), const Params& para
 }
 
 #if __CUDA_ARCH__ >= 900
-
-// Where a lane's run starts in each half, and which unit it has.
-struct Place {
-  int rows[2], unit;
-};
-
-// Each format has:
-//   kPieces       of the token, for each piece of a weight's row
-//   load_scales   for the lane's run
-//   take_input    the lane's pieces of the token
-//   multiply      a piece of a row in each half, to the tensor cores' sums
-//   scale         of that row's sum
-template <DType kType, Format kFormat>
-struct Lane;
-
-template <DType kType>
-struct Lane<kType, Format::plain> {
-  static constexpr int kPieces = 1;
-  Words x[kPieces];
-
-  __device__ void load_scales(const Cut&, int, const Place&) {}
-  __device__ void take_input(const Words* from) { x[0] = *from; }
-  __device__ float scale(int, int) const { return 1; }
-
-  __device__ void multiply(int, const Words& low, const Words& high, float (&sums)[4]) const {
-    COREX_UNROLL
-    for (int i = 0; i < 4; i += 2)
-      warp_product<kType>(sums, {low.at[i], high.at[i], low.at[i + 1], high.at[i + 1]}, x[0].at[i],
-                          x[0].at[i + 1]);
-  }
-};
-
-// One instruction turns FP8 into fp16, where bf16 takes three. So a token in bf16 becomes fp16 too,
-// scaled by a power of two that fits its unit: elements down to 2^-31 of the largest stay exact.
-template <DType kType>
-struct Lane<kType, Format::fp8> {
-  static constexpr int kPieces = 2;
-  Words x[kPieces];
-  float scales[2], unscale = 1;
-
-  __device__ void load_scales(const Cut& cut, int matrix, const Place& place) {
-    const float* all =
-        reinterpret_cast<const float*>(cut.scales) + int64_t{matrix} * cut.scales_per_matrix;
-    COREX_UNROLL
-    for (int side = 0; side < 2; ++side)
-      scales[side] =
-          all[(place.rows[side] >> kFp8BlockShift) * ((cut.units.value + 1) / 2) + place.unit / 2];
-  }
-
-  __device__ void take_input(const Words* from) {
-    x[0] = from[0], x[1] = from[1];
-    if (kType == DType::f16) return;
-    uint32_t top = 0x08000800;  // any lower, and the factor would be no float
-    COREX_UNROLL
-    for (int i = 0; i < 8; ++i) top = __vmaxu2(top, x[i / 4].at[i % 4] & 0x7f807f80);
-    top = larger(top << 16, top & 0xffff0000);
-    top = larger(top, __shfl_xor_sync(~0u, top, 1));
-    top = larger(top, __shfl_xor_sync(~0u, top, 2));
-    constexpr uint32_t kFourteen = 14 << 23, kInverse = 254u << 23;  // as exponents
-    unscale = from_bits(top - kFourteen);
-    const float factor = from_bits(kInverse - (top - kFourteen));
-    COREX_UNROLL
-    for (Words& words : x) {
-      Pack values = decode_pack(words, kType);
-      COREX_UNROLL
-      for (float& value : values.at) value *= factor;
-      words = encode_pack(values, DType::f16);
-    }
-  }
-
-  __device__ float scale(int, int side) const { return scales[side] * unscale; }
-
-  __device__ void multiply(int, const Words& low, const Words& high, float (&sums)[4]) const {
-    COREX_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      uint32_t wide[4];
-      widen(low.at[i], wide[0], wide[2]);
-      widen(high.at[i], wide[1], wide[3]);
-      warp_product<DType::f16>(sums, wide, x[i / 2].at[i % 2 * 2], x[i / 2].at[i % 2 * 2 + 1]);
-    }
-  }
-
-  static __device__ void widen(uint32_t four, uint32_t& first, uint32_t& second) {
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
-        "cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
-        : "=r"(first), "=r"(second)
-        : "r"(four));
-  }
-};
-
-template <DType kType>
-struct Lane<kType, Format::int4> {
-  static constexpr int kPieces = 4;
-  Words x[kPieces];
-  uint64_t scales[2];  // of the run's rows
-  uint16_t zeros[2];
-
-  __device__ void load_scales(const Cut& cut, int matrix, const Place& place) {
-    COREX_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const int64_t run =
-          (int64_t{matrix} * cut.scales_per_matrix + place.unit * cut.rows + place.rows[side]) >> 2;
-      scales[side] = reinterpret_cast<const uint64_t*>(cut.scales)[run];
-      zeros[side] =
-          cut.zeros ? reinterpret_cast<const uint16_t*>(cut.zeros)[run] : kSymmetricZeros & 0xffff;
-    }
-  }
-
-  __device__ void take_input(const Words* from) {
-    COREX_UNROLL
-    for (int i = 0; i < kPieces; ++i) x[i] = from[i];
-  }
-
-  __device__ float scale(int row, int side) const {
-    return decode(scales[side] >> 16 * row & 0xffff, kType);
-  }
-
-  __device__ void multiply(int row, const Words& low, const Words& high, float (&sums)[4]) const {
-    const uint32_t offsets[2] = {int4_offset<kType>(zeros[0] >> 4 * row),
-                                 int4_offset<kType>(zeros[1] >> 4 * row)};
-    COREX_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int piece = i / 2, word = i % 2 * 2;
-      uint32_t wide[4];
-      COREX_UNROLL
-      for (int j = 0; j < 4; ++j)
-        wide[j] = widen_int4<kType>((j % 2 ? high : low).at[word + j / 2], piece, offsets[j % 2]);
-      warp_product<kType>(sums, wide, x[piece].at[word], x[piece].at[word + 1]);
-    }
-  }
-};
 
 // Slab number `index` of a matrix. Its sums lie as (row of a half, unit, half).
 struct Slab {

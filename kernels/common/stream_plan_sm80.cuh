@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "common/stream_formats_sm80.cuh"
+#include "common/stream_tiles_sm80.cuh"
 #include "planner/plan.h"
 
 namespace corex {

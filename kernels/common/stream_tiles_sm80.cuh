@@ -29,6 +29,9 @@ struct Job {
   int zero_shift;  // of the product's row, within a word of zero points
 };
 
+template <Format kFormat>
+struct Policy;  // in formats/
+
 // A matrix, or each of a stack, whose rows or pairs of gate and up rows become outputs.
 struct TiledMatrix {
   const char* data;
@@ -73,16 +76,8 @@ struct TiledMatrix {
       job.group_shift = group_shift;
       job.weight_rows = outputs << gated;
       const int row = smaller(first_of(lane() % 2), (job.weight_rows - 1) & -kHalfTile);
-      if (kFormat == Format::fp8) {
-        const int group = chunk * (kChunkBytes / kFp8Block) + lane() / 2;
-        job.scales = scales + (before + (row >> kFp8BlockShift) * groups + group) * sizeof(float);
-      } else {
-        const int group = (chunk * 2 * kChunkBytes >> group_shift) + lane() / 2;
-        const int64_t index = before + int64_t{group} * job.weight_rows + row;
-        job.scales = scales + index * 2;
-        job.zeros = zeros ? zeros + (index >> 3) * 4 : nullptr;
-        job.zero_shift = (first_of(product_row() / kHalfTile) + product_row() % kHalfTile) % 8 * 4;
-      }
+      const int own_row = first_of(product_row() / kHalfTile) + product_row() % kHalfTile;
+      Policy<kFormat>::find_scales(job, *this, before, chunk, row, own_row);
     }
     return job;
   }

@@ -8,6 +8,7 @@
 
 #include "common/pipeline_sm90.cuh"
 #include "common/stream_plan_sm80.cuh"
+#include "formats/formats.cuh"
 
 namespace corex {
 namespace stream {

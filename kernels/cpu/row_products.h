@@ -1,7 +1,7 @@
 // `RowProducts`, in tiles of four weight rows by a few inputs, with a vector of sums for each pair.
 #pragma once
 
-#include "cpu/weight_readers.h"
+#include "cpu/vector_kernels.h"
 
 namespace corex {
 namespace {
@@ -163,18 +163,12 @@ void multiply_panels(const RowProducts& job) {
 }
 
 void multiply(const RowProducts& job) {
-  switch (job.weight.values.dtype) {
-    case DType::bf16:
-      return multiply_panels<Bf16Reader>(job);
-    case DType::f16:
-      return multiply_panels<F16Reader>(job);
-    case DType::e4m3:
-      return multiply_panels<Fp8Reader>(job);
-    case DType::u8:
-      return multiply_panels<Int4Reader>(job);
-    default:
-      return multiply_panels<F32Reader>(job);
-  }
+  with_format(job.weight.format(), [&](auto known) {
+    if constexpr (known != Format::plain) return multiply_panels<VectorReader<known>>(job);
+    if (job.weight.values.dtype == DType::bf16) return multiply_panels<Bf16Reader>(job);
+    if (job.weight.values.dtype == DType::f16) return multiply_panels<F16Reader>(job);
+    multiply_panels<F32Reader>(job);
+  });
 }
 
 }  // namespace

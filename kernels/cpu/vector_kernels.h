@@ -6,9 +6,7 @@
 
 namespace corex {
 
-// Float buffers hold a multiple of this many, and the loops below may run on to their ends.
-constexpr int kVectorStep = 32;
-
+// Float buffers hold whole steps, and the loops below may run on to their ends.
 COREX_INLINE int64_t whole_steps(int64_t size) { return ceil_div(size, kVectorStep) * kVectorStep; }
 
 // out[i][r] = input i · row first_row + r. A sum's order depends on the row's length alone.

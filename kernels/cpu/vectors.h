@@ -10,7 +10,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#include "cpu/vector_kernels.h"
+#include "common/view.h"
 
 #define COREX_WHOLLY_UNROLL _Pragma("GCC unroll 16")
 

@@ -1,31 +1,34 @@
-// The formats of weights, and what the host needs to know of each.
+// Every format of weights. A new one is named in `Format`, here and in formats.cuh.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string_view>
+#include <type_traits>
+
+#include "formats/fp8.h"
+#include "formats/int4.h"
 
 namespace corex {
 
-enum class Format : int32_t { plain, fp8, int4 };
+template <Format kFormat>
+constexpr Format kFormatBefore = static_cast<Format>(static_cast<int>(kFormat) - 1);
 
-struct FormatTraits {
-  const char* name;
-  // In the weight stream:
-  int input_ratio;                 // bytes of a token for each byte of a weight row
-  int token_padding, row_padding;  // bytes between tokens, and between rows, in shared memory
-  int scale_bytes;                 // of shared memory, for a job's scales
-  int step_elements;               // a row must be a whole number of steps
-};
+// Calls `run` with the format as a constant.
+template <Format kFormat = Format::last, typename Run>
+constexpr auto with_format(Format format, Run run) {
+  if constexpr (kFormat != Format::plain) {
+    if (format != kFormat) return with_format<kFormatBefore<kFormat>>(format, run);
+  }
+  return run(std::integral_constant<Format, kFormat>{});
+}
 
-inline constexpr FormatTraits kFormatTraits[] = {
-    {"plain", 1, 0, 0, 0, 32}, {"fp8", 2, 0, 0, 64, 64}, {"int4", 4, 16, 32, 1536, 128}};
-
-constexpr FormatTraits traits_of(Format format) { return kFormatTraits[static_cast<int>(format)]; }
+constexpr FormatTraits traits_of(Format format) {
+  return with_format(format, [](auto known) { return Layout<known>::kTraits; });
+}
 
 inline std::optional<Format> format_named(std::string_view name) {
-  for (const FormatTraits& traits : kFormatTraits) {
-    if (name == traits.name) return static_cast<Format>(&traits - kFormatTraits);
+  for (int i = 0; Format{i} <= Format::last; ++i) {
+    if (name == traits_of(Format{i}).name) return Format{i};
   }
   return std::nullopt;
 }

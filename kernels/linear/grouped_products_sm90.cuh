@@ -1,7 +1,8 @@
 // The arithmetic of a grouped GEMM's tile by wgmma, in slabs of 16 rows of x.
 #pragma once
 
-#include "linear/grouped_formats_sm80.cuh"
+#include "formats/formats.cuh"
+#include "linear/grouped_ring_sm80.cuh"
 
 namespace corex {
 namespace gemm {

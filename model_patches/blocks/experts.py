@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import corex_ops
-from corex_ops.quantized import Weight, dequantize
+from corex_ops.formats import Weight, dequantize
 from corex_ops.reference.linear import swiglu
 from corex_ops.reference.moe import split_for_gathering
 from model_patches.blocks import torch_loops

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 import corex_ops
-from corex_ops.quantized import Weight
+from corex_ops.formats import Weight
 from corex_ops.reference.moe import own_ids
 from model_patches import flags
 from model_patches.blocks.experts import expert_outputs

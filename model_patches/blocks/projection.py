@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import corex_ops
-from corex_ops import planner, quantized, reference
-from corex_ops.quantized import formats_of
+from corex_ops import formats, planner, reference
+from corex_ops.formats import formats_of
 from corex_ops.reference.linear import product
 from model_patches import flags
 from model_patches.paths import choose, count
@@ -30,7 +30,7 @@ class EngineLinear(NamedTuple):
     apply: Callable[[Tensor], Tensor]
 
 
-Weight = quantized.Weight | EngineLinear
+Weight = formats.Weight | EngineLinear
 
 
 def ops_for(step: str, site: Site) -> ModuleType:
@@ -43,7 +43,7 @@ def site_of(x: Tensor, **rest: Any) -> Site:
 
 
 def site_with(
-    x: Tensor, weights: Sequence[quantized.Weight], gated: bool = False, top_k: int = 0, **rest: Any
+    x: Tensor, weights: Sequence[formats.Weight], gated: bool = False, top_k: int = 0, **rest: Any
 ) -> Site:
     described = [planner.describe(weight) for weight in weights]
     switches = planner.switches(x.device, x.dtype, described, gated, top_k)
@@ -87,7 +87,7 @@ def _project_one(x: Tensor, weight: Weight, static_weights: bool, step: str) -> 
 def on_our_kernel(
     path: Path,
     x: Tensor,
-    weights: Sequence[quantized.Weight],
+    weights: Sequence[formats.Weight],
     norm: InputNorm | None,
     static: bool,
     gated: bool = False,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from corex_ops import reference
 from corex_ops._old_torch import HAS_FAKES
-from corex_ops.quantized import QuantizedWeight, Weight, parts_of
+from corex_ops.formats import QuantizedWeight, Weight, parts_of
 from corex_ops.reference.linear import swiglu
 from corex_ops.reference.moe import routed_linear
 
@@ -33,9 +33,14 @@ def _opaque(
 
 
 def _routed_linear(
-    inputs: Tensor, ids: Tensor, values: Tensor, scales: Tensor | None, zeros: Tensor | None
+    inputs: Tensor,
+    ids: Tensor,
+    values: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    form: str,
 ) -> Tensor:
-    weight = values if scales is None else QuantizedWeight(values, scales, zeros)
+    weight = values if scales is None else QuantizedWeight(values, scales, zeros, form)
     return routed_linear(inputs, weight, ids)
 
 

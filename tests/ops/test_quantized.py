@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import QuantizedWeight, pack_int4, reference
-from corex_ops.quantized import parts_of_each
+from corex_ops.formats import parts_of_each
 from tests.ops.cases import input_norm
 from tests.ops.quantized import (
     FORMATS,
@@ -153,13 +153,65 @@ def test_a_token_has_the_same_bits_in_any_batch(device, form):
 @each_format
 def test_opcheck(device, form):
     make = Maker(device, torch.bfloat16)
-    values, scales, zeros = parts_of_each(
-        [weight(make, each, 8, 128).given for each in (form, PLAIN)]
-    )
+    weights = [weight(make, each, 8, 128).given for each in (form, PLAIN)]
+    values, scales, zeros, _, formats = parts_of_each(weights, False)
     # The check of the schema compares inputs, which torch cannot do in FP8.
     checks = ["test_faketensor"] + ["test_schema"] * (form != FP8)
-    parts = {"scales": scales, "zeros": zeros}
+    parts = {"scales": scales, "zeros": zeros, "formats": formats}
     torch.library.opcheck(torch.ops.corex.linear, (make(2, 128), values), parts, test_utils=checks)
+
+
+@each_format
+def test_a_named_format_is_the_one_that_would_be_settled(device, form):
+    make = Maker(device, torch.bfloat16)
+    x, given = make(2, 128), weight(make, form, 8, 128).given
+    values, scales, zeros = given.values, given.scales, given.zeros
+    name = "fp8" if form == FP8 else "int4"
+    assert QuantizedWeight(values, scales, zeros).format == name
+    expected = corex_ops.linear(x, [QuantizedWeight(values, scales, zeros, name)])
+    assert_same_bits(torch.ops.corex.linear(x, [values], scales=[scales], zeros=[zeros]), expected)
+
+
+@each_format
+@pytest.mark.parametrize("ops", [corex_ops, reference], ids=["kernel", "reference"])
+def test_the_name_decides_and_not_the_dtype(device, form, ops):
+    make = Maker(device, torch.bfloat16)
+    stack = moe_weights(make, form, 128, 128, 4, 128).given[2]
+    misnamed = QuantizedWeight(stack.values, stack.scales, format="int4" if form == FP8 else "fp8")
+    with pytest.raises((ValueError, RuntimeError), match=r"has dtype .*; expected"):
+        ops.linear(make(2, 128), [misnamed[0]])
+    with pytest.raises((ValueError, RuntimeError), match=r"has dtype .*; expected"):
+        ops.grouped_linear(make(4, 128), misnamed, torch.ones(4, device=device).int())
+
+
+@pytest.mark.parametrize(
+    ("formats", "message"),
+    [
+        ("fp4", r"weights\[0\] has the format 'fp4'; expected plain or fp8 or int4"),
+        ("plain", "has scales or zeros; expected none, since it is plain"),
+        ("fp8 fp8", "formats holds 2 entries; expected 1"),
+    ],
+)
+def test_wrong_names_are_refused(device, formats, message):
+    make = Maker(device, torch.bfloat16)
+    given = weight(make, FP8, 8, 128).given
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        torch.ops.corex.linear(make(2, 128), [given.values], scales=[given.scales], formats=formats)
+    with pytest.raises(ValueError, match=f"format is '{formats}'; expected fp8 or int4"):
+        QuantizedWeight(given.values, given.scales, format=formats)
+
+
+@each_format
+def test_a_weight_can_be_made_while_tracing(device, form):
+    make = Maker(device, torch.bfloat16)
+    x, given = make(2, 128), weight(make, form, 8, 128).given
+
+    def project(x, *parts):
+        return corex_ops.linear(x, [QuantizedWeight(*parts)])
+
+    compiled = torch.compile(project, backend="aot_eager", fullgraph=True)
+    parts = given.values, given.scales, given.zeros
+    assert_same_bits(compiled(x, *parts), corex_ops.linear(x, [given]))
 
 
 @each_format

@@ -154,7 +154,7 @@ def test_four_bit_weights_are_packed_there(paddle):
     make = Maker("cpu", torch.float16)
     parts = {"codes": make.ids(16, 3, 9, 128).byte(), "scales": make(3, 9, 2)}
     parts["zeros"] = make.ids(16, 3, 9, 2).byte()
-    expected = corex_ops.quantized.parts_of(corex_ops.pack_int4(**parts))
+    expected = corex_ops.formats.parts_of(corex_ops.pack_int4(**parts))
     assert all(map(torch.equal, paddle.pack_int4(**parts), expected))
 
 

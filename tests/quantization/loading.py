@@ -8,7 +8,7 @@ from vllm import EngineArgs, distributed
 from vllm.config import SpeculativeConfig, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
-from corex_ops.quantized import QuantizedWeight, dequantize
+from corex_ops.formats import QuantizedWeight, dequantize
 from model_patches.checkpoints import text_config
 from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from model_patches.plugin import register

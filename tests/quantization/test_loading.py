@@ -8,7 +8,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.utils import initialize_model
 
-from corex_ops.quantized import dequantize
+from corex_ops.formats import dequantize
 from model_patches.checkpoints import write_config, write_random_checkpoint
 from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from model_patches.log import logger

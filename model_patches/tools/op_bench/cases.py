@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from corex_ops import planner, reference
-from corex_ops.quantized import QuantizedWeight, Weight, parts_of
+from corex_ops.formats import QuantizedWeight, Weight, parts_of
 from model_patches.tools.op_bench.inputs import Inputs
 
 _EPS = 1e-6

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corex_ops.quantized import FP8_BLOCK, INT4_GROUPS, QuantizedWeight, Weight
+from corex_ops.formats import QuantizedWeight, Weight, fp8, int4
 from model_patches.shapes import weight_shapes
 
 _NOISE = 1_000_003  # a prime, so that the rows of a matrix filled with it differ
@@ -65,11 +65,11 @@ class Inputs:
         """A weight of the kind that checkpoints quantize."""
         *outer, rows, columns = shape = self.shapes[name]
         if self.weights == "fp8":
-            blocks = math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK)
+            blocks = math.ceil(rows / fp8.BLOCK), math.ceil(columns / fp8.BLOCK)
             values = self.random(*shape, scale=64, dtype=torch.float8_e4m3fn)
             return QuantizedWeight(values, self._scales(*outer, *blocks) / (64 * columns**0.5))
         if self.weights == "int4":
-            group = max((size for size in INT4_GROUPS if columns % size == 0), default=None)
+            group = max((size for size in int4.GROUPS if columns % size == 0), default=None)
             if group is None:
                 raise ValueError(f"the {columns} columns of {name} make no whole 4-bit groups")
             codes = torch.randint(

@@ -1,17 +1,31 @@
-// How each format of weights gets into vectors. A step of a row has kVectorStep elements in
-// kStepBytes, and gives kParts operands, each of which meets the next vector of a prepared input.
+// Weights in bf16, fp16 or fp32.
 #pragma once
 
+#include "formats/format.h"
+#ifdef COREX_ISA_KERNELS
 #include "cpu/vectors.h"
+#endif
 
 namespace corex {
+
+template <>
+struct Layout<Format::plain> {
+  static constexpr FormatTraits kTraits{"plain", 1, 0, 0, 0, 32};
+};
+
+#ifdef COREX_ISA_KERNELS
 namespace {
+
+// A reader's step has kStepBytes, and gives kParts operands, each of which meets the next vector of
+// a prepared input. A quantized format's reader is its VectorReader.
+template <Format kFormat>
+struct VectorReader;
 
 struct FloatOperands {
   static constexpr int kParts = kVectorStep / kLanes;
   static constexpr bool kHasGroups = false;
 
-  void enter(const WeightRow&, int64_t) {}  // the group that starts at this element
+  void enter(const StoredRow&, int64_t) {}  // the group that starts at this element
   static Floats add_product(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
 };
 
@@ -77,45 +91,7 @@ struct Bf16Reader : FloatOperands {
 
 #endif
 
-// Its bits, moved into an fp16, are the value over 256.
-struct Fp8Reader : FloatOperands {
-  static constexpr int kStepBytes = kVectorStep;
-  static constexpr bool kHasGroups = true;
-  float scale = 0;
-
-  void enter(const WeightRow& row, int64_t i) { scale = row.scales[i >> row.group_shift] * 256; }
-
-  Floats part(const char* step, int p) const {
-#ifdef __AVX512F__
-    const Halves bytes = Halves(_mm256_cvtepi8_epi16(load<__m128i>(step + p * kLanes)));
-#else
-    const Halves bytes = Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(step + p * kLanes)));
-#endif
-    return decoded(bytes << 7 & 0xbf80, DType::f16) * scale;
-  }
-};
-
-// Element 8a + b of a step is nibble a of its halfword b.
-struct Int4Reader : FloatOperands {
-  static constexpr int kStepBytes = kVectorStep / 2;
-  static constexpr bool kHasGroups = true;
-  float scale = 0, zero = 0;
-
-  void enter(const WeightRow& row, int64_t i) {
-    scale = row.scales[i >> row.group_shift], zero = row.zero_of(i >> row.group_shift);
-  }
-
-  Floats part(const char* step, int p) const {
-#ifdef __AVX512F__
-    const Bits words = extended(Halves(_mm256_broadcastsi128_si256(load<__m128i>(step))));
-    const Floats table = (__builtin_convertvector(lane_numbers(), Floats) - zero) * scale;
-    return _mm512_permutexvar_ps(RawWords(words >> Bits(lane_numbers() / 8 * 4 + 8 * p)), table);
-#else
-    const Integers codes = Integers(extended(load<Halves>(step)) >> 4 * p & 15);
-    return (__builtin_convertvector(codes, Floats) - zero) * scale;
-#endif
-  }
-};
-
 }  // namespace
+#endif
+
 }  // namespace corex

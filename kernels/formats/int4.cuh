@@ -1,0 +1,225 @@
+// Four-bit weights on tensor cores.
+#pragma once
+
+#include "formats/plain.cuh"
+
+namespace corex {
+
+template <DType kType>
+__device__ __forceinline__ uint32_t pair_multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  if (kType == DType::bf16) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+// A code, put into the mantissa of this power of two, adds itself to it.
+template <DType kType>
+constexpr uint32_t kInt4Base = kType == DType::bf16 ? 0x43004300 : 0x64006400;
+
+constexpr uint32_t kSymmetricZeros = 0x11111111u * kSymmetricZero;
+
+// For `widen_int4`, from the zero point in the lowest four bits.
+template <DType kType>
+__device__ __forceinline__ uint32_t int4_offset(uint32_t zero) {
+  return (zero & 15) * 0x10001 + (kInt4Base<kType> | 0x80008000);
+}
+
+// Nibbles `pair` and `pair` + 4, less their zero point. Exact.
+template <DType kType>
+__device__ __forceinline__ uint32_t widen_int4(uint32_t word, int pair, uint32_t offset) {
+  constexpr uint32_t kOnes = kType == DType::bf16 ? 0x3f803f80 : 0x3c003c00;
+  uint32_t raised;
+  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"  // (a & b) | c, which the compiler would split
+      : "=r"(raised)
+      : "r"(word >> 4 * pair), "r"(kInt4Base<kType>));
+  return pair_multiply_add<kType>(raised, kOnes, offset);
+}
+
+template <DType kType>
+__device__ __forceinline__ uint32_t scale_pair(uint32_t pair, uint32_t scales) {
+  return pair_multiply_add<kType>(pair, scales, 0x80008000);
+}
+
+namespace stream {
+
+// The scales lie as (group, row of the tile), and then words of zero points as (group, half).
+// A product must stay within a group, so the parts are the even and the odd 16-byte pieces.
+// Two rows share banks. On an H100 that costs less than copies to a padding of 16 bytes do.
+template <>
+struct Policy<Format::int4> {
+  static constexpr int kInputRatio = Layout<Format::int4>::kTraits.input_ratio;
+  static constexpr int kMostGroups = 2 * kChunkBytes / 32, kZerosAt = kMostGroups * kTileRows * 2;
+  static_assert(Layout<Format::int4>::kTraits.scale_bytes == kZerosAt + kMostGroups * 2 * 4);
+
+  static __device__ int row_offset(int pitch) { return lane() % 8 * pitch + lane() / 8 * 16; }
+  static __device__ int supplied_token() { return lane() % 8 / 2; }
+  static __device__ int input_offset() { return lane() % 2 * 64 + lane() / 8 * 16; }
+
+  static __device__ void find_scales(Job& job, const TiledMatrix& of, int64_t before, int chunk,
+                                     int row, int own_row) {
+    const int group = (chunk * 2 * kChunkBytes >> of.group_shift) + lane() / 2;
+    const int64_t index = before + int64_t{group} * job.weight_rows + row;
+    job.scales = of.scales + index * 2;
+    job.zeros = of.zeros ? of.zeros + (index >> 3) * 4 : nullptr;
+    job.zero_shift = own_row % 8 * 4;
+  }
+
+  static __device__ void fetch_scales(const Job& job, uint32_t to) {
+    const int halves = 4 * job.bytes >> job.group_shift;
+    COREX_NO_UNROLL
+    for (int i = lane(), skipped = 0; i < halves; i += kWarpSize, skipped += job.weight_rows * 16) {
+      copy_few_async<8>(to + i * 8, job.scales + skipped * 2);
+      if (job.zeros) {
+        copy_few_async<4>(to + kZerosAt + i * 4, job.zeros + skipped / 2);
+      } else {
+        store_shared(to + kZerosAt + i * 4, kSymmetricZeros);
+      }
+    }
+  }
+
+  template <DType kType, int kQuads>
+  static __device__ __forceinline__ void multiply(const Arrived& job,
+                                                  const uint32_t (&inputs)[kQuads],
+                                                  float (&products)[kQuads]) {
+    if (job.group_shift == 7) return multiply_groups<kType, true>(job, inputs, products);
+    multiply_groups<kType, false>(job, inputs, products);
+  }
+
+ private:
+  template <DType kType, bool kStepIsGroup, int kQuads>
+  static __device__ __forceinline__ void multiply_groups(const Arrived& job,
+                                                         const uint32_t (&inputs)[kQuads],
+                                                         float (&products)[kQuads]) {
+    const uint32_t own_scales = job.scales + product_row() * 2;
+    const uint32_t own_zeros = job.scales + kZerosAt + product_row() / kHalfTile * 4;
+    for_each_step<kQuads == 1 && kStepIsGroup ? 4 : 1, kStepBytes>(job.bytes, [&](int at) {
+      uint32_t w[4], offsets[4];
+      float scales[4];
+      load_matrices(w, job.rows + at);
+      COREX_UNROLL
+      for (int piece = 0; piece < 4; ++piece) {
+        if (kStepIsGroup && piece > 0) {
+          scales[piece] = scales[0], offsets[piece] = offsets[0];
+          continue;
+        }
+        const int group = kStepIsGroup ? at >> 6 : (2 * at + 32 * piece) >> job.group_shift;
+        scales[piece] = decode(load_shared<uint16_t>(own_scales + group * 16), kType);
+        offsets[piece] =
+            int4_offset<kType>(load_shared<uint32_t>(own_zeros + group * 8) >> job.zero_shift);
+      }
+      COREX_UNROLL
+      for (int even = 0; even < 4; even += 2) {
+        uint32_t wide[2][4], x[4];
+        COREX_UNROLL
+        for (int i = 0; i < 8; ++i)
+          wide[i / 4][i % 4] = widen_int4<kType>(w[even + i % 2], i / 2, offsets[even + i % 2]);
+        COREX_UNROLL
+        for (int q = 0; q < kQuads; ++q) {
+          float sums[4] = {};
+          load_matrices(x, inputs[q] + at * kInputRatio + even * 64);
+          warp_product<kType>(sums, wide[0], x[0], x[1]);
+          warp_product<kType>(sums, wide[1], x[2], x[3]);
+          products[q] = fmaf(sums[3], scales[even + 1], fmaf(sums[0], scales[even], products[q]));
+        }
+      }
+    });
+  }
+};
+
+}  // namespace stream
+
+namespace slab {
+
+template <DType kType>
+struct Lane<kType, Format::int4> {
+  static constexpr int kPieces = 4;
+  Words x[kPieces];
+  uint64_t scales[2];  // of the run's rows
+  uint16_t zeros[2];
+
+  template <typename Cut>
+  __device__ void load_scales(const Cut& cut, int matrix, const Place& place) {
+    COREX_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const int64_t run =
+          (int64_t{matrix} * cut.scales_per_matrix + place.unit * cut.rows + place.rows[side]) >> 2;
+      scales[side] = reinterpret_cast<const uint64_t*>(cut.scales)[run];
+      zeros[side] =
+          cut.zeros ? reinterpret_cast<const uint16_t*>(cut.zeros)[run] : kSymmetricZeros & 0xffff;
+    }
+  }
+
+  __device__ void take_input(const Words* from) {
+    COREX_UNROLL
+    for (int i = 0; i < kPieces; ++i) x[i] = from[i];
+  }
+
+  __device__ float scale(int row, int side) const {
+    return decode(scales[side] >> 16 * row & 0xffff, kType);
+  }
+
+  __device__ void multiply(int row, const Words& low, const Words& high, float (&sums)[4]) const {
+    const uint32_t offsets[2] = {int4_offset<kType>(zeros[0] >> 4 * row),
+                                 int4_offset<kType>(zeros[1] >> 4 * row)};
+    COREX_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int piece = i / 2, word = i % 2 * 2;
+      uint32_t wide[4];
+      COREX_UNROLL
+      for (int j = 0; j < 4; ++j)
+        wide[j] = widen_int4<kType>((j % 2 ? high : low).at[word + j / 2], piece, offsets[j % 2]);
+      warp_product<kType>(sums, wide, x[piece].at[word], x[piece].at[word + 1]);
+    }
+  }
+};
+
+}  // namespace slab
+
+namespace gemm {
+
+// A lane's rows are numbered 2 · half + the eight that they are in.
+template <DType kType>
+class Int4Reader : public InputsInOrder {
+ public:
+  static constexpr DType kOperand = kType;
+  static constexpr Method kMethod = Method::widen_int4;
+
+  __device__ Int4Reader(const Work& work, int group_shift, bool has_zeros)
+      : work_(work), part_shift_(group_shift - 5), has_zeros_(has_zeros) {}
+
+  __device__ void weights(Fragments& to, const Ring& ring, int part) {
+    const int lane = threadIdx.x % kWarpSize;
+    if (part == 0 || (part & ((1 << part_shift_) - 1)) == 0) {
+      const uint32_t group = ring.scales() + (part >> part_shift_) * kGroupBytes;
+      COREX_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        scales_[i] =
+            load_shared<uint16_t>(group + work_.warp * 64 + lane / 4 * 2 + i * 16) * 0x10001u;
+        const uint32_t zeros =
+            has_zeros_ ? load_shared<uint32_t>(group + kZerosAt + work_.warp * 16 + i * 4)
+                       : kSymmetricZeros;
+        offsets_[i] = int4_offset<kType>(zeros >> lane / 4 * 4);
+      }
+    }
+    uint32_t words[4];
+    load_matrices(words, ring.stage() + swizzled_narrow(work_.row(lane / 16, lane % 16), part));
+    COREX_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      const int row = i % 4, pair = i / 4;
+      to[pair / 2][row / 2][pair % 2 * 2 + row % 2] =
+          scale_pair<kType>(widen_int4<kType>(words[row], pair, offsets_[row]), scales_[row]);
+    }
+  }
+
+ private:
+  const Work& work_;
+  int part_shift_;
+  bool has_zeros_;
+  uint32_t scales_[4], offsets_[4];
+};
+
+}  // namespace gemm
+}  // namespace corex
