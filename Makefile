@@ -9,7 +9,7 @@ KERNELS := $(wildcard kernels/*/*)
 ASKED_ARCHS := $(COREX_CUDA_ARCHS)
 export COREX_CUDA_ARCHS := $(or $(ASKED_ARCHS),native)
 
-.PHONY: demo test test-vllm test-compat test-twins soak lint install sanitize-cpu sanitize-gpu
+.PHONY: demo test test-vllm test-compat test-other-chips soak lint install sanitize-cpu sanitize-gpu
 .PHONY: library wheel results
 
 demo: .venv/plugin
@@ -36,10 +36,10 @@ test-compat: install
 	$(BIN)/pytest -q -m compat tests/portability $(PYTEST_ARGS)
 
 # On Hopper: the code of Ada and of Turing, each with the shared memory that its chip has.
-test-twins: install
-	for twin in 8.9:99 7.5:64; do folder=build/twin-$${twin%:*}; \
-		COREX_CUDA_ARCHS=$${twin%:*}@9.0 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
-		COREX_LIBRARY=$(CURDIR)/$$folder/libcorex.so COREX_SHARED_KIB=$${twin#*:} \
+test-other-chips: install
+	for chip in 8.9:99 7.5:64; do folder=build/chip-$${chip%:*}; \
+		COREX_CUDA_ARCHS=$${chip%:*}@9.0 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
+		COREX_LIBRARY=$(CURDIR)/$$folder/libcorex.so COREX_SHARED_KIB=$${chip#*:} \
 			$(BIN)/pytest -q -m "gpu and not large and not profiled" tests/ops tests/compat || exit 1; \
 	done
 

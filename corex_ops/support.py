@@ -33,7 +33,10 @@ class AbsentGpu(NamedTuple):
     """Stands for a device where one is only asked about: a card that runs its own code."""
 
     capability: int  # a key of KNOWN_CHIPS
-    type: str = "cuda"
+
+    @property
+    def type(self) -> str:
+        return "cuda"
 
     def __str__(self) -> str:
         return f"a GPU of compute capability {self.capability / 10}"

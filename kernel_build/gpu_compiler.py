@@ -143,8 +143,8 @@ def _number(arch: str) -> str:
 
 
 def _gencode_flags(arch: str) -> list[str]:
-    if twin := re.fullmatch(r"(\d+\.\d)@(\d+\.\d)", arch):
-        return [f"-gencode=arch=compute_{_number(twin[1])},code=sm_{_number(twin[2])}"]
+    if pair := re.fullmatch(r"(\d+\.\d)@(\d+\.\d)", arch):
+        return [f"-gencode=arch=compute_{_number(pair[1])},code=sm_{_number(pair[2])}"]
     if not re.fullmatch(r"\d+\.\d(\+PTX)?", arch):
         expected = "such as 9.0, 9.0+PTX or 8.0@9.0, or one of native, all and none"
         sys.exit(f"COREX_CUDA_ARCHS holds {arch!r}; expected {expected}")

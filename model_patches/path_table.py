@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from corex_ops._library import INSTRUCTION_SET
 from corex_ops.planner import NO_LIMIT
-from model_patches.paths import name_of
-from model_patches.rules.steps import PassedOver, explain
-from model_patches.rules.table import (
+from model_patches.dispatch.steps import PassedOver, explain
+from model_patches.dispatch.table import (
     ENGINE,
     GDN_PREFILL,
     GROUPED_GEMM,
@@ -22,6 +21,7 @@ from model_patches.rules.table import (
     Path,
     Site,
 )
+from model_patches.paths import name_of
 from model_patches.sites import ModelOnRank
 from model_patches.tables import format_table
 

@@ -6,9 +6,9 @@ from collections import Counter
 from corex_ops import support
 from corex_ops._library import LOAD_ERROR
 from model_patches import flags, metrics
+from model_patches.dispatch.steps import explain
+from model_patches.dispatch.table import TENSOR_CORES, Path, Site
 from model_patches.log import logger, strict_refusal
-from model_patches.rules.steps import explain
-from model_patches.rules.table import TENSOR_CORES, Path, Site
 
 _STEPS_WITH_WEIGHTS = ("projections", "LM head", "gate and up", "MoE block", "experts")
 

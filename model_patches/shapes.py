@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from model_patches.rules.config import HEADS, padded_vocabulary
+from model_patches.dispatch.config import HEADS, padded_vocabulary
 
 
 def _mlp_shapes(config: dict[str, Any], ranks: int, slices: int) -> dict[str, tuple[int, ...]]:

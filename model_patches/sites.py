@@ -7,9 +7,9 @@ import torch
 from corex_ops import planner
 from corex_ops.planner import Matrix, Switches
 from corex_ops.support import Device
+from model_patches.dispatch.attention import why_engine_attends
+from model_patches.dispatch.table import Site
 from model_patches.quantization.plan import Plan
-from model_patches.rules.attention import why_engine_attends
-from model_patches.rules.table import Site
 from model_patches.shapes import weight_shapes
 
 
@@ -65,7 +65,7 @@ def matrices_on_rank(
 def _site_with(site: Site, weights: list[Matrix], gated: bool = False, top_k: int = 0) -> Site:
     formats = tuple(sorted({weight.format for weight in weights} - {"plain"}))
     switches = planner.switches(site.device, site.dtype, weights, gated, top_k)
-    return site._replace(switches=switches, formats=formats)
+    return site._replace(switches=switches, formats=formats, is_joint=len(weights) > 1)
 
 
 def model_in_engine(

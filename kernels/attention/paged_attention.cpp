@@ -14,11 +14,11 @@
 namespace corex {
 namespace {
 
-// Wider heads go a slab of columns at a time. The gap spreads a GPU's lanes over the banks.
+// Wider heads go a panel of columns at a time. The gap spreads a GPU's lanes over the banks.
 #ifdef __CUDACC__
-constexpr int kTileRows = 8, kTileKeys = 256, kSlab = 256, kStripGap = 4;
+constexpr int kTileRows = 8, kTileKeys = 256, kPanel = 256, kStripGap = 4;
 #else
-constexpr int kTileRows = 64, kTileKeys = 64, kSlab = 256, kStripGap = 16;
+constexpr int kTileRows = 64, kTileKeys = 64, kPanel = 256, kStripGap = 16;
 #endif
 
 struct alignas(4 * kStripGap) Strip {
@@ -27,7 +27,7 @@ struct alignas(4 * kStripGap) Strip {
 };
 
 struct Scratch {
-  Strip query[kSlab / kPack], out[kSlab / kPack];
+  Strip query[kPanel / kPack], out[kPanel / kPack];
   Strip scores[kTileKeys / kPack];          // and then their weights
   char *key[kTileKeys], *value[kTileKeys];  // null past the last one
   float top[kTileRows], total[kTileRows], rescale[kTileRows];
@@ -89,8 +89,8 @@ COREX_DEVICE bool find_tile(const PagedAttentionArgs& a, int64_t index, Tile& ti
   return tile.cached >= (a.queries_are_cached() ? tile.queries : 0) && tile.cached <= a.capacity();
 }
 
-COREX_DEVICE int slab_strips(int64_t size, int64_t first_column) {
-  return ceil_div(smaller<int64_t>(size - first_column, kSlab), kPack);
+COREX_DEVICE int panel_strips(int64_t size, int64_t first_column) {
+  return ceil_div(smaller<int64_t>(size - first_column, kPanel), kPack);
 }
 
 // Eight columns of eight heads, a head after another.
@@ -176,7 +176,7 @@ COREX_DEVICE void clear(Strip* strips, int count, int rows, const Team& team) {
 
 COREX_DEVICE void load_queries(const PagedAttentionArgs& a, const Tile& tile, int64_t first_column,
                                Scratch& s, const Team& team) {
-  const int strips = slab_strips(a.query.size[2], first_column);
+  const int strips = panel_strips(a.query.size[2], first_column);
   for (int row = 0; row < tile.padded_rows(); ++row) {
     const int source = smaller(row, tile.rows - 1);
     const Row query = a.query.row(tile.token(source), tile.head(source));
@@ -226,12 +226,12 @@ COREX_DEVICE void score(const PagedAttentionArgs& a, const Tile& tile, const Key
   const PagedCache cache = keys.are_new ? a.new_key : a.key_cache;
   const int64_t size = a.query.size[2];
   clear(s.scores, keys.strips(), tile.padded_rows(), team);
-  for (int64_t first_column = 0; first_column < size; first_column += kSlab) {
-    if (size > kSlab) {
+  for (int64_t first_column = 0; first_column < size; first_column += kPanel) {
+    if (size > kPanel) {
       load_queries(a, tile, first_column, s, team);
       team.sync();
     }
-    const int column_strips = slab_strips(size, first_column);
+    const int column_strips = panel_strips(size, first_column);
     COREX_FOR_LANE(strip, team, keys.strips()) {
       COREX_NO_UNROLL
       for (int c = 0; c < column_strips; ++c) {
@@ -277,7 +277,7 @@ COREX_DEVICE void add_values(const PagedAttentionArgs& a, const Tile& tile, cons
                              Scratch& s, const Team& team) {
   const PagedCache cache = keys.are_new ? a.new_value : a.value_cache;
   const int64_t size = a.query.size[2];
-  COREX_FOR_LANE(strip, team, slab_strips(size, tile.first_column)) {
+  COREX_FOR_LANE(strip, team, panel_strips(size, tile.first_column)) {
     for (int first = 0; first < tile.padded_rows(); first += kPack) {
       Pack rescale;
       COREX_FOR_ELEMENT(r) rescale.at[r] = s.rescale[first + r];
@@ -296,7 +296,7 @@ COREX_DEVICE void add_values(const PagedAttentionArgs& a, const Tile& tile, cons
 
 COREX_DEVICE void store(const PagedAttentionArgs& a, const Tile& tile, const Scratch& s,
                         const Team& team) {
-  const int strips = slab_strips(a.query.size[2], tile.first_column);
+  const int strips = panel_strips(a.query.size[2], tile.first_column);
   for (int row = 0; row < tile.rows; ++row) {
     const float total = s.total[row], inverse = total == 0 ? 0.0f : 1.0f / total;
     const Row out = a.out.row(tile.token(row), tile.head(row));
@@ -314,8 +314,8 @@ COREX_DEVICE void store(const PagedAttentionArgs& a, const Tile& tile, const Scr
 COREX_DEVICE void attend(const PagedAttentionArgs& a, const Tile& tile, const Team& team) {
   Scratch& s = scratch_of(team);
   const int64_t size = a.query.size[2];
-  if (size <= kSlab) load_queries(a, tile, 0, s, team);
-  clear(s.out, slab_strips(size, tile.first_column), tile.padded_rows(), team);
+  if (size <= kPanel) load_queries(a, tile, 0, s, team);
+  clear(s.out, panel_strips(size, tile.first_column), tile.padded_rows(), team);
   COREX_FOR_LANE(row, team, kTileRows) {
     s.top[row] = -INFINITY;
     s.total[row] = s.rescale[row] = 0;
@@ -361,14 +361,14 @@ void paged_attention(const PagedAttentionArgs& a, const Target& device) {
   if (a.query.size[0] == 0 || a.sequences() == 0 || attend_in_vectors(a, device)) return;
   const int64_t kv_heads = a.key_cache.view.size[1], group = a.query.size[1] / kv_heads;
   const int64_t tiles = tiles_before(a.sequences(), a.query.size[0], group);
-  const int64_t slabs = ceil_div(a.query.size[2], kSlab);
-  const Tasks tasks{tiles * kv_heads * slabs, kTileKeys * kSlab, kScratchFloats, true, true};
+  const int64_t panels = ceil_div(a.query.size[2], kPanel);
+  const Tasks tasks{tiles * kv_heads * panels, kTileKeys * kPanel, kScratchFloats, true, true};
   for_each_task(
       device, tasks, COREX_TASK(int64_t task, const Team& team) {
         Tile tile;
         tile.group = group;
         tile.kv_head = task / tiles % kv_heads;
-        tile.first_column = task / (tiles * kv_heads) * kSlab;
+        tile.first_column = task / (tiles * kv_heads) * kPanel;
         // Later tiles see more keys. Taking from both ends in turn evens out the CPU's threads.
         const int64_t turn = task % tiles, index = turn % 2 ? turn / 2 : tiles - 1 - turn / 2;
         if (find_tile(a, index, tile)) attend(a, tile, team);

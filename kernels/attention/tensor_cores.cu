@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "attention/tensor_cores.cuh"
-#include "planner/plan.h"
+#include "common/plan.h"
 
 namespace corex {
 namespace attention {

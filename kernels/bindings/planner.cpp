@@ -37,17 +37,20 @@ class Question {
                       : dense_view(dtype, {height, width});
     };
     const FormatTraits traits = traits_of(format);
-    Weight weight{matrix(format == Format::plain ? type : traits.dtype, rows, columns >> traits.is_packed)};
+    Weight weight{
+        matrix(format == Format::plain ? type : traits.dtype, rows, columns >> traits.is_packed)};
     weight.tag = format;
     with_format(format, [&](auto known) {
       if constexpr (known != Format::plain) {
         const ScaleShape scales = Layout<known>::scale_shape(rows, columns, 0, type);
         weight.group_shift = scales.group_shift;
         weight.scales = matrix(scales.dtype, scales.rows, scales.columns);
-        if (scales.zero_columns >= 0) weight.zeros = matrix(DType::u8, scales.rows, scales.zero_columns);
+        if (scales.zero_columns >= 0)
+          weight.zeros = matrix(DType::u8, scales.rows, scales.zero_columns);
       }
     });
-    for (int d = 0, given = next(); d < smaller<int>(given, rank); ++d) weight.values.stride[d] = next();
+    for (int d = 0, given = next(); d < smaller<int>(given, rank); ++d)
+      weight.values.stride[d] = next();
     weight.values.data += next();
     for (View* part : {&weight.scales, &weight.zeros}) {
       const int spread = next<bool>() ? 1 : 2;

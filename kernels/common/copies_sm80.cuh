@@ -53,7 +53,7 @@ __device__ __forceinline__ void wait_for_copy_groups() {
 }
 
 // Where the 16-byte piece `piece` of row `row` lies in a tile of 128-byte rows. Eight rows then use
-// every bank once. Hopper's copy engine and tensor cores call this the 128-byte swizzle.
+// every bank once. Hopper's TMA and tensor cores call this the 128-byte swizzle.
 __device__ __forceinline__ uint32_t swizzled(int row, int piece) {
   return row * 128 + ((piece ^ row) & 7) * 16;
 }

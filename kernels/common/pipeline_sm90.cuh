@@ -1,4 +1,4 @@
-// Hopper's copy engine, and the barriers in shared memory on which its copies complete. Ampere has
+// Hopper's TMA, and the barriers in shared memory on which its copies complete. Ampere has
 // the barriers too, but for `arrive_expecting`.
 #pragma once
 
@@ -91,7 +91,7 @@ __device__ __forceinline__ void send_to_block(int rank, uint32_t to, uint32_t wo
       : "memory");
 }
 
-// After ordinary writes to shared memory that the copy engine or a warpgroup's product will use.
+// After ordinary writes to shared memory that TMA or a warpgroup's product will use.
 __device__ __forceinline__ void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

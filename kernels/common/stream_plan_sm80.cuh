@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "common/plan.h"
 #include "common/stream_tiles_sm80.cuh"
-#include "planner/plan.h"
 
 namespace corex {
 namespace stream {

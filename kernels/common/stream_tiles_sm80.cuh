@@ -1,9 +1,9 @@
 // The weight stream's unit of work. A job is a tile of eight weight rows, 1 KiB of each.
 #pragma once
 
+#include "common/stream_layout.h"
 #include "common/team.cuh"
 #include "common/weight.h"
-#include "planner/stream_layout.h"
 
 namespace corex {
 namespace stream {

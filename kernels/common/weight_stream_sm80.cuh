@@ -136,7 +136,7 @@ class WeightStream {
   __device__ Job job_or_nothing(int job) const { return job < jobs_ ? describe_(job) : Job{}; }
 
 #if __CUDA_ARCH__ >= 900
-  // Hopper's copy engine fetches the rows, and counts their bytes on a barrier behind the buffer.
+  // Hopper's TMA fetches the rows, and counts their bytes on a barrier behind the buffer.
   __device__ Barrier barrier() const { return {buffer_ + kTileRows * pitch_}; }
 
   __device__ void fetch_rows(const Job& job) {

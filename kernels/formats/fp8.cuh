@@ -79,7 +79,7 @@ struct Policy<Format::fp8> : InLines {
 
 }  // namespace stream
 
-namespace slab {
+namespace gemv {
 
 // One instruction turns FP8 into fp16, where bf16 takes three. So a token in bf16 becomes fp16 too,
 // scaled by a power of two that fits its unit: elements down to 2^-31 of the largest stay exact.
@@ -140,7 +140,7 @@ struct Lane<kType, Format::fp8> {
   }
 };
 
-}  // namespace slab
+}  // namespace gemv
 
 namespace gemm {
 

@@ -131,7 +131,7 @@ struct Policy<Format::int4> {
 
 }  // namespace stream
 
-namespace slab {
+namespace gemv {
 
 template <DType kType>
 struct Lane<kType, Format::int4> {
@@ -176,7 +176,7 @@ struct Lane<kType, Format::int4> {
   }
 };
 
-}  // namespace slab
+}  // namespace gemv
 
 namespace gemm {
 

@@ -102,7 +102,7 @@ __device__ __forceinline__ void for_each_step(int bytes, Step step) {
 
 }  // namespace stream
 
-namespace slab {
+namespace gemv {
 
 // Where a lane's run starts in each half, and which unit it has.
 struct Place {
@@ -136,7 +136,7 @@ struct Lane<kType, Format::plain> {
   }
 };
 
-}  // namespace slab
+}  // namespace gemv
 
 namespace gemm {
 

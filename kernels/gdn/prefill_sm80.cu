@@ -1,6 +1,6 @@
 // gdn.h for prompts with heads of 128: which arguments the passes take, and the last pass.
+#include "common/plan.h"
 #include "gdn/prefill_sm80.cuh"
-#include "planner/plan.h"
 
 namespace corex {
 namespace {

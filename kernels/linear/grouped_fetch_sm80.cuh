@@ -148,10 +148,10 @@ __device__ __forceinline__ void fetch_early_groups(const Params& p) {
 constexpr int kRowsAtOnce = kGatherThreads / kPieces;
 static_assert(2 * kRowsAtOnce % 8 == 0, "every other pass must be swizzled alike");
 
-template <Method kMethod, int kSlabs>
+template <Method kMethod, int kBands>
 __device__ __forceinline__ void gather_tile(const Params& p, const Tile& tile, const Queue& queue,
                                             Ring& ring) {
-  constexpr int kPasses = (kSlabs * kSlab + kRowsAtOnce - 1) / kRowsAtOnce;
+  constexpr int kPasses = (kBands * kBandRows + kRowsAtOnce - 1) / kRowsAtOnce;
   const int piece = threadIdx.x % kPieces, own_row = (threadIdx.x - kWarpSize) / kPieces;
   uint32_t places[] = {swizzled(own_row, piece), swizzled(own_row + kRowsAtOnce, piece)};
   // Recomputed at each use, these would make the copies the limit.
@@ -213,10 +213,10 @@ __device__ __forceinline__ void gather_tile(const Params& p, const Tile& tile, c
 template <Method kMethod>
 __device__ __forceinline__ void gather_rows(const Params& p, Tiles tiles, Queue queue, Ring ring) {
   for (Tile tile; tiles.find(queue.take(), tile);) {
-    if (tile.rows <= kFewSlabs * kSlab) {
-      gather_tile<kMethod, kFewSlabs>(p, tile, queue, ring);
+    if (tile.rows <= kFewBands * kBandRows) {
+      gather_tile<kMethod, kFewBands>(p, tile, queue, ring);
     } else {
-      gather_tile<kMethod, kMostSlabs<kMethod>>(p, tile, queue, ring);
+      gather_tile<kMethod, kMostBands<kMethod>>(p, tile, queue, ring);
     }
   }
   wait_for_copies();

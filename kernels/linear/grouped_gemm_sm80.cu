@@ -1,8 +1,8 @@
 // grouped_gemm.h: the shape of its tiles.
+#include "common/plan.h"
 #include "linear/grouped_gemm.h"
 #include "linear/grouped_kernel_sm80.cuh"
 #include "linear/round_to_fp8.h"
-#include "planner/plan.h"
 
 namespace corex {
 namespace {
@@ -34,7 +34,7 @@ int boxes_for(const GroupedGemmArgs& a, const Chip& chip) {
   if (a.sizes || a.gated) return 2;
   const View &out = a.first.grouped.out, &plain = a.first.plain.out;
   const int64_t columns = ceil_div(out.size[1], kBoxRows) + ceil_div(plain.size[1], kBoxRows);
-  const int rows = (method_of(a) == Method::widen_fp8 ? 6 : 8) * kSlab;
+  const int rows = (method_of(a) == Method::widen_fp8 ? 6 : 8) * kBandRows;
   return ceil_div(out.size[0], rows) * columns <= chip.multiprocessors ? 1 : 2;
 }
 
@@ -43,19 +43,19 @@ int tile_outputs(const GroupedGemmArgs& a, bool is_second, int boxes) {
 }
 
 // Short tiles leave room for more stages, and spread a small product over more multiprocessors.
-int64_t slabs_wanted(const Tiling& tiling, int most, const Chip& chip) {
+int64_t bands_wanted(const Tiling& tiling, int most, const Chip& chip) {
   const int (&columns)[2] = tiling.columns[0];
   if (!tiling.sizes.data) {
     // As short as they can be without one more round of tiles.
     const int64_t width = columns[0] + columns[1];
     const int64_t rounds =
-        ceil_div(ceil_div(tiling.rows, most * kSlab) * width, chip.multiprocessors);
-    return ceil_div(tiling.rows, rounds * chip.multiprocessors / width * kSlab);
+        ceil_div(ceil_div(tiling.rows, most * kBandRows) * width, chip.multiprocessors);
+    return ceil_div(tiling.rows, rounds * chip.multiprocessors / width * kBandRows);
   }
   const int64_t work = int64_t{tiling.rows} * columns[0] + int64_t{tiling.plain_rows} * columns[1];
   const int64_t rows = smaller<int64_t>(ceil_div(work, chip.multiprocessors),
                                         ceil_div(int64_t{4} * tiling.rows, tiling.groups));
-  return larger<int64_t>(ceil_div(rows, kSlab), 2);
+  return larger<int64_t>(ceil_div(rows, kBandRows), 2);
 }
 
 StageLayout layout_of(const Product& product, int boxes, int rows) {
@@ -66,7 +66,7 @@ StageLayout layout_of(const Product& product, int boxes, int rows) {
 
 int stage_bytes(const GroupedGemmArgs& a, int boxes, int rows) {
   constexpr int kAlignment = 1024;
-  static_assert(kInputScalesAt + most_slabs(Method::all_fp8, true) * kSlab * sizeof(float) <=
+  static_assert(kInputScalesAt + most_bands(Method::all_fp8, true) * kBandRows * sizeof(float) <=
                 kAlignment);
   int most = 0;
   for (int i = 0; i < 4; ++i) {
@@ -93,24 +93,24 @@ Tiling tiling_for(const GroupedGemmArgs& a, const Chip& chip) {
         ceil_div(product_of(a, i / 2, i % 2).out.size[1], tile_outputs(a, i / 2, boxes));
   }
 
-  int most = most_slabs(method_of(a), chip.has_wgmma);
+  int most = most_bands(method_of(a), chip.has_wgmma);
   const int room = chip.shared_bytes_per_block - tail_bytes(tiling);
-  while (most > 1 && 2 * stage_bytes(a, boxes, most * kSlab) > room) --most;
-  const int64_t slabs = slabs_wanted(tiling, most, chip);
-  tiling.most_rows = smaller<int64_t>(slabs, most) * kSlab;
+  while (most > 1 && 2 * stage_bytes(a, boxes, most * kBandRows) > room) --most;
+  const int64_t bands = bands_wanted(tiling, most, chip);
+  tiling.most_rows = smaller<int64_t>(bands, most) * kBandRows;
 
   // Where L2 would be the limit, pairs halve the reads of the weights.
   const bool has_long_groups = tiling.rows / tiling.groups >= tiling.most_rows;
   const bool is_dense_fp8 =
       !a.sizes && grouped.x_scales && boxes == 2 && tiling.rows >= 8 * tiling.most_rows;
-  const bool has_tall_tiles = is_dense_fp8 || (a.sizes && slabs >= most && !widens(method_of(a)));
+  const bool has_tall_tiles = is_dense_fp8 || (a.sizes && bands >= most && !widens(method_of(a)));
   tiling.partners = chip.has_wgmma && has_long_groups && has_tall_tiles ? 2 : 1;
 
   // While one tile of the first product runs, the other blocks must find work that is ready.
   // Measured on an H100, tiles of few rows do best with half the lead.
   const int64_t second_work = a.second.grouped.x.size[1] * tiling.columns[1][0];
   const int64_t tile_work = grouped.x.size[1] * chip.multiprocessors / tiling.partners;
-  const int64_t ahead = tile_work * 3 / (tiling.most_rows <= kFewSlabs * kSlab ? 4 : 2);
+  const int64_t ahead = tile_work * 3 / (tiling.most_rows <= kFewBands * kBandRows ? 4 : 2);
   tiling.lead = second_work ? smaller<int64_t>(ahead / second_work + 1, INT32_MAX) : 0;
   return tiling;
 }
@@ -203,7 +203,7 @@ void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
   // With one box, each scheduler would have one warp, and nothing to hide its waits.
   const Method method = method_of(a);
   const bool is_by_warp = method == Method::widen_fp8 ||
-                          (method != Method::all_fp8 && tiling.most_rows <= kFewSlabs * kSlab);
+                          (method != Method::all_fp8 && tiling.most_rows <= kFewBands * kBandRows);
   p.takes_turns = p.boxes == 1 && is_by_warp && most_tiles <= blocks && !a.invariant;
   if (p.takes_turns) p.stages &= ~1;
   const auto kernel = type == DType::bf16 ? kernel_for<DType::bf16>(method_of(a))

@@ -49,7 +49,7 @@ __device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile,
   // mma needs this. So does ptxas, which would keep undefined sums through the other kind of tile.
   if (kUsesMma<kMethod>) sums = {};
   ring.at = uniform(ring.at);
-  constexpr bool kMayTakeTurns = kMost == kFewSlabs || kMethod == Method::widen_fp8;
+  constexpr bool kMayTakeTurns = kMost == kFewBands || kMethod == Method::widen_fp8;
   const bool takes_turns = kMayTakeTurns && kMethod != Method::all_fp8 && p.takes_turns;
   const Work work{takes_turns ? warp % 4 : warp, tile.rows,   uniform(of.steps),
                   uniform(of.gated) != 0,        takes_turns, takes_turns && warp >= 4};
@@ -73,10 +73,10 @@ template <DType kType, Method kMethod>
 __device__ __forceinline__ void multiply_tiles(const Params& p, Tiles tiles, Queue queue, Ring ring,
                                                int warp, char* staging) {
   for (Tile tile; tiles.find(queue.take(), tile);) {
-    if (!kUsesMma<kMethod> || tile.rows > kFewSlabs * kSlab) {
-      multiply_tile<kType, kMethod, kMostSlabs<kMethod>>(p, tile, ring, warp, staging);
+    if (!kUsesMma<kMethod> || tile.rows > kFewBands * kBandRows) {
+      multiply_tile<kType, kMethod, kMostBands<kMethod>>(p, tile, ring, warp, staging);
     } else if constexpr (kUsesMma<kMethod>) {
-      multiply_tile<kType, kMethod, kFewSlabs>(p, tile, ring, warp, staging);
+      multiply_tile<kType, kMethod, kFewBands>(p, tile, ring, warp, staging);
     }
     if (p.has_second && !tile.is_second) queue.report(tile);
   }

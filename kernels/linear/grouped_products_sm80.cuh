@@ -29,7 +29,7 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, 
       reader.weights(weights, ring, part);
       COREX_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
-        if (eight > 2 * kFewSlabs && eight % 4 == 0 && eight * 8 >= work.rows) break;
+        if (eight > 2 * kFewBands && eight % 4 == 0 && eight * 8 >= work.rows) break;
         uint32_t x[4];
         reader.inputs(x, ring, part, eight);
         COREX_UNROLL
@@ -79,13 +79,13 @@ __device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, 
 template <Method kMethod, int kMost, typename Reader>
 __device__ __forceinline__ void multiply(Sums<kMost>& sums, Ring& ring, const Work& work,
                                          Reader reader) {
-  if constexpr (kMost == kFewSlabs) {
+  if constexpr (kMost == kFewBands) {
     if (work.rows <= 8) return multiply_by_warp<1>(sums, ring, work, reader);
     if (work.rows <= 16) return multiply_by_warp<2>(sums, ring, work, reader);
     multiply_by_warp<4>(sums, ring, work, reader);
 #ifdef COREX_HAS_WGMMA
   } else if constexpr (kMethod != Method::widen_fp8) {
-    multiply_by_warpgroup<kUsesMma<kMethod> ? kFewSlabs + 1 : 1>(sums, ring, work, reader);
+    multiply_by_warpgroup<kUsesMma<kMethod> ? kFewBands + 1 : 1>(sums, ring, work, reader);
 #endif
   } else {
     multiply_by_warp<2 * kMost>(sums, ring, work, reader);

@@ -1,4 +1,4 @@
-// The arithmetic of a grouped GEMM's tile by wgmma, in slabs of 16 rows of x.
+// The arithmetic of a grouped GEMM's tile by wgmma, in bands of 16 rows of x.
 #pragma once
 
 #include "formats/formats.cuh"
@@ -9,19 +9,19 @@ namespace gemm {
 
 #ifdef COREX_HAS_WGMMA
 
-// Calls `run` with the number of slabs as a constant.
+// Calls `run` with the number of bands as a constant.
 template <int kFewest, int kMost, typename Run>
-__device__ __forceinline__ void with_slabs(int slabs, Run run) {
+__device__ __forceinline__ void with_bands(int bands, Run run) {
   if constexpr (kMost > kFewest) {
-    if (slabs < kMost) return with_slabs<kFewest, kMost - 1>(slabs, run);
+    if (bands < kMost) return with_bands<kFewest, kMost - 1>(bands, run);
   }
   run(std::integral_constant<int, kMost>{});
 }
 
 // Where the tensor cores are the limit, a warp goes on to a step before the last has finished. That
 // holds one stage more, which costs where memory is the limit.
-template <int kSlabs>
-constexpr bool kOverlaps = kSlabs >= 7;
+template <int kBands>
+constexpr bool kOverlaps = kBands >= 7;
 
 // The operands of the ring's current step, if the weights need no widening.
 struct StepOperands {
@@ -40,7 +40,7 @@ struct StepOperands {
   }
 };
 
-template <DType kType, int kSlabs, int kMost>
+template <DType kType, int kBands, int kMost>
 __device__ __forceinline__ void multiply_plain(Sums<kMost>& sums, Ring& ring, const Work& work) {
   Barrier held{};
   COREX_NO_UNROLL
@@ -51,46 +51,46 @@ __device__ __forceinline__ void multiply_plain(Sums<kMost>& sums, Ring& ring, co
     begin_products();
     COREX_UNROLL
     for (int at = 0; at < kStepBytes; at += 32) {
-      group_product<kType, kSlabs * kSlab>(sums.half[0], of.weights[0] + at, of.x + at,
-                                           step + at > 0);
-      group_product<kType, kSlabs * kSlab>(sums.half[1], of.weights[1] + at, of.x + at,
-                                           step + at > 0);
+      group_product<kType, kBands * kBandRows>(sums.half[0], of.weights[0] + at, of.x + at,
+                                               step + at > 0);
+      group_product<kType, kBands * kBandRows>(sums.half[1], of.weights[1] + at, of.x + at,
+                                               step + at > 0);
     }
     close_product_group();
-    wait_for_product_groups<kOverlaps<kSlabs>>();
-    if (!kOverlaps<kSlabs> || step > 0)
-      release(kOverlaps<kSlabs> ? held : ring.empty(), ring.partners);
+    wait_for_product_groups<kOverlaps<kBands>>();
+    if (!kOverlaps<kBands> || step > 0)
+      release(kOverlaps<kBands> ? held : ring.empty(), ring.partners);
     held = ring.empty();
   }
-  if (kOverlaps<kSlabs>) {
+  if (kOverlaps<kBands>) {
     wait_for_product_groups<0>();
     release(held, ring.partners);
   }
-  pin<kSlabs * 8>(sums.half[0]);
-  pin<kSlabs * 8>(sums.half[1]);
+  pin<kBands * 8>(sums.half[0]);
+  pin<kBands * 8>(sums.half[1]);
 }
 
 // One half changes its units while the tensor cores have the other. ptxas allows that only if no
 // product is in flight from one turn of the loop to the next.
-template <int kSlabs, int kMost>
+template <int kBands, int kMost>
 __device__ __forceinline__ void multiply_in_fp8(Sums<kMost>& sums, Ring& ring, const Work& work) {
   const auto arrive = [&] {
     ring.full().wait(ring.parity);
     publish_to_async_units();
-    return UnitChange<kSlabs * 8>(sums, ring, work);
+    return UnitChange<kBands * 8>(sums, ring, work);
   };
-  UnitChange<kSlabs * 8> change = arrive();
+  UnitChange<kBands * 8> change = arrive();
   const auto start_step = [&](int step) {
     const StepOperands of(ring, work);
     COREX_UNROLL
     for (int h = 0; h < 2; ++h) {
       if (h == 1) change.apply(sums, 1);
-      pin<kSlabs * 8>(sums.half[h]);
+      pin<kBands * 8>(sums.half[h]);
       begin_products();
       COREX_UNROLL
       for (int at = 0; at < kStepBytes; at += 32)
-        group_product<DType::e4m3, kSlabs * kSlab>(sums.half[h], of.weights[h] + at, of.x + at,
-                                                   step + at > 0);
+        group_product<DType::e4m3, kBands * kBandRows>(sums.half[h], of.weights[h] + at, of.x + at,
+                                                       step + at > 0);
       close_product_group();
     }
     sums.hold(ring);
@@ -98,26 +98,26 @@ __device__ __forceinline__ void multiply_in_fp8(Sums<kMost>& sums, Ring& ring, c
   };
   const auto finish_step = [&] {
     wait_for_product_groups<0>();
-    pin<kSlabs * 8>(sums.half[0]);
-    pin<kSlabs * 8>(sums.half[1]);
+    pin<kBands * 8>(sums.half[0]);
+    pin<kBands * 8>(sums.half[1]);
   };
   COREX_NO_UNROLL
   for (int step = 0; step + 1 < work.steps; ++step) {
     start_step(step);
-    if (!kOverlaps<kSlabs>) finish_step(), release(sums.held, ring.partners);
+    if (!kOverlaps<kBands>) finish_step(), release(sums.held, ring.partners);
     change = arrive();
     wait_for_product_groups<1>();
-    pin<kSlabs * 8>(sums.half[0]);
+    pin<kBands * 8>(sums.half[0]);
     change.apply(sums, 0);
-    pin<kSlabs * 8>(sums.half[0]);
-    if (kOverlaps<kSlabs>) finish_step(), release(sums.held, ring.partners);
+    pin<kBands * 8>(sums.half[0]);
+    if (kOverlaps<kBands>) finish_step(), release(sums.held, ring.partners);
   }
   start_step(work.steps - 1);
   finish_step();
 }
 
 // A part is widened while the tensor cores have the one before.
-template <int kSlabs, typename Reader, int kMost>
+template <int kBands, typename Reader, int kMost>
 __device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring, const Work& work,
                                                  Reader& reader) {
   COREX_NO_UNROLL
@@ -132,15 +132,15 @@ __device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring, 
       begin_products();
       COREX_UNROLL
       for (int i = 0; i < 4; ++i) {
-        group_product<Reader::kOperand, kSlabs * kSlab>(sums.half[i % 2], weights[i / 2][i % 2],
-                                                        x + (part % 2 * 64 + i / 2 * 32));
+        group_product<Reader::kOperand, kBands * kBandRows>(sums.half[i % 2], weights[i / 2][i % 2],
+                                                            x + (part % 2 * 64 + i / 2 * 32));
       }
       close_product_group();
       wait_for_product_groups<1>();
     }
     wait_for_product_groups<0>();
-    pin<kSlabs * 8>(sums.half[0]);
-    pin<kSlabs * 8>(sums.half[1]);
+    pin<kBands * 8>(sums.half[0]);
+    pin<kBands * 8>(sums.half[1]);
     release(ring.empty(), ring.partners);
   }
 }
@@ -148,14 +148,14 @@ __device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring, 
 template <int kFewest, int kMost, typename Reader>
 __device__ __forceinline__ void multiply_by_warpgroup(Sums<kMost>& sums, Ring& ring,
                                                       const Work& work, Reader& reader) {
-  with_slabs<kFewest, kMost>((work.rows + kSlab - 1) / kSlab, [&](auto slabs) {
-    constexpr int kSlabs = decltype(slabs)::value;
+  with_bands<kFewest, kMost>((work.rows + kBandRows - 1) / kBandRows, [&](auto bands) {
+    constexpr int kBands = decltype(bands)::value;
     if constexpr (Reader::kMethod == Method::all_fp8) {
-      multiply_in_fp8<kSlabs>(sums, ring, work);
+      multiply_in_fp8<kBands>(sums, ring, work);
     } else if constexpr (Reader::kMethod == Method::plain) {
-      multiply_plain<Reader::kOperand, kSlabs>(sums, ring, work);
+      multiply_plain<Reader::kOperand, kBands>(sums, ring, work);
     } else {
-      multiply_widened<kSlabs>(sums, ring, work, reader);
+      multiply_widened<kBands>(sums, ring, work, reader);
     }
   });
 }

@@ -16,10 +16,10 @@ enum class Method : int32_t { plain, all_fp8, widen_fp8, widen_int4 };
 COREX_INLINE constexpr bool widens(Method method) { return method >= Method::widen_fp8; }
 
 // Up to here a step of wgmma takes as long as its waits, and mma is quicker.
-constexpr int kFewSlabs = 2;
+constexpr int kFewBands = 2;
 
 // As many as leave registers for the rest.
-COREX_INLINE constexpr int most_slabs(Method method, bool has_wgmma) {
+COREX_INLINE constexpr int most_bands(Method method, bool has_wgmma) {
   return !has_wgmma || method == Method::widen_fp8 ? 6 : widens(method) ? 8 : 10;
 }
 
@@ -30,7 +30,7 @@ constexpr bool kHasWgmma = false;
 #endif
 
 template <Method kMethod>
-constexpr int kMostSlabs = most_slabs(kMethod, kHasWgmma);
+constexpr int kMostBands = most_bands(kMethod, kHasWgmma);
 
 // Hopper's mma has no FP8 of its own.
 template <Method kMethod>

@@ -68,14 +68,14 @@ __device__ __forceinline__ void store_gated(const Sums<kMost>& sums, const Desti
   const int lane = threadIdx.x % kWarpSize;
   const Destination own = to.from(lane % 4 / 2 * 8 + lane / 4, warp * 16 + lane % 2 * 8, 2);
   COREX_UNROLL
-  for (int slab = 0; slab < kMost; ++slab) {
-    if (slab * kSlab >= to.rows) break;
-    const Pack eights[] = {sums.results(2 * slab), sums.results(2 * slab + 1)};
+  for (int band = 0; band < kMost; ++band) {
+    if (band * kBandRows >= to.rows) break;
+    const Pack eights[] = {sums.results(2 * band), sums.results(2 * band + 1)};
     Pack values;
     COREX_UNROLL
     for (int i = 0; i < 8; ++i)
       values.at[i] = activate(eights[i / 4].at[i % 4], eights[i / 4].at[4 + i % 4]);
-    own.store(slab * kSlab, transposed(encode_pack(values, kType), staging));
+    own.store(band * kBandRows, transposed(encode_pack(values, kType), staging));
   }
 }
 
@@ -85,12 +85,12 @@ __device__ __forceinline__ void store_rounded(const Sums<kMost>& sums, const Des
   const int lane = threadIdx.x % kWarpSize;
   const Destination own = to.from(lane / 4, warp * 32 + lane % 4 * 8, 2);
   COREX_UNROLL
-  for (int slab = 0; slab < kMost; ++slab) {
-    if (slab * kSlab >= to.rows) break;
+  for (int band = 0; band < kMost; ++band) {
+    if (band * kBandRows >= to.rows) break;
     Words words[2];
     COREX_UNROLL
     for (int eight = 0; eight < 2; ++eight) {
-      const Pack results = sums.results(2 * slab + eight);
+      const Pack results = sums.results(2 * band + eight);
       Pack values;
       COREX_UNROLL
       for (int i = 0; i < 8; ++i) values.at[i] = results.at[i / 2 % 2 * 4 + i / 4 * 2 + i % 2];
@@ -98,7 +98,7 @@ __device__ __forceinline__ void store_rounded(const Sums<kMost>& sums, const Des
     }
     COREX_UNROLL
     for (int eight = 0; eight < 2; ++eight)
-      own.store(slab * kSlab + eight * 8, transposed(words[eight], staging));
+      own.store(band * kBandRows + eight * 8, transposed(words[eight], staging));
   }
 }
 
@@ -109,7 +109,7 @@ __device__ __forceinline__ void store_floats(const Sums<kMost>& sums, const Dest
   const Destination own = to.from(lane % 4 * 2, warp * 32 + lane / 4, sizeof(float));
   COREX_UNROLL
   for (int eight = 0; eight < 2 * kMost; ++eight) {
-    if (eight / 2 * kSlab >= to.rows) break;
+    if (eight / 2 * kBandRows >= to.rows) break;
     const Pack results = sums.results(eight);
     COREX_UNROLL
     for (int i = 0; i < 8; ++i)

@@ -7,7 +7,7 @@
 namespace corex {
 namespace gemm {
 
-constexpr int kSlab = 16;  // a tile multiplies this many rows of x at a time
+constexpr int kBandRows = 16;  // a tile multiplies this many rows of x at a time
 
 // Tells the compiler that the whole warp agrees, so that it may use the warp's own registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -23,7 +23,7 @@ struct Tiling {
   Row sizes;  // no data: one group of all the rows
   int groups, rows, plain_rows;
   int columns[2][2];  // [is_second][is_plain]
-  int most_rows;      // of a block's part of a share, a multiple of kSlab
+  int most_rows;      // of a block's part of a share, a multiple of kBandRows
   int partners;       // how many blocks divide a share: 1, or a cluster of 2
   int lead;           // how many shares the first products stay ahead of the second
 
@@ -72,7 +72,7 @@ class Tiles {
     }
     const int shares = tiling_.shares(size), parts = shares * tiling_.partners;
     const int part = share * tiling_.partners + blockIdx.x % 2 * (tiling_.partners - 1);
-    const int rows = ((size + parts - 1) / parts + kSlab - 1) / kSlab * kSlab;
+    const int rows = ((size + parts - 1) / parts + kBandRows - 1) / kBandRows * kBandRows;
     const int before = smaller(part * rows, size);
     tile.is_whole_group = shares == 1;
     tile.first_row = first + before;

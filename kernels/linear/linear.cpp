@@ -1,7 +1,7 @@
 #include "linear/linear.h"
 
 #include "common/tasks.h"
-#include "planner/plan.h"
+#include "linear/grouped_gemm.h"
 
 namespace corex {
 namespace {

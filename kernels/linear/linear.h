@@ -1,12 +1,10 @@
 // Several projections of the same few tokens, optionally after a residual addition and norm.
 #pragma once
 
-#include "common/weight.h"
+#include "common/plan.h"
 #include "norm/rms_norm.h"
 
 namespace corex {
-
-constexpr int kMaxProjections = 4;
 
 struct Projection {
   Weight weight;       // (N, H); gated: (2N, H), gate rows then up rows

@@ -1,11 +1,11 @@
-// linear.h for one token: a block to each slab.
-#include "common/slab_sm90.cuh"
+// linear.h for one token: a block to each tile.
+#include "common/gemv_sm90.cuh"
 #include "linear/block_norm_sm80.cuh"
 
 namespace corex {
 namespace {
 
-using namespace slab;
+using namespace gemv;
 using stream::BlockNorm;
 
 struct Segment {
@@ -18,7 +18,7 @@ struct Segment {
 struct Params {
   int first_blocks[kMaxProjections];
   int barrier_at, sums_at, rows_at;  // in shared memory, after the normalised token
-  bool sips;
+  bool throttles;
   BlockNorm norm;
   Segment segments[kMaxProjections];
 };
@@ -26,16 +26,16 @@ struct Params {
 #if __CUDA_ARCH__ >= 900
 
 // Memory serves a multiprocessor's requests in turn, so a long copy would hold up the few loads and
-// stores of the kernels before this one. Until they have ended, the slab comes a sip at a time.
+// stores of the kernels before this one. Until they have ended, the tile comes in small pieces.
 // Returns how much of each half has come.
-__device__ __forceinline__ int sip(const Slab& slab, Barrier sipped, Barrier released) {
+__device__ __forceinline__ int fetch_throttled(const Tile& tile, Barrier piece, Barrier released) {
   constexpr int kOfHalf = 8 << 10;  // measured on an H100
   int taken = 0;
   COREX_NO_UNROLL
-  for (int phase = 0; taken + kOfHalf < slab.cut.half_bytes() && !released.has_completed(0);
+  for (int phase = 0; taken + kOfHalf < tile.cut.half_bytes() && !released.has_completed(0);
        phase ^= 1) {
-    slab.fetch(0, sipped, taken, taken + kOfHalf);
-    sipped.wait(phase);
+    tile.fetch(0, piece, taken, taken + kOfHalf);
+    piece.wait(phase);
     taken += kOfHalf;
   }
   return taken;
@@ -45,26 +45,27 @@ __device__ __forceinline__ int sip(const Slab& slab, Barrier sipped, Barrier rel
 
 template <DType kType, Format kFormat>
 __global__ void __launch_bounds__(most_linear_threads(kFormat), resident_blocks(2))
-    linear_slab_kernel(const __grid_constant__ Params p) {
+    linear_gemv_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];
-  // After quantized weights the next kernel is in slabs too, and would crowd this one.
+  // After quantized weights the next kernel is in tiles too, and would crowd this one.
   if (kFormat == Format::plain) let_next_kernel_start();
   int index = 0;
   COREX_UNROLL
   for (int i = 1; i < kMaxProjections; ++i) index += blockIdx.x >= p.first_blocks[i];
   const Segment& segment = p.segments[index];
   const uint32_t base = shared_address(shared);
-  const Slab slab{segment.cut, static_cast<int>(blockIdx.x) - p.first_blocks[index],
+  const Tile tile{segment.cut, static_cast<int>(blockIdx.x) - p.first_blocks[index],
                   base + p.rows_at, base + p.sums_at};
-  const Barrier arrived{base + p.barrier_at}, sipped{arrived.address + 8},
+  const Barrier arrived{base + p.barrier_at}, piece{arrived.address + 8},
       released{arrived.address + 16};
   if (threadIdx.x < 3) start_barrier({arrived.address + 8 * threadIdx.x});
-  Share<kType, kFormat> share(slab, threadIdx.x);
+  Share<kType, kFormat> share(tile, threadIdx.x);
   share.load_scales(0);
   const Words norm_weight = p.norm.weight ? prepare_norm(p.norm, shared) : Words{};
   __syncthreads();
-  if (threadIdx.x == 0) slab.fetch(0, arrived, p.sips ? sip(slab, sipped, released) : 0);
+  if (threadIdx.x == 0)
+    tile.fetch(0, arrived, p.throttles ? fetch_throttled(tile, piece, released) : 0);
   __syncwarp();
 
   wait_for_earlier_kernels();
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(most_linear_threads(kFormat), resident_blocks(
   arrived.wait(0);
   share.multiply();
   __syncthreads();
-  finish(slab, blockDim.x, [&](int output, float value) {
+  finish(tile, blockDim.x, [&](int output, float value) {
     if (segment.bias.data) value += segment.bias[output];
     if (segment.gives_floats) {
       reinterpret_cast<float*>(segment.out)[output] = value;
@@ -100,13 +101,13 @@ void launch_gemv(const LinearArgs& a, const Plan& plan, const Cuda& device) {
     if (i >= a.count) continue;
     const Projection& from = a.projections[i];
     p.segments[i] = {c.cuts[i], from.out.dtype == DType::f32, from.out.data, from.bias.row()};
-    blocks += c.cuts[i].slabs();
+    blocks += c.cuts[i].tiles();
   }
   const auto kernel = with_format(plan.format, [&](auto known) {
-    return a.x.dtype == DType::bf16 ? linear_slab_kernel<DType::bf16, known>
-                                    : linear_slab_kernel<DType::f16, known>;
+    return a.x.dtype == DType::bf16 ? linear_gemv_kernel<DType::bf16, known>
+                                    : linear_gemv_kernel<DType::f16, known>;
   });
-  launch_slabs(device, kernel, p, c, a.static_weights);
+  launch_tiles(device, kernel, p, c, a.static_weights);
 }
 
 }  // namespace corex

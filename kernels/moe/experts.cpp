@@ -1,7 +1,7 @@
 #include "moe/experts.h"
 
+#include "common/plan.h"
 #include "common/tasks.h"
-#include "planner/plan.h"
 
 namespace corex {
 

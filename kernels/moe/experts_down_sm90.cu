@@ -1,12 +1,12 @@
 // The experts' down projection and ordered sum for one token. A block owns a few outputs, and has a
-// slab and a few warps for each route. The shared expert is one more route, after the others.
-#include "common/slab_sm90.cuh"
+// tile and a few warps for each route. The shared expert is one more route, after the others.
+#include "common/gemv_sm90.cuh"
 #include "moe/experts.h"
 
 namespace corex {
 namespace {
 
-using namespace slab;
+using namespace gemv;
 
 struct Params {
   Cut cuts[2];  // routed, then shared
@@ -64,7 +64,7 @@ __device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weig
 
 template <DType kType, Format kFormat>
 __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(2))
-    experts_down_slab_kernel(const __grid_constant__ Params p) {
+    experts_down_gemv_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];
   let_next_kernel_start();
@@ -75,12 +75,12 @@ __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(
   // at them, which is checked once the previous kernel has ended.
   int id = id_of_route(p, route);
   const uint32_t base = shared_address(shared);
-  const Slab slab{p.cuts[is_shared], static_cast<int>(blockIdx.x),
+  const Tile tile{p.cuts[is_shared], static_cast<int>(blockIdx.x),
                   base + p.rows_at + route * 2 * p.cuts[0].half_bytes(),
                   base + p.sums_at + route * p.sums_pitch};
   const Barrier arrived{base + route * static_cast<uint32_t>(sizeof(uint64_t))};
   if (thread == 0) start_barrier(arrived);
-  Share<kType, kFormat> share(slab, thread);
+  Share<kType, kFormat> share(tile, thread);
   const char* x = is_shared ? p.shared : p.routed + route * p.route_bytes;
   const int summed = threadIdx.x % kMaxDownRoutes;
   const float* weight_at = summed < p.slots    ? p.weights + summed
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(
   for (;; phase ^= 1) {
     const int matrix = id < p.experts ? id : -1;
     share.load_scales(matrix);
-    if (thread == 0) slab.fetch(matrix, arrived);
+    if (thread == 0) tile.fetch(matrix, arrived);
     wait_for_earlier_kernels();
     summed_id = id_of_route(p, summed);
     weight = *weight_at;
@@ -130,10 +130,10 @@ void launch_gemv(const ExpertsDownArgs& a, const Plan& plan, const Cuda& device)
   p.gate = reinterpret_cast<const float*>(a.shared.gate.data);
   p.out = reinterpret_cast<uint16_t*>(a.out.data);
   const auto kernel = with_format(plan.format, [&](auto known) {
-    return a.out.dtype == DType::bf16 ? experts_down_slab_kernel<DType::bf16, known>
-                                      : experts_down_slab_kernel<DType::f16, known>;
+    return a.out.dtype == DType::bf16 ? experts_down_gemv_kernel<DType::bf16, known>
+                                      : experts_down_gemv_kernel<DType::f16, known>;
   });
-  launch_slabs(device, kernel, p, c, a.static_weights);
+  launch_tiles(device, kernel, p, c, a.static_weights);
 }
 
 }  // namespace corex

@@ -1,14 +1,14 @@
-// The experts' gate and up projections for one token: a block to each slab of each route. With
+// The experts' gate and up projections for one token: a block to each tile of each route. With
 // logits, a block ranks them as far as its own slot, which is quicker than waiting for a kernel.
+#include "common/gemv_sm90.cuh"
 #include "common/prefetch.cuh"
-#include "common/slab_sm90.cuh"
 #include "moe/experts.h"
 #include "moe/warp_routing_sm80.cuh"
 
 namespace corex {
 namespace {
 
-using namespace slab;
+using namespace gemv;
 
 // Measured on an H100.
 constexpr int kPrefetchingBlocks = 128, kPrefetchedElements = 6 << 20;
@@ -31,8 +31,8 @@ struct Params {
 
 #if __CUDA_ARCH__ >= 900
 
-// The block's last warp finds the expert and fetches its slab.
-__device__ __forceinline__ void route_and_fetch(const Params& p, const Slab& slab,
+// The block's last warp finds the expert and fetches its tile.
+__device__ __forceinline__ void route_and_fetch(const Params& p, const Tile& tile,
                                                 Routing& routing) {
   const int lane = threadIdx.x % kWarpSize, slot = blockIdx.x, slots = gridDim.x;
   const int block = slot + blockIdx.y * slots;
@@ -57,14 +57,14 @@ __device__ __forceinline__ void route_and_fetch(const Params& p, const Slab& sla
       id = routing.ids[slot];
     }
     // The next kernel looks at the ids as it starts. Of several stores, one gets ahead of the
-    // slabs.
+    // tiles.
     if (lane == 0 && blockIdx.y % 8 == 0) p.ids[slot] = id;
   } else {
     id = p.ids[slot];
   }
   if (lane == 0) routing.id = id;
   sync_threads(1, blockDim.x);
-  if (lane == 0) slab.fetch(id < p.experts ? id : -1, arrived);
+  if (lane == 0) tile.fetch(id < p.experts ? id : -1, arrived);
   __syncwarp();
   if (p.logits && block == 0)
     route_in_warp(p.logits, p.scored, slots, p.renormalize, own, routing.ids, p.weights);
@@ -74,18 +74,18 @@ __device__ __forceinline__ void route_and_fetch(const Params& p, const Slab& sla
 
 template <DType kType, Format kFormat>
 __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(2))
-    experts_up_slab_kernel(const __grid_constant__ Params p) {
+    experts_up_gemv_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char shared[];
   Routing& routing = *reinterpret_cast<Routing*>(shared);
   const uint32_t base = shared_address(shared);
-  const Slab slab{p.cut, static_cast<int>(blockIdx.y), base + p.rows_at, base + p.sums_at};
+  const Tile tile{p.cut, static_cast<int>(blockIdx.y), base + p.rows_at, base + p.sums_at};
   const int threads = blockDim.x - kWarpSize;
-  if (threadIdx.x >= threads) return route_and_fetch(p, slab, routing);
+  if (threadIdx.x >= threads) return route_and_fetch(p, tile, routing);
 
-  Share<kType, kFormat> share(slab, threadIdx.x);
+  Share<kType, kFormat> share(tile, threadIdx.x);
   wait_for_earlier_kernels();
-  // Whatever is loaded after the slabs have started arrives after them.
+  // Whatever is loaded after the tiles have started arrives after them.
   share.take_input(p.x);
   sync_threads(1, blockDim.x);
   const int id = routing.id;
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(
   Barrier{shared_address(&routing.barrier)}.wait(0);
   share.multiply();
   sync_threads(2, threads);
-  finish(slab, threads, [&](int output, float value) {
+  finish(tile, threads, [&](int output, float value) {
     p.out[int64_t{blockIdx.x} * p.cut.outputs + output] =
         encode(has_expert ? value : result_without_expert(id), kType);
   });
@@ -125,10 +125,10 @@ void launch_gemv(const ExpertsUpArgs& a, const Plan& plan, const Cuda& device) {
     p.upcoming[i] = Upcoming::first_rows(weight, kPrefetchedElements * size_of(weight.dtype));
   }
   const auto kernel = with_format(plan.format, [&](auto known) {
-    return a.x.dtype == DType::bf16 ? experts_up_slab_kernel<DType::bf16, known>
-                                    : experts_up_slab_kernel<DType::f16, known>;
+    return a.x.dtype == DType::bf16 ? experts_up_gemv_kernel<DType::bf16, known>
+                                    : experts_up_gemv_kernel<DType::f16, known>;
   });
-  launch_slabs(device, kernel, p, c, a.static_weights);
+  launch_tiles(device, kernel, p, c, a.static_weights);
 }
 
 }  // namespace corex

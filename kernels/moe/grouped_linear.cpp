@@ -1,8 +1,9 @@
 #include "moe/grouped_linear.h"
 
+#include "common/plan.h"
 #include "common/search.h"
 #include "common/tasks.h"
-#include "planner/plan.h"
+#include "linear/grouped_gemm.h"
 
 namespace corex {
 namespace {

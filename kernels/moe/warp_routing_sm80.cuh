@@ -1,9 +1,9 @@
 // topk_softmax.h by one warp, from a dense row of fp32 logits, in as few instructions as may be.
 #pragma once
 
+#include "common/plan.h"
 #include "common/team.cuh"
 #include "moe/topk_softmax.h"
-#include "planner/plan.h"
 
 namespace corex {
 

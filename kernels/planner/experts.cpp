@@ -27,48 +27,48 @@ bool plan_gemv(Plan& plan, const ExpertsUpArgs& a, const Chip& chip) {
   }
   const Tuning& tuning = tuning_for(chip);
   GemvConfig& c = plan.gemv;
-  const int threads = slab::threads_for(a.w13.row_bytes(), tuning.expert_gemv_threads);
-  const slab::Cut& cut = c.cuts[0] =
-      slab::Cut::for_block(a.w13, a.gated, threads, tuning.small_slab_bytes);
+  const int threads = gemv::threads_for(a.w13.row_bytes(), tuning.expert_gemv_threads);
+  const gemv::Cut& cut = c.cuts[0] =
+      gemv::Cut::for_block(a.w13, a.gated, threads, tuning.small_tile_bytes);
   SharedPlan shared;
-  shared.take(sizeof(slab::Routing));
+  shared.take(sizeof(gemv::Routing));
   c.sums_at = shared.take(cut.sums_bytes());
   c.rows_at = shared.take(2 * cut.half_bytes());
   c.shared_bytes = shared.used();
   c.blocks[0] = a.ids.size[1];
-  c.blocks[1] = cut.slabs();
+  c.blocks[1] = cut.tiles();
   c.threads = threads + kWarpLanes;  // One warp routes.
-  return cut.has_whole_runs() && is_resident(c, slab::most_expert_threads(plan.format), chip);
+  return cut.has_whole_runs() && is_resident(c, gemv::most_expert_threads(plan.format), chip);
 }
 
 bool plan_gemv(Plan& plan, const ExpertsDownArgs& a, const Chip& chip) {
   const bool has_shared = static_cast<bool>(a.shared.activated);
   if (chip.code_arch < 90 || a.out.size[0] != 1 || a.invariant ||
-      a.ids.size[1] >= slab::kMaxDownRoutes || !is_dense(a.ids, DType::i32) ||
+      a.ids.size[1] >= gemv::kMaxDownRoutes || !is_dense(a.ids, DType::i32) ||
       !is_dense(a.weights, DType::f32) || a.w2.matrices() == 0 || !suits_gemv(a.w2) ||
       (has_shared && (!suits_gemv(a.shared.w2) || a.shared.gate.dtype != DType::f32))) {
     return false;
   }
   const auto cut_of = [](const Weight& stack) {
-    const int run = stack.format() == Format::int4 ? slab::kInt4Run : slab::kDownHalf;
-    return slab::Cut::of(stack, false, slab::kDownHalf, run);
+    const int run = stack.format() == Format::int4 ? gemv::kInt4Run : gemv::kDownHalf;
+    return gemv::Cut::of(stack, false, gemv::kDownHalf, run);
   };
   GemvConfig& c = plan.gemv;
   c.cuts[0] = cut_of(a.w2);
   if (has_shared) c.cuts[1] = cut_of(a.shared.w2.as_stack());
-  const slab::Cut &routed = c.cuts[0], &last = c.cuts[has_shared];
+  const gemv::Cut &routed = c.cuts[0], &last = c.cuts[has_shared];
   const int64_t routes = a.ids.size[1] + has_shared;
   c.threads = (routes - 1) * routed.threads() + last.threads();
   // The lanes of a sum read a route each, so the routes lie one bank apart.
-  c.sums_pitch = larger(routed.sums_bytes(), last.sums_bytes()) + slab::kSumBytes;
+  c.sums_pitch = larger(routed.sums_bytes(), last.sums_bytes()) + gemv::kSumBytes;
   SharedPlan shared;
-  shared.take(slab::kMaxDownRoutes * sizeof(uint64_t));
+  shared.take(gemv::kMaxDownRoutes * sizeof(uint64_t));
   c.sums_at = shared.take(routes * c.sums_pitch);
   c.rows_at = shared.take(2 * ((routes - 1) * routed.half_bytes() + last.half_bytes()));
   c.shared_bytes = shared.used();
-  c.blocks[0] = routed.slabs();
+  c.blocks[0] = routed.tiles();
   c.blocks[1] = 1;
-  return is_resident(c, slab::most_expert_threads(plan.format), chip);
+  return is_resident(c, gemv::most_expert_threads(plan.format), chip);
 }
 
 }  // namespace

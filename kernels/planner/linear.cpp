@@ -55,19 +55,19 @@ bool plan_gemv(Plan& plan, const LinearArgs& a, const Totals& totals, const Chip
   if (chip.code_arch < 90 || a.x.size[0] != 1 || a.invariant) return false;
   const Tuning& tuning = tuning_for(chip);
   GemvConfig& c = plan.gemv;
-  c.threads = slab::threads_for(totals.longest_row,
+  c.threads = gemv::threads_for(totals.longest_row,
                                 a.norm.weight ? tuning.norm_gemv_threads : tuning.gemv_threads);
   if (a.norm.weight && c.threads > kMaxWarps * kWarpLanes) return false;
-  const bool is_large = totals.bytes > 2 * tuning.small_slab_bytes * chip.multiprocessors;
+  const bool is_large = totals.bytes > 2 * tuning.small_tile_bytes * chip.multiprocessors;
   int sums_bytes = 0, rows_bytes = 0;
   for (int i = 0; i < a.count; ++i) {
     const Projection& p = a.projections[i];
     if (!suits_gemv(p.weight)) return false;
-    const slab::Cut& cut = c.cuts[i] =
-        slab::Cut::for_block(p.weight.as_stack(), p.gated, c.threads,
-                             is_large ? tuning.large_slab_bytes : tuning.small_slab_bytes);
+    const gemv::Cut& cut = c.cuts[i] =
+        gemv::Cut::for_block(p.weight.as_stack(), p.gated, c.threads,
+                             is_large ? tuning.large_tile_bytes : tuning.small_tile_bytes);
     if (!cut.has_whole_runs()) return false;
-    c.blocks[0] += cut.slabs();
+    c.blocks[0] += cut.tiles();
     sums_bytes = larger(sums_bytes, cut.sums_bytes());
     rows_bytes = larger(rows_bytes, 2 * cut.half_bytes());
   }
@@ -79,7 +79,7 @@ bool plan_gemv(Plan& plan, const LinearArgs& a, const Totals& totals, const Chip
   c.rows_at = shared.take(rows_bytes);
   c.blocks[1] = 1;
   c.shared_bytes = shared.used();
-  return is_resident(c, slab::most_linear_threads(plan.format), chip);
+  return is_resident(c, gemv::most_linear_threads(plan.format), chip);
 }
 
 // Each block repeats the norm. For more than a quad of tokens that pays only in a launch as small

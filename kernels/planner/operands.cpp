@@ -67,7 +67,7 @@ bool suits_gemv(const Weight& weight) {
   const View& values = weight.values;
   return weight.rows() > 0 && weight.rows() < (1 << 23) &&
          values.stride_bytes(values.rank - 2) == weight.row_bytes() &&
-         (weight.format() != Format::int4 || 1 << weight.group_shift == 2 * slab::kUnitBytes);
+         (weight.format() != Format::int4 || 1 << weight.group_shift == 2 * gemv::kUnitBytes);
 }
 
 bool is_resident(const GemvConfig& c, int most_threads, const Chip& chip) {

@@ -1,7 +1,9 @@
 // What the planner's parts share: the operands that tuned kernels can read.
 #pragma once
 
-#include "planner/plan.h"
+#include "common/plan.h"
+#include "moe/fused_moe.h"
+#include "planner/tuning.h"
 
 namespace corex {
 

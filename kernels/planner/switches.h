@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "planner/plan.h"
+#include "common/plan.h"
 
 namespace corex {
 

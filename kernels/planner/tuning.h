@@ -17,7 +17,7 @@ struct Tuning {
   int fewest_fp8_tokens = 129, fewest_fp8_moe_tokens = 513;
   // Of a GEMV's block. Each repeats the norm, which is quicker in a small one.
   int gemv_threads = 512, norm_gemv_threads = 256;
-  int small_slab_bytes = 32 << 10, large_slab_bytes = 64 << 10;
+  int small_tile_bytes = 32 << 10, large_tile_bytes = 64 << 10;
   // Small blocks multiply as their weights arrive, and leave room for the next kernel's.
   int expert_gemv_threads = 128;
 };

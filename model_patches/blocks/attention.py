@@ -8,8 +8,8 @@ from torch import Tensor
 import corex_ops
 from model_patches.blocks.paged_attention import PagedDecode
 from model_patches.blocks.projection import InputNorm, Weight, ops_for, project, site_of
+from model_patches.dispatch.table import STEPS
 from model_patches.paths import choose
-from model_patches.rules.table import STEPS
 
 
 class AttentionWeights(NamedTuple):

@@ -14,7 +14,7 @@ from corex_ops.reference.linear import swiglu
 from corex_ops.reference.moe import split_for_gathering
 from model_patches.blocks import torch_loops
 from model_patches.blocks.projection import ops_for
-from model_patches.rules import table
+from model_patches.dispatch import table
 
 _EXPERTS_AT_ONCE = 16
 

@@ -11,8 +11,8 @@ from corex_ops.reference.gdn import split_heads
 from model_patches import flags
 from model_patches.blocks import torch_loops
 from model_patches.blocks.projection import InputNorm, Weight, ops_for, project, site_of
+from model_patches.dispatch.table import GDN_IN_PARTS, GDN_PREFILL, STEPS, TORCH, Path, Site
 from model_patches.paths import choose
-from model_patches.rules.table import GDN_IN_PARTS, GDN_PREFILL, STEPS, TORCH, Path, Site
 
 
 class GdnWeights(NamedTuple):

@@ -16,8 +16,8 @@ from model_patches.blocks.projection import (
     site_of,
     site_with,
 )
+from model_patches.dispatch.table import LINEAR
 from model_patches.paths import choose
-from model_patches.rules.table import LINEAR
 
 
 class MlpWeights(NamedTuple):

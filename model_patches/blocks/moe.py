@@ -19,8 +19,8 @@ from model_patches.blocks.projection import (
     site_of,
     site_with,
 )
+from model_patches.dispatch.table import ENGINE, FP8_MOE, STEPS, Site
 from model_patches.paths import choose
-from model_patches.rules.table import ENGINE, FP8_MOE, STEPS, Site
 
 
 class MoeWeights(NamedTuple):

@@ -15,9 +15,9 @@ from corex_ops.reference.paged_attention import MAX_SCORES, sequence_spans
 from corex_ops.support import may_read_values
 from model_patches import flags
 from model_patches.blocks.projection import site_of
+from model_patches.dispatch.steps import explain
+from model_patches.dispatch.table import GATHER_SDPA, PAGED_ATTENTION, TORCH
 from model_patches.paths import choose, report_fallback
-from model_patches.rules.steps import explain
-from model_patches.rules.table import GATHER_SDPA, PAGED_ATTENTION, TORCH
 
 
 class PagedDecode(NamedTuple):

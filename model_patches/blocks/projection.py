@@ -11,8 +11,8 @@ from corex_ops import formats, planner, reference
 from corex_ops.formats import formats_of
 from corex_ops.reference.linear import product
 from model_patches import flags
+from model_patches.dispatch.table import APART, ENGINE, FP8_LINEAR, LINEAR, TORCH, Path, Site
 from model_patches.paths import choose, count
-from model_patches.rules.table import ENGINE, FP8_LINEAR, LINEAR, TORCH, Path, Site
 
 
 class InputNorm(NamedTuple):
@@ -65,15 +65,16 @@ def project(
 ) -> tuple[Sequence[Tensor], Tensor]:
     """x (T, H) times each of `weights`, and the residual stream."""
     tensors = [weight for weight in weights if not isinstance(weight, EngineLinear)]
-    if len(tensors) < len(weights):
+    is_ours = len(tensors) == len(weights)
+    path = choose(step, site_with(x, tensors, is_joint=len(tensors) > 1)) if is_ours else APART
+    if path == APART:
         x, residual = normalize(x, norm)
         return [_project_one(x, weight, static_weights, step) for weight in weights], residual
-    outputs = tuple(weight.shape[0] for weight in tensors)
-    path = choose(step, site_with(x, tensors))
     if path == LINEAR:
         x, residual = normalize(x, norm)
         return [product(x, weight) for weight in tensors], residual
     out, residual = on_our_kernel(path, x, tensors, norm, static_weights)
+    outputs = [weight.shape[0] for weight in tensors]
     return [out] if len(tensors) == 1 else out.split(outputs, dim=1), residual
 
 

@@ -4,11 +4,11 @@ from functools import cache, wraps
 from typing import Any
 
 from model_patches import log, metrics
+from model_patches.dispatch.config import ROPE_NAMES, require_sound, require_split, rope_entries
+from model_patches.dispatch.model import DRAFTERS, another_architecture, is_served
 from model_patches.engine import patches
 from model_patches.engine.quantization.admission import expert_slices
 from model_patches.engine.steady.rules import OUR_WORKER, takes_our_worker
-from model_patches.rules.config import ROPE_NAMES, require_sound, require_split, rope_entries
-from model_patches.rules.model import DRAFTERS, another_architecture, is_served
 
 # vLLM sends the model's config to each worker, and hashes only its fields.
 _METRICS_FOLDER = "corex_metrics_folder"

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import vllm
 
 from model_patches import flags, log, metrics
+from model_patches.dispatch.model import ARCHITECTURES, DRAFTERS
 from model_patches.engine import release, vllm_names
-from model_patches.rules.model import ARCHITECTURES, DRAFTERS
 
 
 def _stand_aside(reason: str) -> None:

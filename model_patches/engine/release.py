@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from model_patches import flags, log
-from model_patches.rules.versions import why_not_beside, why_untested
+from model_patches.dispatch.versions import why_not_beside, why_untested
 
 
 def _vllm() -> tuple[Path, str]:

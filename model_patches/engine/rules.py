@@ -6,8 +6,8 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.selector import get_attn_backend
 
 from model_patches import flags
-from model_patches.rules.attention import why_engine_attends
-from model_patches.rules.model import model_reasons
+from model_patches.dispatch.attention import why_engine_attends
+from model_patches.dispatch.model import model_reasons
 
 _DRAFTING_METHODS = ("mtp", "ngram")
 # These fill the parameters directly, from files in the layout of vLLM's own kernels.

@@ -6,6 +6,9 @@ from vllm.config import VllmConfig
 
 from corex_ops.support import why_no_kernels
 from model_patches import flags
+from model_patches.dispatch.chips import why_chip_stays_stock
+from model_patches.dispatch.steps import InvarianceError, explain
+from model_patches.dispatch.table import ENGINE
 from model_patches.engine.quantization.admission import expert_slices
 from model_patches.engine.quantization.vllm_config import CorexQuantConfig, RefusedConfig
 from model_patches.engine.rules import (
@@ -15,9 +18,6 @@ from model_patches.engine.rules import (
 )
 from model_patches.engine.steady.rules import why_steps_are_not_recorded
 from model_patches.quantization.formats import UnsupportedVariant
-from model_patches.rules.chips import why_chip_stays_stock
-from model_patches.rules.steps import InvarianceError, explain
-from model_patches.rules.table import ENGINE
 from model_patches.sites import ModelOnRank, model_in_engine
 
 LORA_TARGETS = "in a batch with an adapter, LoRA's targets run on vLLM's kernels"

@@ -131,6 +131,8 @@ class Plan:
         if leaf in _GATES:
             return None
         ranks, group = self._expert_slices if leaf == "experts" else self._ranks, scheme.group
+        if leaf == "in_proj_ba" and self.text["linear_num_value_heads"] // ranks % 4:
+            return None  # The tuned kernels take 4-bit rows in eights, and this matrix is tiny.
         for part in names.parts_of(owner):
             rows, columns = names.shape_of(part, self.text) or (0, 0)
             if part.endswith(_SPLIT_BY_COLUMNS):

@@ -5,7 +5,7 @@ import torch
 
 from model_patches import blocks, flags, paths
 from model_patches.blocks import paged_attention as block
-from model_patches.rules import table
+from model_patches.dispatch import table
 from tests.ops.paged import Batch
 from tests.tensors import Maker, assert_close, assert_same_bits
 

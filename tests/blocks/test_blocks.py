@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from model_patches import blocks, flags, paths
+from model_patches.dispatch import table
 from model_patches.log import FallbackError, logger
-from model_patches.rules import table
 from tests.blocks.layers import Decoder, random_model
 from tests.tensors import Maker, assert_same_bits
 

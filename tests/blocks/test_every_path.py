@@ -10,7 +10,7 @@ from corex_ops.planner import Matrix
 from model_patches import blocks, flags, path_table, paths
 from model_patches.blocks.projection import site_with
 from model_patches.checkpoints import text_config
-from model_patches.rules import table
+from model_patches.dispatch import table
 from model_patches.sites import model_in_engine
 from tests.blocks.layers import Decoder, causal_attention, random_model
 from tests.ops.cases import moe_weights

@@ -6,8 +6,8 @@ import torch
 from corex_ops.support import AbsentGpu
 from model_patches import blocks, flags, paths
 from model_patches.blocks import gdn
-from model_patches.rules import table
-from model_patches.rules.steps import explain
+from model_patches.dispatch import table
+from model_patches.dispatch.steps import explain
 from model_patches.sites import gdn_site
 from tests.ops.cases import gdn_arguments
 from tests.tensors import Maker, assert_close

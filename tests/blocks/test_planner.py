@@ -11,11 +11,11 @@ from corex_ops.planner import Matrix
 from corex_ops.support import KNOWN_CHIPS, AbsentGpu
 from model_patches import path_table
 from model_patches.checkpoints import text_config
+from model_patches.dispatch import table
+from model_patches.dispatch.config import ConfigError, require_split
+from model_patches.dispatch.steps import explain
 from model_patches.quantization.formats import UnsupportedVariant
 from model_patches.quantization.plan import Plan
-from model_patches.rules import table
-from model_patches.rules.config import ConfigError, require_split
-from model_patches.rules.steps import explain
 from model_patches.sites import matrices_on_rank, model_in_engine
 from model_patches.tools.cli.main import main
 
@@ -43,21 +43,26 @@ def splits(size, section):
 @pytest.mark.parametrize("gpu", WITH_TENSOR_CORES, ids=lambda gpu: str(gpu.capability))
 @pytest.mark.parametrize("form", SECTIONS)
 @pytest.mark.parametrize("size", SIZES)
-def test_no_quantized_matrix_is_dequantized_or_left_to_the_portable_kernel(size, form, gpu):
+def test_no_quantized_matrix_is_dequantized_whole(size, form, gpu):
     walked = 0
     for text, ranks, slices, plan in splits(size, SECTIONS[form]):
         model = model_in_engine(text, ranks, gpu, torch.bfloat16, slices, plan)
         sites = [("projections", model.projections)]
         sites += [("MoE block" if model.mlp.experts else "gate and up", model.mlp)]
         for name, matrix in matrices_on_rank(text, ranks, slices, plan).items():
-            if matrix.format == form and name.endswith("proj.weight") and "expert" not in name:
+            if matrix.format == form and "expert" not in name and "proj_ba" not in name:
                 switches = planner.switches(gpu, torch.bfloat16, [matrix], "gate_up" in name)
-                sites.append(("projections", model.projections._replace(switches=switches)))
+                sites.append(
+                    ("projections", model.projections._replace(switches=switches, is_joint=False))
+                )
         for (step, site), tokens in product(sites, TOKENS):
             path, passed = explain(step, site._replace(tokens=tokens))
             where = step, ranks, slices, tokens, site.switches
             assert form in site.formats and path not in (*DEQUANTIZING, table.STEPS), where
-            assert table.TENSOR_CORES not in [miss.path for miss in passed], where
+            is_portable = table.TENSOR_CORES in [miss.path for miss in passed]
+            # In 4 bits the weight stream needs rows of 128, and the log says so.
+            is_too_narrow = step == "MoE block" and text["moe_intermediate_size"] < 128 * slices
+            assert is_portable == (is_too_narrow and tokens <= 4), where
             walked += 1
     assert walked >= 2 * 4 * len(TOKENS)
 

@@ -5,7 +5,8 @@ import torch
 
 from corex_ops import planner, reference, support
 from model_patches import blocks, flags, paths
-from model_patches.rules import table
+from model_patches.blocks.projection import project
+from model_patches.dispatch import table
 from tests.ops.quantized import FP8, INT4_FORMATS, moe_weights, several, weight
 from tests.tensors import Maker, assert_close
 
@@ -45,6 +46,30 @@ def test_the_mlp(device, form, tokens):
     many = table.TILED_GATED if has_tiles else table.LINEAR
     path = table.STREAMED_LINEAR if tokens == 1 else many
     assert paths.taken["gate and up", f"{path.name} [{form.name}]"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 16, 17])
+def test_long_rows_are_never_dequantized(form, tokens):
+    """27B's down projection, of which few tokens fit in a block's shared memory."""
+    make = Maker("cuda", torch.bfloat16)
+    if not planner.has_tensor_cores(torch.device("cuda"), torch.bfloat16):
+        pytest.skip("only the portable kernels run here")
+    x, (given, exact) = make(tokens, 17408), weight(make, form, 256, 17408)
+    assert_close(project(x, [given])[0][0], x.double() @ exact.T)
+    assert [name.startswith("corex.linear") for _, name in paths.taken] == [True]
+
+
+@pytest.mark.gpu
+def test_a_narrow_weight_does_not_have_its_neighbour_dequantized(form):
+    make = Maker("cuda", torch.bfloat16)
+    if not planner.has_tensor_cores(torch.device("cuda"), torch.bfloat16):
+        pytest.skip("only the portable kernels run here")
+    x, (given, exact), narrow = make(40, 256), weight(make, form, 256, 256), make.matrix(12, 256)
+    wide, small = project(x, [given, narrow])[0]
+    assert_close(wide, x.double() @ exact.T)
+    assert_close(small, x.double() @ narrow.double().T)
+    assert paths.taken["projections", f"{table.TILED_LINEAR.name} [{form.name}]"] == 1
 
 
 @pytest.mark.gpu

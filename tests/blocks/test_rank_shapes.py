@@ -9,7 +9,7 @@ import corex_ops
 from corex_ops import reference
 from model_patches import flags, paths
 from model_patches.checkpoints import text_config
-from model_patches.rules import table
+from model_patches.dispatch import table
 from tests.blocks.layers import Decoder, random_model
 from tests.ops.cases import moe_weights
 from tests.ops.paged import Batch

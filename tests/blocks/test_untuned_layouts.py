@@ -8,7 +8,7 @@ import torch
 from corex_ops import planner, support
 from model_patches import blocks, flags, paths
 from model_patches.blocks.projection import project
-from model_patches.rules import table
+from model_patches.dispatch import table
 from tests.ops import quantized
 from tests.tensors import Maker
 

@@ -11,7 +11,7 @@ from corex_ops.planner import Matrix
 from corex_ops.support import AbsentGpu
 from model_patches import flags, path_table, paths
 from model_patches.checkpoints import text_config
-from model_patches.rules import table
+from model_patches.dispatch import table
 from model_patches.sites import model_in_engine
 
 H100, A100, ADA = AbsentGpu(90), AbsentGpu(80), AbsentGpu(89)

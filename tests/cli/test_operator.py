@@ -16,8 +16,8 @@ import torch
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config, write_random_checkpoint
-from model_patches.rules.chips import why_chip_stays_stock
-from model_patches.rules.versions import why_not_beside
+from model_patches.dispatch.chips import why_chip_stays_stock
+from model_patches.dispatch.versions import why_not_beside
 from model_patches.tools.cli.main import main
 from tests.engine.harness import MODEST, ON_GPU
 from tests.engine.variants import copy_with, weights_of

@@ -14,8 +14,8 @@ from corex_ops import (
     corex_moe_weight_gather,
 )
 from model_patches import blocks
-from model_patches.rules import table
-from model_patches.rules.steps import explain
+from model_patches.dispatch import table
+from model_patches.dispatch.steps import explain
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits
 
 SIZE = st.integers(1, 70) | st.sampled_from([32, 128])

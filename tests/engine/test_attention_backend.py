@@ -7,7 +7,7 @@ import torch
 
 from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.rules import table
+from model_patches.dispatch import table
 from tests.engine.harness import Truth, run_engine, sequences
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]

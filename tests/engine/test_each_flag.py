@@ -4,7 +4,7 @@ import pytest
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.rules import table
+from model_patches.dispatch import table
 from tests.engine.harness import ON_GPU, Truth, run_engine, sequences
 
 pytestmark = pytest.mark.engine

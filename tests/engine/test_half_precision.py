@@ -10,7 +10,7 @@ import torch
 
 from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.rules.table import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION, TILED_LINEAR
+from model_patches.dispatch.table import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION, TILED_LINEAR
 from tests.engine.harness import (
     EVERY_FLAG_OFF,
     FUSED_OPS,

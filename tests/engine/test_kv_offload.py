@@ -5,7 +5,7 @@ import torch
 
 from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.rules import table
+from model_patches.dispatch import table
 from model_patches.tools.compare.process import run_side
 from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST, Truth, sequences
 

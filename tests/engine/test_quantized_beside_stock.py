@@ -9,7 +9,7 @@ import torch
 
 from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.rules import table
+from model_patches.dispatch import table
 from tests.engine.harness import BATCH_PROBE, Truth, run_engine, sequences
 from tests.engine.variants import write_drafter
 from tests.quantization import writers

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import corex_ops
 from corex_ops import reference
 from model_patches.blocks.projection import site_with
-from model_patches.rules import table
-from model_patches.rules.steps import explain
+from model_patches.dispatch import table
+from model_patches.dispatch.steps import explain
 from tests.ops.cases import input_norm, moe_weights
 from tests.tensors import Maker, assert_close, assert_same_bits, exact, kernels_of
 

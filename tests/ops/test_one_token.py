@@ -1,4 +1,4 @@
-"""The slab kernels, which serve a single token from Hopper on, and the routing by one warp."""
+"""The tile kernels, which serve a single token from Hopper on, and the routing by one warp."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def columns(form, units):
     return units * {"plain": 32, "fp8": 64, "int4": 128}[form.name]
 
 
-def needs_slabs():
+def needs_gemv():
     if 80 <= _library.describe_chip(0)[0] < 90:
         pytest.skip("the weight stream resolves FP8 products only to 2^-29")
 
@@ -66,7 +66,7 @@ def test_linear(form, units, outputs, is_mixed, gated, dtype):
 
 @pytest.mark.overlapping
 @each_form
-def test_slabs_that_come_in_sips(form):
+def test_tiles_that_come_in_pieces(form):
     """Behind a long kernel, each projection of a chain takes its weights a little at a time."""
     make = Maker("cuda", torch.bfloat16)
     long, chain = make.matrix(32768, 2048), [weight(make, form, 2048, 2048) for _ in range(3)]
@@ -127,7 +127,7 @@ def test_a_padding_token_goes_to_no_expert():
 @pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e25])
 def test_fp8_meets_inputs_beyond_fp16(size):
     if size < 1e-8:
-        needs_slabs()
+        needs_gemv()
     make = Maker("cuda", torch.bfloat16)
     usual = weight(make, FP8, 256, 512).given
     pair, x = from_fp8(usual.values, usual.scales / size), make(1, 512, scale=size)
@@ -136,7 +136,7 @@ def test_fp8_meets_inputs_beyond_fp16(size):
 
 
 def test_fp8_keeps_a_small_input_beside_a_large_one():
-    needs_slabs()
+    needs_gemv()
     ones = torch.eye(64, device="cuda").to(torch.float8_e4m3fn)
     identity = from_fp8(ones, torch.ones(1, 1, device="cuda")).given
     x = (255 * 2.0 ** -(torch.arange(64, device="cuda") % 32))[None].bfloat16()
@@ -167,12 +167,12 @@ def test_tied_experts_are_the_same_for_both_projections():
 
 @pytest.mark.profiled
 @each_form
-def test_the_slab_kernels_run_from_hopper_on(form):
+def test_the_gemv_kernels_run_from_hopper_on(form):
     make = Maker("cuda", torch.bfloat16)
     x, weights = make(1, 2048), moe_weights(make, form, 2048, 256, 8, 512).given
     names = kernels_of(lambda: corex_ops.fused_moe(x, *weights, 8, True))
     for kernel in "linear", "experts_up", "experts_down":
-        assert (f"{kernel}_slab_kernel" in names) == (_library.describe_chip(0)[0] >= 90)
+        assert (f"{kernel}_gemv_kernel" in names) == (_library.describe_chip(0)[0] >= 90)
 
 
 @pytest.mark.profiled

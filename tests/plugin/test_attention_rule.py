@@ -7,7 +7,7 @@ from corex_ops import _library, planner
 from corex_ops.support import KNOWN_CHIPS
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
-from model_patches.rules.attention import why_engine_attends
+from model_patches.dispatch.attention import why_engine_attends
 
 GPU = torch.device("cuda:0")
 FLAG = flags.FLAGS["_USE_COREX_FUSED_PAGED_PREFILL"]

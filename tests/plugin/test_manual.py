@@ -7,6 +7,7 @@ import pytest
 
 import corex_ops
 from model_patches import flags
+from model_patches.dispatch import table
 from model_patches.tools.cli.main import main
 from tests.manual import examples, manual
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from model_patches import flags
+from model_patches.dispatch.model import is_served
 from model_patches.engine.quantization.admission import plan_of
 from model_patches.quantization.formats import UnsupportedVariant
-from model_patches.rules.model import is_served
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

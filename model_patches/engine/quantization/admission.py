@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
+from model_patches.dispatch.model import is_served
 from model_patches.engine import patches
 from model_patches.quantization.formats import UnsupportedVariant, read_format
 from model_patches.quantization.plan import Plan
-from model_patches.rules.model import is_served
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, ParallelConfig

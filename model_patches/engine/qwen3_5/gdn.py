@@ -14,10 +14,10 @@ import corex_ops
 from model_patches import blocks, paths
 from model_patches.blocks import gdn
 from model_patches.blocks.projection import project
+from model_patches.dispatch import table
+from model_patches.dispatch.steps import explain
 from model_patches.engine.qwen3_5.adapters import weight_of
 from model_patches.engine.qwen3_5.gdn_backend import use_our_backend
-from model_patches.rules import table
-from model_patches.rules.steps import explain
 from model_patches.sites import gdn_site
 
 

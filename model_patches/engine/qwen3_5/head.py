@@ -6,9 +6,9 @@ from torch import Tensor
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from model_patches.blocks.projection import project
+from model_patches.dispatch.table import ENGINE
 from model_patches.log import say_once
 from model_patches.paths import count
-from model_patches.rules.table import ENGINE
 
 
 class CorexLogitsProcessor(LogitsProcessor):

@@ -12,6 +12,7 @@ from vllm.config import VllmConfig
 from vllm.models import qwen3_5 as stock
 
 from model_patches import log, metrics, path_table
+from model_patches.dispatch.config import ConfigError
 from model_patches.engine import patches, verdict
 from model_patches.engine.config import metrics_folder
 from model_patches.engine.quantization.vllm_config import CorexQuantConfig
@@ -23,7 +24,6 @@ from model_patches.engine.rules import why_attention_stays_stock
 from model_patches.engine.steady.rules import say_not_recorded
 from model_patches.paths import report_fallback
 from model_patches.quantization.stream import Tensors
-from model_patches.rules.config import ConfigError
 
 _OUR_PARTS = {
     patches.DECODER_LAYER: CorexDecoderLayer,

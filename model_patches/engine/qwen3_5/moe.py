@@ -12,9 +12,9 @@ from corex_ops import QuantizedWeight
 from model_patches import blocks, paths
 from model_patches.blocks.moe import shared_expert
 from model_patches.blocks.projection import normalize
+from model_patches.dispatch import table
 from model_patches.engine.quantization.methods import CorexExpertsMethod
 from model_patches.engine.qwen3_5.adapters import base_weight_of, is_adapted, unwrapped
-from model_patches.rules import table
 from model_patches.sites import first_expert_of_rank
 
 

@@ -1,4 +1,4 @@
-"""vLLM's GPU runner, which plays a decode step from tapes while its batch stays the same."""
+"""vLLM's GPU runner, which plays a decode step from CUDA graphs while its batch stays the same."""
 
 import copy
 from collections import defaultdict
@@ -16,9 +16,9 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from model_patches import metrics, paths
 from model_patches.engine import patches
+from model_patches.engine.steady.graphs import Graphs, Recorder, play
 from model_patches.engine.steady.model_state import SteadyModelState
 from model_patches.engine.steady.rules import say_not_recorded
-from model_patches.engine.steady.tape import Recorder, Tape, play
 from model_patches.engine.verdict import why_not_recorded
 
 # A larger batch keeps the GPU busy for longer than the host, and its logits take more memory.
@@ -54,8 +54,8 @@ class _Run:
     state: Any  # what the first step handed to sampling
     graph: Any  # names the model's CUDA graph
     steps: int = 0
-    inputs: Tape | None = None
-    sampling: Tape | None = None
+    inputs: Graphs | None = None
+    sampling: Graphs | None = None
     output_arguments: dict[str, Any] = field(default_factory=dict)
     copied: torch.Event | None = None  # the last output, to the host
 
@@ -125,7 +125,7 @@ class CorexModelRunner(stock.GPUModelRunner):
         np.add(computed, batch.num_scheduled_tokens, out=lengths)
         return self.model_state.can_stay_steady(batch)
 
-    def _record(self, what: str, work: Callable[[], object]) -> Tape | None:
+    def _record(self, what: str, work: Callable[[], object]) -> Graphs | None:
         try:
             return self._recorders[what].record(work)
         except RuntimeError as error:
@@ -203,7 +203,7 @@ class CorexModelRunner(stock.GPUModelRunner):
         paths.count("step's sampling", "played")
         self.execute_model_state = None
         if run.copied:
-            self.main_stream.wait_event(run.copied)  # The tape overwrites what that copy reads.
+            self.main_stream.wait_event(run.copied)  # The graph overwrites what that copy reads.
         play(run.sampling)
         fresh = {"model_runner_output": copy.copy(run.output_arguments["model_runner_output"])}
         output = stock.AsyncOutput(**run.output_arguments | fresh)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from model_patches import checkpoints
-from model_patches.rules.config import ConfigError
+from model_patches.dispatch.config import ConfigError
 
 
 class CommandError(Exception):

@@ -39,7 +39,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _config(model: str, ranks: int) -> dict[str, Any]:
-    from model_patches.rules.config import require_split
+    from model_patches.dispatch.config import require_split
     from model_patches.tools.doctor import config as configs
     from model_patches.tools.doctor.findings import Findings
 

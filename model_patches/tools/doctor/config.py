@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from model_patches import checkpoints
+from model_patches.dispatch.config import RESTORE, ConfigError, require_sound
+from model_patches.dispatch.model import another_architecture, is_served
 from model_patches.quantization.formats import method_of
-from model_patches.rules.config import RESTORE, ConfigError, require_sound
-from model_patches.rules.model import another_architecture, is_served
 from model_patches.tools.doctor.findings import Findings
 
 # What transformers gives an entry that is left out.

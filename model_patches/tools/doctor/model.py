@@ -10,12 +10,12 @@ import torch
 
 from corex_ops.support import AbsentGpu, Device, capability_of, why_no_kernels
 from model_patches import flags, path_table, sites
+from model_patches.dispatch.config import ConfigError, require_split
+from model_patches.dispatch.model import model_reasons
+from model_patches.dispatch.steps import InvarianceError
+from model_patches.dispatch.table import PATHS
 from model_patches.quantization.formats import UnsupportedVariant
 from model_patches.quantization.plan import Plan
-from model_patches.rules.config import ConfigError, require_split
-from model_patches.rules.model import model_reasons
-from model_patches.rules.steps import InvarianceError
-from model_patches.rules.table import PATHS
 from model_patches.shapes import weight_shapes
 from model_patches.tools.doctor import config as configs
 from model_patches.tools.doctor.config import Config

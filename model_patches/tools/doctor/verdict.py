@@ -6,8 +6,8 @@ from typing import Any
 
 from corex_ops.support import Device, why_no_kernels
 from model_patches import flags
-from model_patches.rules.chips import why_chip_stays_stock
-from model_patches.rules.table import ENGINE, TENSOR_CORES
+from model_patches.dispatch.chips import why_chip_stays_stock
+from model_patches.dispatch.table import ENGINE, TENSOR_CORES
 from model_patches.tools.doctor.vllm_copies import why_plugin_stays_out
 
 _SWITCHED_OFF = re.compile(r"VLLM\w+ is off")

@@ -33,7 +33,7 @@ def _describe(folder: Path) -> dict[str, str]:
 
 def _why_not_beside(copy: dict[str, str]) -> str | None:
     # Only now: it imports the flags, which `check_flags` must do first.
-    from model_patches.rules.versions import why_not_beside
+    from model_patches.dispatch.versions import why_not_beside
 
     return why_not_beside(Path(copy["folder"]), copy["version"])
 

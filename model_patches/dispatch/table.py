@@ -19,6 +19,7 @@ class Site(NamedTuple):
     # Of a step with weights:
     switches: Switches = Switches()
     formats: tuple[str, ...] = ()  # of those that are quantized
+    is_joint: bool = False  # it has several, which could each take an op of their own
     experts: int = 0
     # Of GDN:
     key_size: int = 0
@@ -62,6 +63,7 @@ FP8_LINEAR, FP8_MOE = (
     Path(f"corex.{path.op}, FP8 inputs", path.op, (*path.flags, "_USE_COREX_FP8_INPUTS"))
     for path in (TILED_LINEAR, GROUPED_MOE)
 )
+APART = Path("each weight apart", None, STREAMED_LINEAR.flags)
 WEIGHT_GATHER = Path(
     "corex.gather_rows + F.linear", "gather_rows", ("_USE_COREX_MOE_WEIGHT_GATHER",), True
 )
@@ -93,7 +95,7 @@ GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_
 
 # For each step of a layer, its paths, best first. The last one takes anything.
 PATHS: dict[str, tuple[Path, ...]] = {
-    "projections": (STREAMED_LINEAR, FP8_LINEAR, TILED_LINEAR, LINEAR),
+    "projections": (STREAMED_LINEAR, FP8_LINEAR, TILED_LINEAR, APART, LINEAR),
     "LM head": (STREAMED_LINEAR, TILED_LINEAR, LINEAR),
     "norm": (_ours("add_rms_norm", "_USE_COREX_LINEAR"), TORCH),
     "gate and up": (STREAMED_LINEAR, FP8_LINEAR, TILED_GATED, LINEAR),

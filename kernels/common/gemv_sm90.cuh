@@ -1,6 +1,6 @@
-// The engine of the projections and experts for one token. A slab is a few whole rows of a weight,
-// which the copy engine brings to shared memory before the token exists. A lane keeps its few
-// elements of the token in registers, and goes down one column of the slab.
+// The engine of the projections and experts for one token. A tile is a few whole rows of a weight,
+// which TMA brings to shared memory before the token exists. A lane keeps its few
+// elements of the token in registers, and goes down one column of the tile.
 //
 // The lane's weights are its part of the tensor cores' first operand, and its elements are its part
 // of the second. So the result's diagonal holds the sums of each four lanes.
@@ -11,10 +11,10 @@
 #include "formats/formats.cuh"
 
 namespace corex {
-namespace slab {
+namespace gemv {
 
 template <typename Params>
-void launch_slabs(const Cuda& device, void (*kernel)(Params), const Params& params,
+void launch_tiles(const Cuda& device, void (*kernel)(Params), const Params& params,
                   const GemvConfig& c, bool starts_early) {
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), device.chip.shared_bytes_per_block);
   const size_t shared_bytes = c.shared_bytes;
@@ -24,13 +24,13 @@ void launch_slabs(const Cuda& device, void (*kernel)(Params), const Params& para
 
 #if __CUDA_ARCH__ >= 900
 
-// Slab number `index` of a matrix. Its sums lie as (row of a half, unit, half).
-struct Slab {
+// Tile number `index` of a matrix. Its sums lie as (row of a half, unit, half).
+struct Tile {
   const Cut& cut;
   int index;
   uint32_t rows_at, sums_at;  // shared addresses
 
-  __device__ int first_output() const { return index * cut.slab_outputs(); }
+  __device__ int first_output() const { return index * cut.tile_outputs(); }
   __device__ int first_row(int side) const {
     return first_output() + side * (cut.gated ? cut.outputs : cut.half);
   }
@@ -55,12 +55,12 @@ struct Slab {
   }
 };
 
-// A lane's share of a slab. Whole warps take part, and of their threads this is number `thread`.
+// A lane's share of a tile. Whole warps take part, and of their threads this is number `thread`.
 template <DType kType, Format kFormat>
 class Share {
  public:
-  __device__ Share(const Slab& slab, int thread) : slab_(slab) {
-    const Cut& cut = slab.cut;
+  __device__ Share(const Tile& tile, int thread) : tile_(tile) {
+    const Cut& cut = tile.cut;
     const int number = cut.units.quotient(thread / kUnitLanes);
     const bool is_spare = number * cut.run >= cut.half;
     unit_ = thread / kUnitLanes - number * cut.units.value;
@@ -70,9 +70,9 @@ class Share {
 
   __device__ void load_scales(int matrix) {
     if (!is_quantized()) return;
-    const int last_run = (slab_.cut.rows - 1) & -slab_.cut.run;
-    const auto row = [&](int side) { return smaller(slab_.first_row(side) + first_, last_run); };
-    lane_.load_scales(slab_.cut, larger(matrix, 0), {{row(0), row(1)}, unit_});
+    const int last_run = (tile_.cut.rows - 1) & -tile_.cut.run;
+    const auto row = [&](int side) { return smaller(tile_.first_row(side) + first_, last_run); };
+    lane_.load_scales(tile_.cut, larger(matrix, 0), {{row(0), row(1)}, unit_});
   }
 
   // `x` is the token, in global or shared memory.
@@ -89,16 +89,16 @@ class Share {
   }
 
  private:
-  __device__ bool is_quantized() const { return kFormat != Format::plain && slab_.cut.scales; }
+  __device__ bool is_quantized() const { return kFormat != Format::plain && tile_.cut.scales; }
 
   template <typename Own>
   __device__ __forceinline__ void multiply(const Own& own) const {
     constexpr int kAtOnce = Own::kPieces == 4 ? 1 : kShortestRun;
-    const int units = slab_.cut.units.value, half_bytes = slab_.cut.half_bytes(),
-              run = slab_.cut.run;
+    const int units = tile_.cut.units.value, half_bytes = tile_.cut.half_bytes(),
+              run = tile_.cut.run;
     const int unit = first_ * units + unit_;
-    uint32_t from = slab_.rows_at + unit * kUnitBytes + threadIdx.x % kUnitLanes * sizeof(Words);
-    uint32_t to = slab_.sums_at + unit * sizeof(float2);
+    uint32_t from = tile_.rows_at + unit * kUnitBytes + threadIdx.x % kUnitLanes * sizeof(Words);
+    uint32_t to = tile_.sums_at + unit * sizeof(float2);
     const bool is_odd = threadIdx.x & kUnitLanes;
     COREX_NO_UNROLL
     for (int row = 0; row < run; row += kAtOnce) {
@@ -118,7 +118,7 @@ class Share {
     }
   }
 
-  Slab slab_;
+  Tile tile_;
   int unit_, first_;
   bool has_sums_;
   Lane<kType, kFormat> lane_;
@@ -126,15 +126,15 @@ class Share {
 
 // After a barrier. The whole block adds up the sums, and calls emit(output, value) for each.
 template <typename Emit>
-__device__ __forceinline__ void finish(const Slab& slab, int threads, Emit emit) {
+__device__ __forceinline__ void finish(const Tile& tile, int threads, Emit emit) {
   constexpr int kLanes = 8;  // for each row
-  const Cut& cut = slab.cut;
+  const Cut& cut = tile.cut;
   const int side = threadIdx.x / kLanes % 2;
   const GpuTeam team{static_cast<int>(threadIdx.x % kLanes), kLanes, nullptr, true};
   COREX_NO_UNROLL
   for (int row = threadIdx.x / (2 * kLanes); (row & ~1) < cut.half; row += threads / (2 * kLanes)) {
     const uint32_t sums =
-        slab.sums_at + (2 * smaller(row, cut.half - 1) * cut.units.value + side) * sizeof(float);
+        tile.sums_at + (2 * smaller(row, cut.half - 1) * cut.units.value + side) * sizeof(float);
     float value = 0;
     COREX_NO_UNROLL
     for (int first = team.lane; first < cut.units.value; first += 4 * kLanes) {
@@ -144,7 +144,7 @@ __device__ __forceinline__ void finish(const Slab& slab, int threads, Emit emit)
     }
     value = team.sum(value);
     if (cut.gated) value = silu(value) * __shfl_down_sync(~0u, value, kLanes);
-    const int output = slab.first_row(side) + row;
+    const int output = tile.first_row(side) + row;
     if (team.lane == 0 && row < cut.half && output < cut.outputs) emit(output, value);
   }
 }
@@ -156,5 +156,5 @@ __device__ __forceinline__ void start_barrier(Barrier barrier) {
 
 #endif  // __CUDA_ARCH__ >= 900
 
-}  // namespace slab
+}  // namespace gemv
 }  // namespace corex

@@ -1,7 +1,8 @@
 """The planned switches between paths, by token count and shape. They are no fallbacks."""
 
 from corex_ops import planner
-from model_patches.rules.table import (
+from model_patches.dispatch.table import (
+    APART,
     ENGINE,
     FP8_LINEAR,
     FP8_MOE,
@@ -56,6 +57,9 @@ def is_on_offer(path: Path, site: Site) -> bool:
         return site.tokens >= site.switches.fewest_fp8
     if _is_gemm(path):
         return site.switches.most_gemm > 0 and site.tokens > site.switches.most_direct
+    if path is APART:  # so that one odd weight does not have the others dequantized
+        is_wanted = site.is_joint and bool(site.formats)
+        return is_wanted and planner.has_tensor_cores(site.device, site.dtype)
     if path is WEIGHT_GATHER:
         return not site.formats
     return path is not ENGINE or site.engine_has_kernel

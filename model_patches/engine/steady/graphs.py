@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from model_patches.capture import no_waits
 from model_patches.engine import patches
 
-Tape = list[torch.cuda.CUDAGraph]
+Graphs = list[torch.cuda.CUDAGraph]
 
 
 class _OnlyDeviceWork(TorchDispatchMode):
@@ -29,24 +29,24 @@ class _OnlyDeviceWork(TorchDispatchMode):
 
 
 class Recorder:
-    """Its tapes share their memory, so only the latest may be played."""
+    """Its recordings share their memory, so only the latest may be played."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._keeps_pool: torch.cuda.CUDAGraph | None = None  # It ends with its last graph.
 
-    def record(self, work: Callable[[], object]) -> Tape:
+    def record(self, work: Callable[[], object]) -> Graphs:
         """Nothing runs on the GPU, so after a RuntimeError `work` can still be called as usual."""
-        tape: Tape = []
+        graphs: Graphs = []
 
         def begin() -> None:
-            tape.append(torch.cuda.CUDAGraph())
-            tape[-1].capture_begin(self._pool, capture_error_mode="relaxed")
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(self._pool, capture_error_mode="relaxed")
 
         def splice_in(graph: torch.cuda.CUDAGraph) -> None:
-            tape[-1].capture_end()
-            tape.append(graph)
+            graphs[-1].capture_end()
+            graphs.append(graph)
             begin()
 
         with torch.cuda.stream(self._stream), no_waits(), patches.GRAPH_REPLAY.applied(splice_in):
@@ -55,11 +55,11 @@ class Recorder:
                 with _OnlyDeviceWork():
                     work()
             finally:
-                tape[-1].capture_end()
-                self._keeps_pool = tape[-1]
-        return tape
+                graphs[-1].capture_end()
+                self._keeps_pool = graphs[-1]
+        return graphs
 
 
-def play(tape: Tape) -> None:
-    for graph in tape:
+def play(graphs: Graphs) -> None:
+    for graph in graphs:
         graph.replay()

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from corex_ops import planner, support
 from model_patches import flags
-from model_patches.rules.switches import is_on_offer, why_slower, why_unchunked
-from model_patches.rules.table import (
+from model_patches.dispatch.switches import is_on_offer, why_slower, why_unchunked
+from model_patches.dispatch.table import (
     ATTENTION_DECODE,
     GDN_PREFILL,
     GDN_PREFILL_IN_STEPS,

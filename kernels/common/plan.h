@@ -1,19 +1,24 @@
-// The planner: which kernel takes a call on a chip, and with what configuration. It reads sizes,
-// strides and addresses but no memory, and needs no GPU.
+// The planner's interface: which kernel takes a call on a chip, and with what configuration. It
+// reads sizes, strides and addresses but no memory, and needs no GPU.
 #pragma once
 
 #include <string>
 
-#include "linear/grouped_gemm.h"
-#include "moe/fused_moe.h"
-#include "planner/gemv_layout.h"
-#include "planner/tuning.h"
+#include "common/gemv_layout.h"
 
 #if defined(__CUDACC__) && !defined(COREX_ILUVATAR)
 #define COREX_TUNED_KERNELS
 #endif
 
 namespace corex {
+
+struct ExpertsDownArgs;
+struct ExpertsUpArgs;
+struct FusedMoeArgs;
+struct GroupedGemmArgs;
+struct LinearArgs;
+
+constexpr int kMaxProjections = 4;
 
 // Why a tuned kernel does not take a call. Empty if it does.
 using Why = std::string;
@@ -22,7 +27,7 @@ enum class Kernel { portable, gemv, stream, gemm };
 
 // Offsets are into a block's shared memory.
 struct GemvConfig {
-  slab::Cut cuts[kMaxProjections];
+  gemv::Cut cuts[kMaxProjections];
   int blocks[2], threads;
   int64_t shared_bytes;
   int squares_at, barrier_at, sums_at, sums_pitch, rows_at;

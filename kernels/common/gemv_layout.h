@@ -1,11 +1,11 @@
 // How a GEMV divides its weights between blocks.
 #pragma once
 
+#include "common/stream_layout.h"
 #include "common/weight.h"
-#include "planner/stream_layout.h"
 
 namespace corex {
-namespace slab {
+namespace gemv {
 
 constexpr int kUnitLanes = 4, kUnitBytes = kUnitLanes * sizeof(Words);  // a unit of a row
 constexpr int kSumBytes = 2 * sizeof(float);                            // of a unit, in both halves
@@ -25,7 +25,7 @@ struct Routing {
   float weights[kWarpLanes];
 };
 
-// A stack of matrices, cut into slabs. A slab has two halves: gate rows and their up rows, or
+// A stack of matrices, cut into tiles. A tile has two halves: gate rows and their up rows, or
 // neighbouring rows. Four lanes take one unit of a run of rows, in both halves.
 struct Cut {
   const char *data, *scales, *zeros;
@@ -51,7 +51,7 @@ struct Cut {
             gated};
   }
 
-  // For a block of `threads`, with slabs of about `bytes`.
+  // For a block of `threads`, with tiles of about `bytes`.
   static Cut for_block(const Weight& stack, bool gated, int threads, int bytes) {
     const int runs = threads * sizeof(Words) / stack.row_bytes();
     int run = kShortestRun;
@@ -61,11 +61,11 @@ struct Cut {
   }
 
   bool has_whole_runs() const { return !scales || !gated || outputs % run == 0; }
-  int slabs() const { return ceil_div(outputs, slab_outputs()); }
+  int tiles() const { return ceil_div(outputs, tile_outputs()); }
   int threads() const {
     return ceil_div(half / run * units.value * kUnitLanes, kWarpLanes) * kWarpLanes;
   }
-  COREX_INLINE int slab_outputs() const { return gated ? half : 2 * half; }
+  COREX_INLINE int tile_outputs() const { return gated ? half : 2 * half; }
   COREX_INLINE int half_bytes() const { return half * units.value * kUnitBytes; }
   COREX_INLINE int sums_bytes() const { return half * units.value * kSumBytes; }
 };
@@ -76,5 +76,5 @@ inline int threads_for(int64_t row_bytes, int wanted) {
   return ceil_div(larger<int64_t>(wanted / lanes, 1) * lanes, kWarpLanes) * kWarpLanes;
 }
 
-}  // namespace slab
+}  // namespace gemv
 }  // namespace corex
