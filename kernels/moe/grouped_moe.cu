@@ -1,6 +1,7 @@
 // The whole MoE block for many tokens on a GPU: the norm, router, routing, sort, the two grouped
 // products with the shared expert in them, and the ordered sum.
 #include "common/plan.h"
+#include "moe/fused_moe.h"
 #include "moe/route_and_sort.h"
 #include "moe/sum_routes.h"
 #include "moe/topk_softmax.h"
