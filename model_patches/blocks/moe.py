@@ -1,7 +1,7 @@
 """The mixture of experts, with its shared expert."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -35,7 +35,10 @@ class MoeWeights(NamedTuple):
     def site(self, x: Tensor, engine_has_kernel: bool, is_whole: bool = True) -> Site:
         """Of the whole block, or else of the routed experts."""
         weights = [self.w13, self.w2, *([self.router, *self.shared] if is_whole else [])]
-        rest = {"experts": self.router.shape[0], "engine_has_kernel": engine_has_kernel}
+        rest: dict[str, Any] = {
+            "experts": self.router.shape[0],
+            "engine_has_kernel": engine_has_kernel,
+        }
         return site_with(x, weights, top_k=self.top_k, **rest)
 
 

@@ -191,11 +191,10 @@ def test_a_compiled_fallback_is_reported_and_strict_mode_still_raises(device):
 
 
 def test_asking_the_planner_is_not_traced():
-    experts = Matrix((8, 128, 64)), Matrix((8, 64, 64))
+    gpu, experts = support.AbsentGpu(90), (Matrix((8, 128, 64)), Matrix((8, 64, 64)))
 
     @torch.compile(backend="eager", fullgraph=True)
     def is_fused(x):
-        gpu = support.AbsentGpu(90)
         switches = planner.switches(gpu, torch.bfloat16, experts, top_k=2)
         site = table.Site(gpu, torch.bfloat16, x.shape[0], switches=switches)
         return x + (paths.choose("MoE block", site) == table.DIRECT_MOE)

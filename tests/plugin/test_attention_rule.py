@@ -31,7 +31,7 @@ def machine(monkeypatch):
     [
         (90, "", torch.bfloat16, 256, True, None),
         (90, "0", torch.bfloat16, 256, False, "is off"),
-        (90, "", torch.float32, 256, False, "needs bfloat16 or float16"),
+        (90, "", torch.float32, 256, False, "need bfloat16 or float16"),
         (90, "", torch.float16, 64, True, "not 64"),
         (90, "1", torch.float32, 64, True, None),
         (80, "", torch.bfloat16, 256, True, "only on Hopper"),

@@ -55,6 +55,7 @@ def _unloaded(scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype) -> dic
 
 
 def _register(layer: Module, name: str, parameter: Parameter, scheme: Scheme) -> None:
+    vars(layer)["corex_format"] = scheme.format
     if not name.endswith(VALUES):
         value = _TWO_EIGHTS if name.endswith(ZEROS) else DUMMY_SCALES[scheme.format]
         set_weight_attrs(parameter, {"dummy_weight_value": value})
@@ -81,7 +82,8 @@ class _Matrix:
         """Made anew on each call, since a reload swaps the parameters for a while."""
         # A module's own look-up of a parameter takes several times as long.
         parameters: Any = layer._parameters
-        return QuantizedWeight(*map(parameters.get, self._names))
+        values, scales, zeros = map(parameters.get, self._names)
+        return QuantizedWeight(values, scales, zeros, vars(layer)["corex_format"])
 
     def finish_loading(self, layer: Module, scheme: Scheme, label: str) -> None:
         values, scales, zeros = (getattr(layer, name, None) for name in self._names)
