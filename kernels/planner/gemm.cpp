@@ -54,7 +54,9 @@ GroupedGemmArgs gemm_of(const LinearArgs& a) {
   GroupedGemmArgs args{{}, {}, a.projections[0].gated};
   for (int i = 0; i < a.count; ++i) {
     const Projection& p = a.projections[i];
-    (i == 0 ? args.first.grouped : args.first.plain) = {a.x, p.weight.as_stack(), p.out};
+    // GCC drops a braced assignment made straight to the conditional.
+    Product& product = i == 0 ? args.first.grouped : args.first.plain;
+    product = {a.x, p.weight.as_stack(), p.out};
   }
   args.reads_early = a.static_weights;
   args.invariant = a.invariant;

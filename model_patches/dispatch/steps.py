@@ -10,6 +10,7 @@ from model_patches.dispatch.table import (
     GDN_PREFILL,
     GDN_PREFILL_IN_STEPS,
     INVARIANT_PATHS,
+    LINEAR,
     PAGED_ATTENTION,
     PATHS,
     TENSOR_CORES,
@@ -69,6 +70,14 @@ def _untuned(path: Path, site: Site) -> list[PassedOver]:
     return [PassedOver(TENSOR_CORES, f"the slower portable kernel runs, since {cause}", False)]
 
 
+def _dequantized(site: Site) -> list[PassedOver]:
+    """Likewise where a shape or a layout costs a quantized weight its tuned kernels."""
+    cause = site.formats and flags._USE_COREX_LINEAR and site.switches.why_no_gemm
+    if not cause or not planner.has_tensor_cores(site.device, site.dtype):
+        return []
+    return [PassedOver(TENSOR_CORES, f"a weight is dequantized in each step, since {cause}", False)]
+
+
 def _only_invariant_path(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
     first = PATHS[step][0]
     path = INVARIANT_PATHS.get(step, first)
@@ -91,4 +100,5 @@ def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
         if miss is None:
             return path, passed + _untuned(path, site)
         passed.append(miss)
-    return PATHS[step][-1], passed
+    last = PATHS[step][-1]
+    return last, passed + (_dequantized(site) if last is LINEAR else [])

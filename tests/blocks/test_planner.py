@@ -9,7 +9,7 @@ import torch
 from corex_ops import planner
 from corex_ops.planner import Matrix
 from corex_ops.support import KNOWN_CHIPS, AbsentGpu
-from model_patches import path_table
+from model_patches import path_table, paths
 from model_patches.checkpoints import text_config
 from model_patches.dispatch import table
 from model_patches.dispatch.config import ConfigError, require_split
@@ -73,6 +73,28 @@ def test_the_gemm_takes_rows_that_leave_the_stream_no_room(form, arch, most_dire
     down = Matrix((5120, 17408), form)
     switches = planner.switches(AbsentGpu(arch), torch.bfloat16, [down])
     assert most_direct - 1 <= switches.most_direct <= most_direct + 1 and not switches.why_no_gemm
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        (Matrix((64, 128)), ""),
+        (Matrix((64, 128), "int4"), "one op has weights in two quantized formats"),
+        (Matrix((64, 128), strides=(1, 64)), "a weight's rows are not contiguous"),
+    ],
+)
+def test_the_gemm_looks_at_both_weights(second, cause):
+    weights = [Matrix((4096, 128), "fp8"), second]
+    assert planner.switches(AbsentGpu(90), torch.bfloat16, weights).why_no_gemm == cause
+
+
+def test_a_weight_is_not_dequantized_in_silence(warned):
+    gpu, odd = AbsentGpu(90), Matrix((256, 136), "fp8")
+    switches = planner.switches(gpu, torch.bfloat16, [odd])
+    site = table.Site(gpu, torch.bfloat16, 40, switches=switches, formats=("fp8",))
+    assert paths.choose("projections", site) == table.LINEAR
+    (warning,) = warned
+    assert "dequantized in each step" in warning and "multiple of 16" in warning
 
 
 def test_a_gated_projection_counts_its_outputs_and_not_its_rows():

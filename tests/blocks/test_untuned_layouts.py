@@ -75,6 +75,9 @@ def test_one_warning_names_the_cause(device, warned, tokens, block, lay_out, on_
         out = run(block, device, tokens, lay_out)
     torch.testing.assert_close(out, expected, rtol=0.02, atol=0.01)
     cause = on_gpu if device.type == "cuda" else on_cpu
+    if device.type == "cuda" and tokens > 4 and block is not moe:
+        cause = None  # cuBLAS takes any layout.
+        assert any(name == table.LINEAR.name for _, name in paths.taken) == (on_gpu is not None)
     assert len(warned) == (cause is not None)
     assert all("portable kernel" in warning and cause in warning for warning in warned)
 
