@@ -54,20 +54,23 @@ def _constants(numbers: Sequence[int]) -> tuple[int, ...]:
     return tuple([operator.index(n) for n in numbers]) if is_compiling() else tuple(numbers)
 
 
-def _address(tensor: Tensor) -> int:
-    return 0 if is_compiling() else tensor.data_ptr() & _ADDRESS_BITS  # A trace has no addresses.
-
-
-def _place(part: Tensor | None) -> tuple[int, int]:
-    return (1, 0) if part is None else (int(part.is_contiguous()), _address(part))
+def _place(part: Tensor | None, is_traced: bool) -> tuple[int, int]:
+    if part is None:
+        return 1, 0
+    return int(part.is_contiguous()), 0 if is_traced else part.data_ptr() & _ADDRESS_BITS
 
 
 def describe(weight: Weight) -> Matrix:
-    shape = _constants(weight.shape)
-    if not isinstance(weight, QuantizedWeight):
-        return Matrix(shape, "plain", _constants(weight.stride()), (_address(weight), 1, 0, 1, 0))
-    places = _address(weight.values), *_place(weight.scales), *_place(weight.zeros)
-    return Matrix(shape, weight.format, _constants(weight.values.stride()), places)
+    """An eager step does this for every weight."""
+    is_traced = is_compiling()  # A trace has no addresses.
+    if isinstance(weight, QuantizedWeight):
+        values, name = weight.values, weight.format
+        parts = _place(weight.scales, is_traced) + _place(weight.zeros, is_traced)
+    else:
+        values, name, parts = weight, "plain", (1, 0, 1, 0)
+    if is_traced:
+        return Matrix(_constants(weight.shape), name, _constants(values.stride()), (0, *parts))
+    return Matrix(weight.shape, name, values.stride(), (values.data_ptr() & _ADDRESS_BITS, *parts))
 
 
 def _ask(topic: str, device: Device, dtype: torch.dtype, *words: Any) -> str | None:

@@ -139,6 +139,7 @@ def test_another_torch_build_and_a_flag_set_to_maybe_are_both_named(broken_libra
 def test_a_library_older_than_the_python_files_is_a_fault(tmp_path):
     source = """const char* corex_cuda_archs() { return ""; }
         const char* corex_instruction_sets() { return "portable"; }
+        const char* corex_plan() { return 0; }
         int corex_use_instruction_set() { return 1; }
         int corex_max_gpu_scratch_floats() { return 0; }"""
     library = tmp_path / "libcorex.so"

@@ -37,7 +37,8 @@ BATCHES = [
 BATCHES += [sequences(NEW + prompt, seed=50) for prompt in (1, 5, 16)]
 SCORES = [("score", {"sequences": batch, "new": NEW}) for batch in BATCHES]
 LONG, FORCED = sequences(2500, 200, seed=99)
-NEW_ENDING = [*LONG[:2400], 1, 2, 3]
+# One answer's median error varies by a quarter with its roundings, so several are pooled.
+NEW_ENDINGS = [([*LONG[:2400], *words[:3]], words[3:]) for words in sequences(*[203] * 6, seed=98)]
 
 truth_of = cache(Truth)
 
@@ -72,10 +73,10 @@ def runs(tmp_path_factory, image, broken_library):
     vision = write_random_checkpoint(root / "vision", stretched, dtype=torch.bfloat16, vision=True)
     adapter, merged = write_adapter(text, root)
 
-    def forced(prompt, **more):
-        return ("answer", {"prompt": prompt, "new": len(FORCED), "forced": FORCED, **more})
+    def forced(prompt, answer=FORCED, **more):
+        return ("answer", {"prompt": prompt, "new": len(answer), "forced": answer, **more})
 
-    cached = [forced(LONG), forced(NEW_ENDING), ("describe", {})]
+    cached = [forced(LONG), *(forced(*pair) for pair in NEW_ENDINGS), ("describe", {})]
     seeing = [forced(IMAGE_PROMPT, image=image)]
     no_video = {"limit_mm_per_prompt": {"video": 0}}
     lora = {"enable_lora": True, "max_lora_rank": 8, "adapter": str(adapter)}
@@ -155,8 +156,9 @@ def test_an_image_with_yarn(runs, image):
 
 def test_a_promised_checkpoint_never_written(runs):
     ours, stock = runs("default"), runs("stock")
-    assert ours.results[-2]["cached"] == stock.results[-2]["cached"] > 0
-    assert_as_close(*(run.truth.of_answer(run.results[-2]).median() for run in (ours, stock)))
+    hits = [run.results[-1 - len(NEW_ENDINGS) : -1] for run in (ours, stock)]
+    assert all(one["cached"] == other["cached"] > 0 for one, other in zip(*hits, strict=True))
+    assert_as_close(*(ours.truth.of_answers(answers).median() for answers in hits))
 
 
 def test_expert_weights_repacked_at_load(runs):

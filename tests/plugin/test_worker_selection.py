@@ -1,9 +1,8 @@
 """Which engines get the worker that plays steady steps, decided by vLLM's real config."""
 
-import dataclasses
-
 import pytest
 import transformers
+from vllm.config import replace
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from model_patches import flags
@@ -36,7 +35,7 @@ def configure(request, models):
 
 def test_a_lone_gpu_worker_becomes_ours(configure):
     config = configure()
-    for each in config, dataclasses.replace(config):
+    for each in config, replace(config):
         assert each.parallel_config.worker_cls == OUR_WORKER
     assert issubclass(resolve_obj_by_qualname(OUR_WORKER), resolve_obj_by_qualname(STOCK))
 

@@ -45,7 +45,8 @@ def with_runs(report: Report, runs: list[Report]) -> Report:
     runs = sorted(merged.values(), key=lambda run: (run["drafts"], SIDES.index(run["side"])))
 
     def first(figure: str, side: str) -> Any:
-        return next((run[figure] for run in runs if run["side"] == side and run.get(figure)), None)
+        found = (run.get(figure) for run in runs if run["side"] == side)
+        return next((value for value in found if value is not None), None)
 
     speed = first("bytes_per_second", "plugin")
     report = report | {"bytes_per_second": speed, "cases": _cases(runs, speed)}
