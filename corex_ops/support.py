@@ -1,7 +1,7 @@
 """Whether an op can take valid tensors, and if not, why."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -42,7 +42,7 @@ class AbsentGpu(NamedTuple):
         return f"a GPU of compute capability {self.capability / 10}"
 
 
-Device = torch.device | AbsentGpu
+Device: TypeAlias = "torch.device | AbsentGpu"  # In Paddle, torch.device is no class.
 
 
 def run_while_tracing(function: _Function) -> _Function:

@@ -64,6 +64,15 @@ class Question {
   std::istringstream words_;
 };
 
+bool is_well_formed(const Layer& layer) {
+  const size_t count = layer.weights.size(), stacks = layer.top_k ? 2 : 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (layer.weights[i].values.rank != (i < stacks ? 3 : 2)) return false;
+  }
+  if (layer.top_k == 0) return count >= 1 && count <= kMaxProjections;
+  return layer.top_k > 0 && (count == 2 || count == 3 || count == 6);
+}
+
 void answer(Question question, std::ostream& out) {
   const auto topic = question.next<std::string>();
   if (topic == "chunk") {
@@ -91,8 +100,7 @@ void answer(Question question, std::ostream& out) {
     Layer layer{type, {}, question.next<bool>(), question.next()};
     for (int64_t left = question.next(); left > 0; --left)
       layer.weights.push_back(question.weight(type));
-    if (!layer.top_k && layer.weights.size() > kMaxProjections)
-      throw std::invalid_argument("too many weights");
+    if (!is_well_formed(layer)) throw std::invalid_argument("no such layer");
     const Switches s = switches_for(layer, processor);
     out << s.most_direct << '\n' << s.most_gemm << '\n' << s.fewest_fp8 << '\n';
     out << s.why_portable << '\n' << s.why_no_gemm;

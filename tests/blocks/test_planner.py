@@ -5,6 +5,8 @@ from itertools import product
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from corex_ops import planner
 from corex_ops.planner import Matrix
@@ -86,6 +88,23 @@ def test_the_gemm_takes_rows_that_leave_the_stream_no_room(form, arch, most_dire
 def test_the_gemm_looks_at_both_weights(second, cause):
     weights = [Matrix((4096, 128), "fp8"), second]
     assert planner.switches(AbsentGpu(90), torch.bfloat16, weights).why_no_gemm == cause
+
+
+SIZE = st.sampled_from([0, 1, 7, 8, 64, 96, 128, 2048, 17408, 1 << 20, 1 << 24])
+MATRIX = st.builds(
+    Matrix, st.lists(SIZE, min_size=1, max_size=4).map(tuple), st.sampled_from(["plain", *SECTIONS])
+)
+
+
+@settings(max_examples=600)
+@given(
+    st.sampled_from([torch.device("cpu"), *map(AbsentGpu, KNOWN_CHIPS)]),
+    st.lists(MATRIX, max_size=7),
+    st.booleans(),
+    st.sampled_from([0, 0, -1, 1, 8, 300]),
+)
+def test_weights_that_the_op_will_refuse_still_get_an_answer(device, weights, gated, top_k):
+    assert planner.switches(device, torch.bfloat16, weights, gated, top_k).most_direct >= 0
 
 
 def test_a_weight_is_not_dequantized_in_silence(warned):

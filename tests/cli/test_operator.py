@@ -214,9 +214,12 @@ def test_a_damaged_config_is_one_line_and_no_verdict(tmp_path, capsys, entry, na
 def is_busy(command, process):
     """Whether the demo's server listens, or `verify` has an engine with a process group."""
     children = process.children(recursive=True)
+    try:
+        sockets = [socket for child in children for socket in child.net_connections()]
+    except psutil.NoSuchProcess:  # Start-up runs short-lived helpers.
+        return False
     if command == "verify":
-        return any(child.net_connections() for child in children)
-    sockets = [socket for child in children for socket in child.net_connections()]
+        return bool(sockets)
     return len(children) > 1 and any(socket.status == "LISTEN" for socket in sockets)
 
 
