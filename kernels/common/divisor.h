@@ -10,7 +10,7 @@ struct Divisor {
   uint32_t magic;
 
   Divisor(int64_t divisor = 1) : value(divisor), magic(ceil_div(int64_t{1} << 31, divisor)) {}
-#ifdef __CUDACC__
+#if defined(__CUDACC__) && !defined(COREX_ILUVATAR)
   __device__ int quotient(int dividend) const { return __umulhi(2 * dividend, magic); }
 #endif
 };

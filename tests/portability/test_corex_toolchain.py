@@ -43,7 +43,8 @@ def test_its_clang_gets_its_flags_and_the_portable_kernels(home, built):
     assert {"-lcudart", "-lc10_cuda"} <= set(link) and "nvcc" not in " ".join(built[1])
 
     sources = {Path(words[words.index("-c") + 1]).name for words in compiles}
-    shared = {f for f in ROOT.glob("kernels/*/*.cpp") if f.parent.name not in ("bindings", "cpu")}
+    on_host = "bindings", "cpu", "planner"
+    shared = {file for file in ROOT.glob("kernels/*/*.cpp") if file.parent.name not in on_host}
     portable = {f"{file.stem}.cu" for file in shared if not file.stem.endswith("_cpu")}
     assert sources == portable | {"device.cu", "portable_only.cu"}
 

@@ -47,7 +47,8 @@ def test_the_ops_modules_and_blocks(like_corex):
     # These need torch.compile's fakes, transformers' model, or float16 in torch's own CPU kernels.
     options += ("--ignore=tests/ops/test_instruction_sets.py",)
     options += "--ignore=tests/compat/test_gdn_modules.py", "-k"
-    options += ("not (opcheck or compiles or reference] or reference- or reference_in_chunks)",)
+    left_out = "opcheck or compiles or on_meta or reference] or reference- or reference_in_chunks"
+    options += (f"not ({left_out})",)
     run(*command, *options, *tests, cwd=FOLDER / "suite", COREX_TEST_EXAMPLES=5)
 
 
