@@ -202,7 +202,7 @@ def test_wrong_names_are_refused(device, formats, message):
 
 
 @each_format
-def test_a_weight_can_be_made_while_tracing(device, form):
+def test_a_function_that_makes_a_weight_compiles(device, form):
     make = Maker(device, torch.bfloat16)
     x, given = make(2, 128), weight(make, form, 8, 128).given
 
