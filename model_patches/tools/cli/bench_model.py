@@ -20,7 +20,7 @@ from model_patches.tools.compare.workloads import REPEATS, WARM_STEPS
 # vLLM gives these only in its log. The first leaves out imports and loading.
 _LOGGED = {
     "init_engine_seconds": r"init engine \(.*?\) took ([\d.]+) s",
-    "weights_gib": r"Model loading took ([\d.]+) GiB",
+    "weights_gib": r"Model loading took (-?[\d.]+) GiB",  # On a CPU, the whole machine's change.
 }
 
 
