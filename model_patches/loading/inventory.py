@@ -31,7 +31,6 @@ class Inventory:
         self, text: dict[str, Any], vision: dict[str, Any] | None, quantized: Format | None = None
     ) -> None:
         self._quantized = quantized
-        self._schemes: dict[str, Scheme | None] = {}
         self.has_vision = vision is not None
         self._shapes, self._experts = manifest(text, vision), text.get("num_experts", 0)
         self._filled: set[str] = set()
@@ -69,11 +68,7 @@ class Inventory:
         """For a module that is stored quantized."""
         if not self._quantized or not names.key_of(module):
             return None
-        # Searching the config's lists for each expert would take seconds.
-        kind = f"{names.owner_of(module)}.{module.rpartition('.')[2]}"
-        if kind not in self._schemes:
-            self._schemes[kind] = self._quantized.scheme_of(module) or self._quantized.default
-        return self._schemes[kind]
+        return self._quantized.scheme_of_kind(module)
 
     def _matrices_in(self, module: str) -> tuple[list[str], Shape] | None:
         """The manifest's keys in a module that may stack several, and the stack's shape."""

@@ -6,6 +6,7 @@ This is the one rule for the engine, the CPU platform and `doctor`.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from model_patches.quantization import names
@@ -72,6 +73,20 @@ class Format(ABC):
     @abstractmethod
     def scheme_of(self, key: str) -> Scheme | None:
         """What the config's lists say of a checkpoint's module. None is unquantized."""
+
+    def scheme_if_quantized(self, key: str) -> Scheme | None:
+        return self.scheme_of(key) or self.default
+
+    def scheme_of_kind(self, key: str) -> Scheme | None:
+        """The same, with one expert standing for all: searching for each would take seconds."""
+        kind = f"{names.owner_of(key)}.{key.rpartition('.')[2]}"
+        if kind not in self._kinds:
+            self._kinds[kind] = self.scheme_if_quantized(key)
+        return self._kinds[kind]
+
+    @cached_property
+    def _kinds(self) -> dict[str, Scheme | None]:
+        return {}
 
 
 class _Fp8(Format):

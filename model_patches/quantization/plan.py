@@ -44,7 +44,7 @@ class Plan:
         expert_slices: int | None = None,
         tensors: Iterable[str] = (),
     ) -> None:
-        self.text, self._format = text, read_format(section)
+        self.text, self.format = text, read_format(section)
         self._ranks, self._expert_slices = ranks, expert_slices or ranks
         self._is_quantized: dict[str, bool] = {}
         self._stored_parts: dict[str, list[str]] = {}
@@ -85,15 +85,12 @@ class Plan:
         """None if the checkpoint's names are unknown, or lack this module."""
         return self._is_quantized.get(name)
 
-    def scheme_if_quantized(self, key: str) -> Scheme | None:
-        return self._format.scheme_of(key) or self._format.default
-
     def stored(self, key: str) -> Scheme | None:
         """How the checkpoint stores one of its modules. None is unquantized."""
         if (is_quantized := self.is_stored_quantized(key)) is not None:
-            return self.scheme_if_quantized(key) if is_quantized else None
+            return self.format.scheme_if_quantized(key) if is_quantized else None
         # Many lists leave out the gates, since vLLM never quantizes them.
-        return None if key.rpartition(".")[2] in _GATES else self._format.scheme_of(key)
+        return None if key.rpartition(".")[2] in _GATES else self.format.scheme_of(key)
 
     def held(self, owner: str) -> Scheme | None:
         """How a rank holds one of vLLM's modules. If None, what is quantized is widened at load."""

@@ -40,7 +40,6 @@ class CheckpointStream:
         self._plan, self._held, self._device, self._dtype = plan, held, device, dtype
         # A trainer may send one matrix's tensors in several calls.
         self._waiting: dict[str, dict[str, Tensor]] = {}
-        self._schemes: dict[str, Scheme | None] = {}
 
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
@@ -83,11 +82,7 @@ class CheckpointStream:
         return self._layers is None or names.layer_of(key) in self._layers
 
     def _stored(self, name: str, key: str) -> Scheme:
-        # Searching the config's lists for each expert would take seconds.
-        kind = f"{names.owner_of(key)}.{key.rpartition('.')[2]}"
-        if kind not in self._schemes:
-            self._schemes[kind] = self._plan.scheme_if_quantized(key)
-        if scheme := self._schemes[kind]:
+        if scheme := self._plan.format.scheme_of_kind(key):
             return scheme
         raise CheckpointError(f"{name} is quantized, but the config quantizes no weights")
 
