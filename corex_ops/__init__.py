@@ -1,9 +1,8 @@
 """CUDA and CPU kernels for Qwen3.5, as torch ops. `corex_ops.reference` has each in plain torch."""
 
 import sys
-from importlib import import_module
 
-from corex_ops.compat import MODULES
+from corex_ops import compat
 from corex_ops.formats import QuantizedWeight, pack_int4
 from corex_ops.ops.attention import (
     attention_decode,
@@ -81,8 +80,5 @@ __all__ = [
     "write_kv",
 ]
 
-# Last, because the modules call the ops above.
-for _name in MODULES:
-    globals()[_name] = sys.modules[f"{__name__}.{_name}"] = import_module(
-        f".compat.{_name}", __name__
-    )
+for _name in compat.MODULES:
+    globals()[_name] = sys.modules[f"{__name__}.{_name}"] = getattr(compat, _name)

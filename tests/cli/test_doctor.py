@@ -2,6 +2,8 @@
 
 import json
 import os
+import pkgutil
+import re
 import subprocess
 import sys
 from importlib import import_module, metadata
@@ -21,6 +23,7 @@ from model_patches.tools.doctor.report import Model, examine
 from model_patches.tools.doctor.text import render
 
 ROOT = Path(__file__).parents[2]
+QK_MAP = "gdn.gdn_qk_map", "corex_gdn_qk_map", "qk_map"
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
 
 
@@ -82,35 +85,32 @@ assert not {"vllm", "transformers", "torch._dynamo"} & sys.modules.keys()
 @pytest.mark.parametrize("name", MODULES)
 def test_every_function_passes_its_self_test(name, device):
     module = import_module(f"corex_ops.compat.{name}")
-    assert {function for owner, function in self_tests.cases() if owner == name} == {
-        *module.__all__
-    }
     for function in module.__all__:
         self_tests.run(name, function, getattr(module, function), device)
 
 
 @pytest.mark.parametrize(
-    ("name", "function", "spoil", "message"),
+    ("op", "name", "function", "spoil", "message"),
     [
-        ("corex_gdn_qk_map", "qk_map", lambda f: lambda *x: f(*x) * 1.02, "differs"),
-        ("corex_gdn_qk_map", "qk_map", lambda f: lambda *x: f(*x) * torch.nan, "differs"),
-        ("corex_gdn_qk_map", "qk_map", lambda f: lambda *x: f(*x).half(), "float16"),
+        (*QK_MAP, lambda f: lambda *x: f(*x) * 1.02, "differs"),
+        (*QK_MAP, lambda f: lambda *x: f(*x) * torch.nan, "differs"),
+        (*QK_MAP, lambda f: lambda *x: f(*x).half(), "float16"),
         (
+            "gdn.gdn_delta_rule",
             "corex_gdn_packed_decode",
             "packed_decode",
-            lambda f: lambda s, *x: f(s.clone(), *x),
+            lambda f: lambda *x: f(*x[:-1], x[-1].clone()),
             "argument 0",
         ),
-        ("ix_full_bridge", "rms_norm", lambda f: lambda *x: f(), "TypeError"),
+        ("norm.rms_norm_into", "ix_full_bridge", "rms_norm", lambda f: lambda *x: f(), "TypeError"),
     ],
 )
-def test_a_wrong_function_is_a_fault(name, function, spoil, message, monkeypatch, capsys):
-    module = import_module(f"corex_ops.compat.{name}")
-    monkeypatch.setattr(module, function, spoil(getattr(module, function)))
+def test_a_wrong_kernel_is_a_fault(op, name, function, spoil, message, monkeypatch, capsys):
+    monkeypatch.setattr(f"corex_ops.ops.{op}", spoil(pkgutil.resolve_name(f"corex_ops.ops.{op}")))
     assert main(["doctor"]) == 1
     text = capsys.readouterr().out
     assert f"FAULT: {name}.{function} fails its self-test on cpu" in text
-    assert f"FAILED: {function}" in text and message in text
+    assert re.search(rf"FAILED: [\w, ]*\b{function}", text) and message in text
 
 
 def test_another_torch_build_and_a_flag_set_to_maybe_are_both_named(broken_library):

@@ -8,7 +8,7 @@ import torch
 import corex_ops
 from corex_ops import corex_block_major_kv_transfer as transfer
 from corex_ops import corex_fused_paged_prefill, corex_paged_kv_gather
-from corex_ops.compat import _bridge_attention as bridge
+from corex_ops.compat import ix_unified_bridge as bridge
 from tests.ops.paged import Batch, corex_caches
 from tests.tensors import Maker, assert_close, assert_same_bits
 
@@ -119,7 +119,7 @@ def test_paged_attention(make):
         ("block_size", 16, "block_size is 16; expected 7"),
         ("context_lens", a["lengths"][:2], r"context_lens has shape \(2\)"),
         ("num_kv_heads", 6, "num_kv_heads is 6; expected 2"),
-        ("output", make(2, 3, 6, 32), r"output is \(2, 3, 6, 32\)"),
+        ("output", make(2, 3, 6, 32), r"output has shape \(2, 3, 6, 32\)"),
         ("key_cache", a["value_cache"], "key_cache has shape"),
         ("value_cache", a["value_cache"], "value_cache has shape"),
     ):

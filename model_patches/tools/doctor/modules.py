@@ -1,14 +1,12 @@
 """Each module and bridge: its functions, its self-test, and whose module its name gives in vLLM."""
 
-from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from corex_ops import _library
-from corex_ops.compat import MODULES
+from corex_ops import _library, compat
 from corex_ops.support import why_no_kernels
 from model_patches import flags
 from model_patches.tools import shims
@@ -55,22 +53,13 @@ def check_modules(
     folder = vllm["imported"] and vllm["imported"]["folder"]
     plugin_provides = folder and loads_plugin(vllm) and flags._USE_COREX
     rows = []
-    for name in MODULES:
+    for name in compat.MODULES:
         bare = _owner_in(folder, name) if folder else None
-        row: dict[str, Any] = {
-            "name": name,
-            "functions": [],
-            "self_test": {str(each): "not run" for each in devices},
-            "from_vllm": {"bare": bare, "with_plugin": OURS if plugin_provides else bare},
-        }
-        rows.append(row)
-        try:
-            module = import_module(f"corex_ops.compat.{name}")
-        except Exception as error:
-            findings.fault(f"{name} does not import: {first_line(error)}", "Reinstall corex-ops")
-            continue
-        row["functions"] = list(module.__all__)
+        module = getattr(compat, name)
+        row = {"name": name, "functions": module.__all__}
         row["self_test"] = {str(each): _self_test(module, name, each, findings) for each in devices}
+        row["from_vllm"] = {"bare": bare, "with_plugin": OURS if plugin_provides else bare}
+        rows.append(row)
     if folder:
         _check_folder(folder, [row["from_vllm"]["bare"] for row in rows], findings)
     return rows

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from corex_ops.compat._cache_layout import require_shape
-from corex_ops.compat._call import Call
-from corex_ops.ops.kv_cache import pack_blocks, scatter_blocks
+from corex_ops.compat._adapter import Shapes, adapter, flat
+from corex_ops.ops import kv_cache
 
-__all__ = ["check_error", "cpu_gather", "cpu_scatter", "pack", "scatter"]
+_MODULE = "corex_block_major_kv_transfer"
 
 
 def _first_rows(name: str, blocks: Tensor, staging: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    require_shape(name, blocks, 1, "(ids,)")
-    require_shape("staging", staging, 4, "(rows, L, 2, P)")
+    Shapes().check(name, blocks, "ids")
+    Shapes().check("staging", staging, "rows L 2 P")
     if not 0 <= count <= min(len(blocks), len(staging)):
         raise ValueError(
             f"count is {count}; expected 0 to {min(len(blocks), len(staging))}, "
@@ -23,21 +22,16 @@ def _first_rows(name: str, blocks: Tensor, staging: Tensor, count: int) -> tuple
     return blocks[:count], staging[:count]
 
 
-def _one_flag(error_flag: Tensor) -> Tensor:
-    if error_flag.numel() != 1:
-        raise ValueError(f"error_flag has shape {tuple(error_flag.shape)}; expected one element")
-    return error_flag.view(1)
-
-
+@adapter(_MODULE, blocks="source_blocks")
 def pack(
     layers: Sequence[Tensor], source_blocks: Tensor, staging: Tensor, error_flag: Tensor, count: int
 ) -> None:
     """staging[r, l] = layers[l][:, source_blocks[r]] for r < count. A bad id sets the flag."""
     blocks, rows = _first_rows("source_blocks", source_blocks, staging, count)
-    with Call("pack", blocks="source_blocks"):
-        pack_blocks(list(layers), blocks, rows, _one_flag(error_flag))
+    kv_cache.pack_blocks(list(layers), blocks, rows, flat("error_flag", error_flag, 1))
 
 
+@adapter(_MODULE, blocks="destination_blocks")
 def scatter(
     staging: Tensor,
     destination_blocks: Tensor,
@@ -47,13 +41,13 @@ def scatter(
 ) -> None:
     """The reverse of `pack`."""
     blocks, rows = _first_rows("destination_blocks", destination_blocks, staging, count)
-    with Call("scatter", blocks="destination_blocks"):
-        scatter_blocks(rows, blocks, list(layers), _one_flag(error_flag))
+    kv_cache.scatter_blocks(rows, blocks, list(layers), flat("error_flag", error_flag, 1))
 
 
+@adapter(_MODULE)
 def check_error(error_flag: Tensor) -> None:
     """Waits for the device, and raises if the flag is set. It stays set."""
-    if _one_flag(error_flag).item():
+    if flat("error_flag", error_flag, 1).item():
         raise RuntimeError("error_flag is set: pack or scatter skipped a block id out of range")
 
 
@@ -73,17 +67,17 @@ def _pool_as_layers(pool: Tensor, name: str, blocks: Tensor, staging: Tensor) ->
     return [pool[:, layer].transpose(0, 1) for layer in range(pool.shape[1])]
 
 
+@adapter(_MODULE, blocks="source_blocks")
 def cpu_gather(pool: Tensor, source_blocks: Tensor, staging: Tensor, count: int) -> None:
     """staging[r] = pool[source_blocks[r]] for r < count. A bad id raises before any copy."""
     blocks, rows = _first_rows("source_blocks", source_blocks, staging, count)
     layers = _pool_as_layers(pool, "source_blocks", blocks, rows)
-    with Call("cpu_gather", blocks="source_blocks"):
-        pack_blocks(layers, blocks, rows, pool.new_zeros(1, dtype=torch.int32))
+    kv_cache.pack_blocks(layers, blocks, rows, pool.new_zeros(1, dtype=torch.int32))
 
 
+@adapter(_MODULE, blocks="destination_blocks")
 def cpu_scatter(staging: Tensor, pool: Tensor, destination_blocks: Tensor, count: int) -> None:
     """The reverse of `cpu_gather`."""
     blocks, rows = _first_rows("destination_blocks", destination_blocks, staging, count)
     layers = _pool_as_layers(pool, "destination_blocks", blocks, rows)
-    with Call("cpu_scatter", blocks="destination_blocks"):
-        scatter_blocks(rows, blocks, layers, pool.new_zeros(1, dtype=torch.int32))
+    kv_cache.scatter_blocks(rows, blocks, layers, pool.new_zeros(1, dtype=torch.int32))
