@@ -89,17 +89,17 @@ class Inputs:
         """The next layer's w13 and w2. They are too large to make anew, so the routes vary too."""
         if self._layers is None:
             size = 3 * self.experts * self.width * self.hidden * self.dtype.itemsize
-            count = (
-                min(_GPU_EXPERT_BYTES // size, _MOST_LAYERS) if self.device.type == "cuda" else 1
-            )
+            most = _MOST_LAYERS if self.device.type == "cuda" else 1
+            layers = range(max(1, min(_GPU_EXPERT_BYTES // size, most)))
             name = "mlp.experts.routed_experts.{}_weight".format
             self._layers = cycle(
-                [
-                    (self.projection(name("w13")), self.projection(name("w2")))
-                    for _ in range(max(1, count))
-                ]
+                [(self.projection(name("w13")), self.projection(name("w2"))) for _ in layers]
             )
         return next(self._layers)
+
+    def shared_expert(self) -> list[Weight]:
+        parts = [self.projection(f"mlp.shared_expert.{n}_proj.weight") for n in ("gate_up", "down")]
+        return [self.weight("mlp.shared_expert_gate.weight"), *parts]
 
     def routes(self, tokens: int) -> Tensor:
         """Ids (T, K). A lone token gets the experts that have waited longest."""

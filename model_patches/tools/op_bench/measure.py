@@ -14,7 +14,7 @@ from corex_ops import reference
 from model_patches.tools.compare.process import QUIET_VLLM
 from model_patches.tools.doctor.findings import first_line
 from model_patches.tools.op_bench import vllm_kernels
-from model_patches.tools.op_bench.cases import CASES, Case, function_of
+from model_patches.tools.op_bench.cases import CASES, function_of
 from model_patches.tools.op_bench.inputs import Inputs
 from model_patches.tools.op_bench.timer import Call, Timer
 
@@ -51,46 +51,32 @@ class Bench:
             op, tokens = result["op"], result["tokens"]
             progress(f"  vLLM: {op}, tokens: {tokens} ({number} of {len(rivals)})")
             with redirect_stdout(sys.stderr):  # vLLM logs there
-                result["vllm"] = self._time(result, partial(_vllm_call, kernels[op]))
+                result["vllm"] = self._time(result, kernels[op])
         return results
 
     def _ours_and_torch(self, op: str, tokens: int) -> Result:
         result: Result = {"op": op, "tokens": tokens, "bytes": None, "floor_us": None}
-        try:
-            moved = self._bytes(op, tokens)
-        except Exception as error:
-            return result | {
-                "corex": _untimed(first_line(error)),
-                "torch": _untimed(),
-                "vllm": _untimed(),
-            }
-        result |= {"bytes": moved, "floor_us": moved / self.bytes_per_second * 1e6}
+        result |= {side: _untimed() for side in ("corex", "torch", "vllm")}
         ours, fallback = function_of(op, corex_ops), function_of(op, reference)
-        return result | {
-            "corex": self._time(
-                result, lambda case: partial(ours, *case.arguments, **case.options)
-            ),
-            "torch": self._time(result, lambda case: partial(fallback, *case.arguments)),
-            "vllm": _untimed(),
-        }
+        try:
+            case = CASES[op](self._inputs, tokens)
+            moved = case.bytes_moved(ours(*case.arguments))
+        except Exception as error:
+            return result | {"corex": _untimed(first_line(error))}
+        result |= {"bytes": moved, "floor_us": moved / self.bytes_per_second * 1e6}
+        result["corex"] = self._time(result, lambda *given: partial(ours, *given, **case.options))
+        return result | {"torch": self._time(result, lambda *given: partial(fallback, *given))}
 
-    def _bytes(self, op: str, tokens: int) -> int:
-        case = CASES[op](self._inputs, tokens)
-        return case.bytes_moved(function_of(op, corex_ops)(*case.arguments))
-
-    def _time(self, result: Result, prepare: Callable[[Case], Call]) -> Result:
+    def _time(self, result: Result, prepare: Callable[..., Call]) -> Result:
         """A failure becomes the reason why there is no time."""
         kind = self._inputs.device.type
+        torch.cuda.empty_cache()
         count = max(1, min(_MOST_CALLS[kind], _PASS_BYTES[kind] // result["bytes"]))
         try:
             make = partial(CASES[result["op"]], self._inputs, result["tokens"])
-            us, is_eager = self._timer.microseconds([prepare(make()) for _ in range(count)])
-            torch.cuda.empty_cache()
+            calls = [prepare(*make().arguments) for _ in range(count)]
+            us, is_eager = self._timer.microseconds(calls)
         except Exception as error:
             return _untimed(first_line(error))
         note = "* fits no CUDA graph, so the time includes its launches" if is_eager else None
         return {"us": us, "share_of_floor": result["floor_us"] / us, "reason": note}
-
-
-def _vllm_call(prepare: Callable[..., Call], case: Case) -> Call:
-    return prepare(*case.arguments)
