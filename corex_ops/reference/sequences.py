@@ -71,62 +71,24 @@ def advance_pool(
     slots = slots.clamp(min=0)
     has_state = live if has_state is None else has_state
     if starts is None:
-        return out.copy_(_one_token_each(advance, inputs, pool, slots, live, has_state))
-    ragged = _by_offsets if may_read_values(starts) else _by_masks
-    return ragged(advance, inputs, out, pool, slots, live, has_state, starts.long())
-
-
-def _one_token_each(
-    advance: Advance,
-    inputs: Sequence[Tensor],
-    pool: Tensor,
-    slots: Tensor,
-    live: Tensor,
-    has_state: Tensor,
-) -> Tensor:
-    old = rows_where(has_state, pool[slots], 0)
-    outputs, last = advance(old, None, *(x[:, None] for x in inputs))
-    write_slots(pool, slots, last, live)
-    return rows_where(live, outputs[:, 0], 0)
-
-
-def _by_offsets(
-    advance: Advance,
-    inputs: Sequence[Tensor],
-    out: Tensor,
-    pool: Tensor,
-    slots: Tensor,
-    live: Tensor,
-    has_state: Tensor,
-    starts: Tensor,
-) -> Tensor:
-    offsets = starts.tolist()
-    for b in (live & (starts.diff() > 0)).nonzero().flatten().tolist():
-        tokens, state = slice(offsets[b], offsets[b + 1]), pool[int(slots[b])]
-        first = state if has_state[b] else torch.zeros_like(state)
-        outputs, last = advance(first[None], None, *(x[None, tokens] for x in inputs))
-        out[tokens] = outputs[0]
-        state.copy_(last[0])
-    return out
-
-
-def _by_masks(
-    advance: Advance,
-    inputs: Sequence[Tensor],
-    out: Tensor,
-    pool: Tensor,
-    slots: Tensor,
-    live: Tensor,
-    has_state: Tensor,
-    starts: Tensor,
-) -> Tensor:
-    """Reads nothing back. Each sequence is filled up with zeros to the whole batch's length."""
-    total = out.shape[0]
-    steps = torch.arange(total, device=out.device)
+        old = rows_where(has_state, pool[slots], 0)
+        outputs, last = advance(old, None, *(x[:, None] for x in inputs))
+        write_slots(pool, slots, last, live)
+        return out.copy_(rows_where(live, outputs[:, 0], 0))
+    starts, steps = starts.long(), torch.arange(out.shape[0], device=out.device)
     lengths = torch.where(live, starts.diff(), 0)
-    for b in range(slots.shape[0]):
+    if may_read_values(starts):
+        for b, (first, size) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=False)):
+            if size > 0:
+                span, state = slice(first, first + size), pool[int(slots[b])]
+                old = state if has_state[b] else torch.zeros_like(state)
+                outputs, last = advance(old[None], None, *(x[None, span] for x in inputs))
+                out[span], state[...] = outputs[0], last[0]
+        return out
+    # With nothing read back, each sequence is filled up with zeros to the whole batch's length.
+    for b in range(count):
         slot, start, length = slots[b : b + 1], starts[b : b + 1], lengths[b : b + 1]
-        tokens = (start + steps).clamp(max=total - 1)
+        tokens = (start + steps).clamp(max=out.shape[0] - 1)
         filled = [rows_where(steps < length, x[tokens], 0)[None] for x in inputs]
         old = pool[slot]
         outputs, last = advance(rows_where(has_state[b : b + 1], old, 0), length, *filled)

@@ -33,88 +33,38 @@ _DENSE: dict[str, Any] = {
 _MOE = _DENSE | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
 
 
-def _size(family: dict[str, Any], **shape: int | str) -> dict[str, Any]:
-    return copy.deepcopy(family) | shape
+_MIXER = "hidden_size", "num_hidden_layers", "num_attention_heads", "linear_num_value_heads"
+MOE_ENTRIES = (
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
 
+
+def _size(mixer: tuple[int, ...], mlp: tuple[int, ...] | int, **others: Any) -> dict[str, Any]:
+    """`mlp` is a dense model's width, or the values of `MOE_ENTRIES`."""
+    if isinstance(mlp, int):
+        family = _DENSE | {"num_key_value_heads": 4, "intermediate_size": mlp}
+    else:
+        family = _MOE | dict(zip(MOE_ENTRIES, mlp, strict=True))
+    return copy.deepcopy(family) | dict(zip(_MIXER, mixer, strict=True)) | others
+
+
+_SMALL = {"vocab_size": 512, "max_position_embeddings": 8192, "linear_num_key_heads": 2}
+_ODD = _SMALL | {"vocab_size": 509, "num_key_value_heads": 1, "linear_num_key_heads": 3}
+_ODD |= {"linear_key_head_dim": 22, "linear_value_head_dim": 38}
 
 SIZES: dict[str, dict[str, Any]] = {
-    "35B-A3B": _size(
-        _MOE,
-        hidden_size=2048,
-        num_hidden_layers=40,
-        num_attention_heads=16,
-        linear_num_value_heads=32,
-        num_experts=256,
-        num_experts_per_tok=8,
-        moe_intermediate_size=512,
-        shared_expert_intermediate_size=512,
-    ),
-    "122B-A10B": _size(
-        _MOE,
-        hidden_size=3072,
-        num_hidden_layers=48,
-        num_attention_heads=32,
-        linear_num_value_heads=64,
-        num_experts=256,
-        num_experts_per_tok=8,
-        moe_intermediate_size=1024,
-        shared_expert_intermediate_size=1024,
-    ),
-    "397B-A17B": _size(
-        _MOE,
-        hidden_size=4096,
-        num_hidden_layers=60,
-        num_attention_heads=32,
-        linear_num_value_heads=64,
-        num_experts=512,
-        num_experts_per_tok=10,
-        moe_intermediate_size=1024,
-        shared_expert_intermediate_size=1024,
-    ),
-    "27B": _size(
-        _DENSE,
-        hidden_size=5120,
-        num_hidden_layers=64,
-        num_attention_heads=24,
-        num_key_value_heads=4,
-        linear_num_value_heads=48,
-        intermediate_size=17408,
-    ),
+    "35B-A3B": _size((2048, 40, 16, 32), (256, 8, 512, 512)),
+    "122B-A10B": _size((3072, 48, 32, 64), (256, 8, 1024, 1024)),
+    "397B-A17B": _size((4096, 60, 32, 64), (512, 10, 1024, 1024)),
+    "27B": _size((5120, 64, 24, 48), 17408),
     # The real head sizes with few heads. Everything divides over two ranks.
-    "tiny": _size(
-        _MOE,
-        vocab_size=512,
-        max_position_embeddings=8192,
-        hidden_size=256,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        linear_num_key_heads=2,
-        linear_num_value_heads=4,
-        num_experts=8,
-        num_experts_per_tok=2,
-        moe_intermediate_size=64,
-        shared_expert_intermediate_size=64,
-    ),
-    # Sizes that fit no tile or vector width, to reach the edge of every loop.
-    "odd": _size(
-        _MOE,
-        vocab_size=509,
-        max_position_embeddings=8192,
-        hidden_size=250,
-        num_hidden_layers=4,
-        num_attention_heads=3,
-        num_key_value_heads=1,
-        linear_num_key_heads=3,
-        linear_num_value_heads=9,
-        linear_key_head_dim=22,
-        linear_value_head_dim=38,
-        num_experts=7,
-        num_experts_per_tok=3,
-        moe_intermediate_size=74,
-        shared_expert_intermediate_size=53,
-        # transformers' default, a grouped GEMM, needs rows that are multiples of 16 bytes.
-        experts_implementation="eager",
-    ),
+    "tiny": _size((256, 4, 4, 4), (8, 2, 64, 64), **_SMALL),
+    # Sizes that fit no tile or vector width, to reach the edge of every loop. transformers' default
+    # for experts, a grouped GEMM, needs rows that are multiples of 16 bytes.
+    "odd": _size((250, 4, 3, 9), (7, 3, 74, 53), **_ODD, experts_implementation="eager"),
 }
 
 

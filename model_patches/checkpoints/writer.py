@@ -111,27 +111,18 @@ def _write_description(folder: Path, config: dict[str, Any], vision: bool) -> No
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Save tensors as they arrive, so that memory holds one shard and not the model."""
     file_of: dict[str, str] = {}
-    total_bytes = 0
-    for number, shard in enumerate(_in_shards(tensors), start=1):
-        file = f"model-{number:05d}.safetensors"
-        save_file(shard, folder / file, metadata={"format": "pt"})
-        file_of |= dict.fromkeys(shard, file)
-        total_bytes += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of}
-    _write_json(folder / "model.safetensors.index.json", index)
-
-
-def _in_shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > _SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor
-        size += tensor.nbytes
-    yield shard
+        file = f"model-{size // _SHARD_BYTES + 1:05d}.safetensors"
+        shard[name], file_of[name], size = tensor, file, size + tensor.nbytes
+        if size // _SHARD_BYTES > (size - tensor.nbytes) // _SHARD_BYTES:
+            save_file(shard, folder / file, metadata={"format": "pt"})
+            shard = {}
+    if shard:
+        save_file(shard, folder / file, metadata={"format": "pt"})
+    index = {"metadata": {"total_size": size}, "weight_map": file_of}
+    _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_json(path: Path, contents: dict[str, Any]) -> None:

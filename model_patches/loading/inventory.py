@@ -4,17 +4,16 @@ import re
 from collections.abc import Collection, Container, Iterator
 from typing import Any
 
-from model_patches.loading.manifest import Shape, key_of, manifest, name_of, part_of
+from model_patches.loading.manifest import key_of, manifest, name_of, part_of
 from model_patches.quantization import layouts, names
 from model_patches.quantization.formats import Format, Scheme
 from model_patches.quantization.layouts import SCALES, VALUES, ZEROS, CheckpointError
 from model_patches.quantization.plan import split_name
+from model_patches.shapes import Shape
 
 _MOST_NAMED = 12
-_VALUES = ("weight", "qweight", "weight_packed")
-_SCALES = ("weight_scale", "weight_scale_inv", "scales")
+_VALUES, _SCALES, _ZEROS = (layouts.LEAVES[role] for role in (VALUES, SCALES, ZEROS))
 _TENSOR_SCALES = ("weight_scale_2", "weight_global_scale")  # of NVFP4
-_ZEROS = ("qzeros", "weight_zero_point")
 _NVFP4_GROUP = 16
 _STACKS = ("gate_up_proj", "down_proj")  # the tensors of all experts that vLLM reads
 _PLAIN = ("float16", "bfloat16", "float32", "float64")

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from model_patches.quantization.names import layer_types, shape_of
-
-Shape = tuple[int, ...]
-Entries = Iterator[tuple[str, Shape]]
+from model_patches.shapes import Shape, small_shapes
 
 _PREFIXES = re.compile(r"(?:(?:model|language_model)\.)*")
 _TEXT_MODEL = ("layers", "embed_tokens", "norm")
-_MLP = ("gate_proj", "up_proj", "down_proj")
+_PROJECTIONS = {
+    "linear_attn": ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"),
+    "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"),
+}
 
 
 def key_of(name: str) -> str:
@@ -36,67 +37,27 @@ def name_of(key: str, has_vision: bool) -> str | None:
     return {"visual": f"model.{key}", "lm_head": key, "mtp": key}.get(first)
 
 
-def _matrices(parent: str, leaves: tuple[str, ...], text: dict[str, Any]) -> Entries:
-    for leaf in leaves:
-        shape = shape_of(f"{parent}.{leaf}", text)
-        assert shape
-        yield f"{parent}.{leaf}.weight", shape
-
-
-def _gdn(mixer: str, text: dict[str, Any]) -> Entries:
-    inputs = tuple(f"in_proj_{part}" for part in ("qkv", "z", "b", "a"))
-    matrices = dict(_matrices(mixer, (*inputs, "out_proj"), text))
-    yield from matrices.items()
-    channels, _ = matrices[f"{mixer}.in_proj_qkv.weight"]
-    yield f"{mixer}.conv1d.weight", (channels, 1, text["linear_conv_kernel_dim"])
-    yield f"{mixer}.norm.weight", (text["linear_value_head_dim"],)
-    for leaf in "A_log", "dt_bias":
-        yield f"{mixer}.{leaf}", (text["linear_num_value_heads"],)
-
-
-def _attention(mixer: str, text: dict[str, Any]) -> Entries:
-    yield from _matrices(mixer, ("o_proj",), text)
-    for key, shape in _matrices(mixer, ("q_proj", "k_proj", "v_proj"), text):
-        yield key, shape
-        if text.get("qkv_bias"):
-            yield key.removesuffix("weight") + "bias", shape[:1]
-    for norm in "q_norm", "k_norm":
-        yield f"{mixer}.{norm}.weight", (text["head_dim"],)
-
-
-def _mlp(mlp: str, text: dict[str, Any]) -> Entries:
-    if "num_experts" not in text:
-        yield from _matrices(mlp, _MLP, text)
-        return
-    yield from _matrices(mlp, ("gate",), text)
-    if text["shared_expert_intermediate_size"] > 0:
-        yield from _matrices(mlp, ("shared_expert_gate",), text)
-        yield from _matrices(f"{mlp}.shared_expert", _MLP, text)
-    for expert in range(text["num_experts"]):
-        yield from _matrices(f"{mlp}.experts.{expert}", _MLP, text)
-
-
-def _layer(layer: str, kind: str, text: dict[str, Any]) -> Entries:
-    for norm in "input_layernorm", "post_attention_layernorm":
-        yield f"{layer}.{norm}.weight", (text["hidden_size"],)
+def _layer(kind: str, text: dict[str, Any]) -> dict[str, Shape]:
+    hidden = text["hidden_size"]
+    mixer = "linear_attn" if kind == "linear_attention" else "self_attn"
+    modules, mlps = [f"{mixer}.{leaf}" for leaf in _PROJECTIONS[mixer]], ["mlp"]
+    if "num_experts" in text:
+        modules.append("mlp.gate")
+        mlps = [f"mlp.experts.{expert}" for expert in range(text["num_experts"])]
+        if text["shared_expert_intermediate_size"] > 0:
+            modules.append("mlp.shared_expert_gate")
+            mlps.insert(0, "mlp.shared_expert")
+    modules += [f"{mlp}.{part}_proj" for mlp in mlps for part in ("gate", "up", "down")]
+    shapes = {k: v for k, v in small_shapes(text).items() if "_attn" not in k or mixer in k}
+    shapes |= {f"{module}.weight": shape_of(module, text) or () for module in modules}
+    for part in "qkv" if text.get("qkv_bias") and mixer == "self_attn" else ():
+        shapes[f"self_attn.{part}_proj.bias"] = shapes[f"self_attn.{part}_proj.weight"][:1]
     for scale in ("attn", "ffn") if text.get("layer_scale") else ():
-        yield f"{layer}.{scale}_layer_scale", (1, 1, text["hidden_size"])
-    if kind == "linear_attention":
-        yield from _gdn(f"{layer}.linear_attn", text)
-    else:
-        yield from _attention(f"{layer}.self_attn", text)
-    yield from _mlp(f"{layer}.mlp", text)
+        shapes[f"{scale}_layer_scale"] = 1, 1, hidden
+    return shapes
 
 
-def _drafter(text: dict[str, Any]) -> Entries:
-    yield from _matrices("mtp", ("fc",), text)
-    for norm in "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding":
-        yield f"mtp.{norm}.weight", (text["hidden_size"],)
-    for index in range(text.get("mtp_num_hidden_layers") or 1):
-        yield from _layer(f"mtp.layers.{index}", "full_attention", text)
-
-
-def _vision_tower(vision: dict[str, Any]) -> Entries:
+def _vision_tower(vision: dict[str, Any]) -> Iterator[tuple[str, Shape]]:
     hidden, width, patch = (vision[f"{name}_size"] for name in ("hidden", "intermediate", "patch"))
     merged = hidden * vision["spatial_merge_size"] ** 2
     pixels = vision["in_channels"], vision["temporal_patch_size"], patch, patch
@@ -124,10 +85,15 @@ def _vision_tower(vision: dict[str, Any]) -> Entries:
 
 def manifest(text: dict[str, Any], vision: dict[str, Any] | None) -> dict[str, Shape]:
     """With a head, a drafter, and each expert by itself."""
-    table = text["vocab_size"], text["hidden_size"]
+    table: Shape = text["vocab_size"], text["hidden_size"]
     shapes = {"embed_tokens.weight": table, "norm.weight": table[1:], "lm_head.weight": table}
-    for index, kind in enumerate(layer_types(text)):
-        shapes.update(_layer(f"layers.{index}", kind, text))
-    shapes.update(_drafter(text))
+    shapes["mtp.fc.weight"] = shape_of("mtp.fc", text) or ()
+    for norm in "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding":
+        shapes[f"mtp.{norm}.weight"] = table[1:]
+    drafter = ["full_attention"] * (text.get("mtp_num_hidden_layers") or 1)
+    for stack, kinds in ("layers", layer_types(text)), ("mtp.layers", drafter):
+        layers = {kind: _layer(kind, text) for kind in set(kinds)}
+        for index, kind in enumerate(kinds):
+            shapes |= {f"{stack}.{index}.{name}": shape for name, shape in layers[kind].items()}
     shapes.update(_vision_tower(vision) if vision else ())
     return shapes

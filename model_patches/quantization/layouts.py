@@ -13,13 +13,15 @@ from torch import Tensor
 from model_patches.quantization.formats import BLOCK, Scheme
 
 VALUES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
-_ROLES = {
-    **dict.fromkeys((VALUES, "qweight", "weight_packed"), VALUES),
-    **dict.fromkeys((SCALES, "weight_scale_inv", "scales"), SCALES),
-    **dict.fromkeys((ZEROS, "qzeros"), ZEROS),
-    **dict.fromkeys(("g_idx", "weight_g_idx"), "g_idx"),
-    "weight_shape": "shape",
+# What checkpoints call a tensor of each role.
+LEAVES = {
+    VALUES: (VALUES, "qweight", "weight_packed"),
+    SCALES: (SCALES, "weight_scale_inv", "scales"),
+    ZEROS: ("qzeros", ZEROS),
+    "g_idx": ("g_idx", "weight_g_idx"),
+    "shape": ("weight_shape",),
 }
+_ROLES = {leaf: role for role, leaves in LEAVES.items() for leaf in leaves}
 # With these, random codes give weights about as small as vLLM's unquantized dummy ones.
 DUMMY_SCALES = {"fp8": 2.0**-17, "int4": 2.0**-13}
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -37,6 +37,15 @@ def layer_types(text: dict[str, Any]) -> list[str]:
     ]
 
 
+def modules_of(kind: str, text: dict[str, Any]) -> list[str]:
+    """vLLM's modules in a layer of this kind that may hold quantized weights."""
+    mixer = ["self_attn.qkv_proj", "self_attn.o_proj"]
+    if kind == "linear_attention":
+        mixer = [f"linear_attn.{name}" for name in ("in_proj_qkvz", "in_proj_ba", "out_proj")]
+    experts, mlp = (["mlp.experts"], "mlp.shared_expert") if "num_experts" in text else ([], "mlp")
+    return [*mixer, *experts, f"{mlp}.gate_up_proj", f"{mlp}.down_proj"]
+
+
 def spellings(key: str) -> list[str]:
     """Its full names in a text checkpoint, in an image-text one, and in vLLM."""
     return [key] if key.startswith("mtp.") else [prefix + key for prefix in _PREFIXES]

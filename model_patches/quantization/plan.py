@@ -70,16 +70,8 @@ class Plan:
 
     def owners(self) -> Iterator[str]:
         """vLLM's modules in the decoder layers that may hold quantized weights."""
-        mixers = {
-            "linear_attention": [f"linear_attn.{n}" for n in ("in_proj_qkvz", "in_proj_ba")]
-            + ["linear_attn.out_proj"],
-            "full_attention": ["self_attn.qkv_proj", "self_attn.o_proj"],
-        }
-        mlp = ["mlp.gate_up_proj", "mlp.down_proj"]
-        if "num_experts" in self.text:
-            mlp = ["mlp.experts", "mlp.shared_expert.gate_up_proj", "mlp.shared_expert.down_proj"]
         for layer, kind in enumerate(names.layer_types(self.text)):
-            yield from (f"layers.{layer}.{module}" for module in mixers[kind] + mlp)
+            yield from (f"layers.{layer}.{module}" for module in names.modules_of(kind, self.text))
 
     def is_stored_quantized(self, name: str) -> bool | None:
         """None if the checkpoint's names are unknown, or lack this module."""

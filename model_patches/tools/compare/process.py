@@ -30,7 +30,7 @@ SIDES = {
     "command line": ("model_patches.tools.doctor.command_line:CommandLine", {}),
     "transformers": ("model_patches.tools.compare.transformers_engine:TransformersEngine", {}),
 }
-_DONE = "corex-ops finished call "
+_DONE = "corex-ops finished a call"
 # A refusal says all there is to say. Pydantic wraps those of a config.
 _REFUSAL = re.compile(
     r"(?:(?:Checkpoint|Config|Fallback|Invariance|NotAccelerated)Error:|Value error,) "
@@ -72,32 +72,32 @@ def run_side(
     *,
     environment: Mapping[str, str] | None = None,
     engine: str | None = None,
-    on_call_done: Callable[[int], None] | None = None,
+    on_result: Callable[[Any], None] = lambda _: None,
     python: str | None = None,
 ) -> Outcome:
-    """Starts `side`'s engine, or the class named by `engine`, and makes the calls in order."""
+    """Starts `side`'s engine, or the class named by `engine`, and makes the calls in order.
+
+    `on_result` gets each result as it comes, also of an engine that fails later.
+    """
     default_engine, variables = SIDES[side]
     # With the engine in the caller's process, all requests of a batch start in the same step.
     variables = {**os.environ, **QUIET_VLLM, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", **variables}
-    with tempfile.TemporaryDirectory(prefix="corex-ops-") as folder:
-        job, results = Path(folder, "job.json"), Path(folder, "results.json")
-        job.write_text(json.dumps([engine or default_engine, str(model), options, calls]))
-        lines = []
-        with child(
-            [python or sys.executable, "-u", "-m", __name__, str(job), str(results)],
-            {**variables, **(environment or {})},
-            stdout=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        ) as process:
+    lines, results = [], []
+    with tempfile.NamedTemporaryFile("w+", prefix="corex-ops-") as journal:
+        job = engine or default_engine, str(model), options, calls
+        print(json.dumps(job), file=journal, flush=True)
+        command = [python or sys.executable, "-u", "-m", __name__, journal.name]
+        how: dict[str, Any] = {"stdout": subprocess.PIPE, "text": True, "errors": "replace"}
+        with child(command, {**variables, **(environment or {})}, **how) as process:
             for line in process.stdout or ():
                 lines.append(line)
-                if on_call_done and line.startswith(_DONE):
-                    on_call_done(int(line.removeprefix(_DONE)))
+                if _DONE in line:
+                    results.append(json.loads(journal.readline()))
+                    on_result(results[-1])
             process.wait()
-        if not results.exists():
-            raise failure(side, process.returncode, "".join(lines))
-        return Outcome(json.loads(results.read_text()), "".join(lines))
+    if len(results) < len(calls) or (not calls and process.returncode):
+        raise failure(side, process.returncode, "".join(lines))
+    return Outcome(results, "".join(lines))
 
 
 def plugin_report(log: str) -> str:
@@ -114,14 +114,14 @@ def plugin_report(log: str) -> str:
     return "\n".join(lines)
 
 
-def _serve(job: str, results: str) -> None:
-    engine_name, model, options, calls = json.loads(Path(job).read_text())
+def _serve(journal: str) -> None:
+    """The journal's first line is the job, and each call adds one."""
+    engine_name, model, options, calls = json.loads(Path(journal).read_text())
     engine = pkgutil.resolve_name(engine_name)(model, options)
-    answers = []
-    for index, (method, arguments) in enumerate(calls):
-        answers.append(getattr(engine, method)(**arguments))
-        print(f"\n{_DONE}{index}")
-    Path(results).write_text(json.dumps(answers))
+    for method, arguments in calls:
+        with open(journal, "a") as file:
+            print(json.dumps(getattr(engine, method)(**arguments)), file=file)
+        print(_DONE)
 
 
 if __name__ == "__main__":

@@ -10,39 +10,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from model_patches import checkpoints
+from model_patches.checkpoints.sizes import MOE_ENTRIES
 from model_patches.dispatch.config import RESTORE, ConfigError, require_sound
 from model_patches.dispatch.model import another_architecture, is_served
 from model_patches.quantization.formats import method_of
-from model_patches.tools.doctor.findings import Findings
+from model_patches.quantization.names import layer_types
+from model_patches.tools.doctor.findings import Findings, first_line
+
+_NO_SIZES = "full_attention_interval", "max_position_embeddings", "mtp_num_hidden_layers"
+
+
+def _sizes_of(config: dict[str, Any]) -> dict[str, int]:
+    return {name: n for name, n in config.items() if type(n) is int and name not in _NO_SIZES}
+
 
 # What transformers gives an entry that is left out.
-_DEFAULTS = checkpoints.SIZES["35B-A3B"]
-_DENSE_DEFAULTS = _DEFAULTS | {
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 32,
-    "num_key_value_heads": 4,
-}
-_MIXER_ENTRIES = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "linear_conv_kernel_dim",
-    "linear_key_head_dim",
-    "linear_value_head_dim",
-    "linear_num_key_heads",
-    "linear_num_value_heads",
-)
-_MOE_ENTRIES = (
-    "num_experts",
-    "num_experts_per_tok",
-    "moe_intermediate_size",
-    "shared_expert_intermediate_size",
-)
-SIZE_ENTRIES = _MIXER_ENTRIES + _MOE_ENTRIES
+SIZE_ENTRIES = _sizes_of(checkpoints.SIZES["35B-A3B"])
+_DENSE_ENTRIES = _sizes_of(checkpoints.SIZES["27B"]) | {"intermediate_size": 12288}
+_DENSE_ENTRIES |= {"hidden_size": 4096, "num_hidden_layers": 32}
+_DENSE_ENTRIES |= {"num_attention_heads": 16, "linear_num_value_heads": 32}
 _DTYPES = ("bfloat16", "float16", "float32")
 _MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _LAYER_TYPES = ("linear_attention", "full_attention")
@@ -108,33 +94,23 @@ def _locate(model: str) -> Path | dict[str, Any]:
     path = Path(model).expanduser()
     if model and os.path.exists(path):
         return path / "config.json" if path.is_dir() else path
-    try:
+    size = None
+    with suppress(ValueError):
         size = checkpoints.text_config(model)
-    except ValueError:
-        size = None
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not path.parent.exists()
-    if is_hub_name and (file := _from_hub(model, cached_only=size is not None)):
-        return file
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not path.parent.exists():
+        try:
+            from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+            if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
+                return Path(cached)
+            return size or Path(hf_hub_download(model, "config.json", etag_timeout=5))
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
+            if size is None:
+                problem = f"{model} is no folder here, and the hub did not give its config"
+                raise ConfigError(f"{problem}: {first_line(error)}", _WAYS) from error
     if size is None:
         raise ConfigError(f"there is no folder, file or size called {model!r}", _WAYS)
     return size
-
-
-def _from_hub(name: str, cached_only: bool) -> Path | None:
-    try:
-        import huggingface_hub
-
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str):
-            return Path(cached)
-        if not cached_only:
-            return Path(huggingface_hub.hf_hub_download(name, "config.json", etag_timeout=5))
-    except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        if not cached_only:
-            cause = str(error).strip().partition("\n")[0]
-            problem = f"{name} is no folder here, and the hub did not give its config: {cause}"
-            raise ConfigError(problem, _WAYS) from error
-    return None
 
 
 def read(model: str, findings: Findings) -> Config:
@@ -218,17 +194,15 @@ def _checked_rope(text: dict[str, Any]) -> dict[str, Any]:
 
 def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
     """The language model's entries, checked, and completed as transformers would."""
-    sizes: tuple[str, ...] = SIZE_ENTRIES
-    defaults, given = _DEFAULTS, config.text
+    sizes, given = SIZE_ENTRIES, config.text
     if config.is_dense:
-        defaults, sizes = _DENSE_DEFAULTS, (*_MIXER_ENTRIES, "intermediate_size")
-        given = {name: value for name, value in given.items() if name not in _MOE_ENTRIES}
+        sizes, given = _DENSE_ENTRIES, {k: v for k, v in given.items() if k not in MOE_ENTRIES}
     if missing := [name for name in sizes if name not in given]:
         findings.warning(
             f"{config.source} leaves out {', '.join(missing)}; transformers' defaults are assumed",
             "Add them, if the model has others",
         )
-    text = {name: defaults[name] for name in missing} | given
+    text = {"full_attention_interval": 4} | sizes | given
     for name in sizes:
         _require_count(config, name, text[name], int(name != "shared_expert_intermediate_size"))
 
@@ -236,9 +210,8 @@ def text_entries(config: Config, findings: Findings) -> dict[str, Any]:
 
     count, types = text["num_hidden_layers"], text.get("layer_types")
     if types is None:
-        interval = text.get("full_attention_interval", _DEFAULTS["full_attention_interval"])
-        _require_count(config, "full_attention_interval", interval)
-        types = [_LAYER_TYPES[(layer + 1) % interval == 0] for layer in range(count)]
+        _require_count(config, "full_attention_interval", text["full_attention_interval"])
+        types = layer_types(text)
     if not isinstance(types, list) or sum(map(types.count, _LAYER_TYPES)) != count:
         problem = f"layer_types must list {count} layers, each {' or '.join(_LAYER_TYPES)}"
         raise ConfigError(problem, RESTORE)

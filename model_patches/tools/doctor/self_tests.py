@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 import corex_ops
 from corex_ops import reference
 from corex_ops.reference.gdn import unit_length
+from model_patches.engine.patches import replaced
 
 # Each function's arguments. Where two modules use one name differently, the key has the module too.
 Cases = dict[str, tuple[Any, ...]]
@@ -148,6 +148,6 @@ def run(module: str, name: str, function: Callable[..., Any], device: torch.devi
     with ExitStack() as swapped:
         for op in filter(vars(reference).get, corex_ops.__all__):
             home = sys.modules[getattr(corex_ops, op).__module__]
-            swapped.enter_context(patch.object(home, op, getattr(reference, op)))
+            swapped.enter_context(replaced(home, op, getattr(reference, op)))
         _compare("result", actual, function(*theirs))
     _compare("tensor argument", ours, theirs)
