@@ -1,12 +1,13 @@
 """Projections of few tokens, and the gates between them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
+from corex_ops import reference
 from corex_ops._library import fake, kernels
 from corex_ops.formats import Weight, parts_of_each
+from corex_ops.ops import op_like
 
 
 def linear(
@@ -44,45 +45,13 @@ def norm_linear(
     return kernels.norm_linear(x, residual, norm_weight, eps, values, *options)
 
 
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """x · sigmoid(gate). Both are (T, N, D)."""
-    return kernels.sigmoid_gate(x, gate)
-
-
-def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """x · silu(gate). Both are (T, N, D)."""
-    return kernels.silu_gate(x, gate)
-
-
-def _projected(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    static_weights: bool = False,
-    gated: bool = False,
-    *_: object,
-) -> Tensor:
-    rows = sum(weight.shape[0] for weight in weights)
+def _projected(x: Tensor, weights: Sequence[Tensor], options: Sequence[object]) -> Tensor:
+    """`options` are the arguments from `static_weights` on, without the last that are defaults."""
+    rows, gated = sum(weight.shape[0] for weight in weights), any(options[1:2])
     return x.new_empty((x.shape[0], rows // 2 if gated else rows))
 
 
-@fake("linear")
-def _(x: Tensor, weights: list[Tensor], bias: object = None, *options: Any) -> Tensor:
-    return _projected(x, weights, *options)
-
-
-@fake("norm_linear")
-def _(
-    x: Tensor,
-    residual: object,
-    norm_weight: object,
-    eps: float,
-    weights: list[Tensor],
-    *options: Any,
-) -> tuple[Tensor, Tensor]:
-    return _projected(x, weights, *options), x.new_empty(x.shape)
-
-
-@fake("sigmoid_gate")
-@fake("silu_gate")
-def _(x: Tensor, gate: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
+fake("linear")(lambda x, weights, *rest: _projected(x, weights, rest[1:]))
+fake("norm_linear")(lambda x, *rest: (_projected(x, rest[3], rest[4:]), x.new_empty(x.shape)))
+sigmoid_gate = op_like(reference.sigmoid_gate, lambda x, gate: x.new_empty(x.shape))
+silu_gate = op_like(reference.silu_gate, lambda x, gate: x.new_empty(x.shape))

@@ -3,22 +3,10 @@
 import torch
 from torch import Tensor
 
+from corex_ops import reference
 from corex_ops._library import fake, kernels
 from corex_ops.formats import Weight, parts_of
-
-
-def sort_routes(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Sorts ids (M,): each route's position, each position's route, and the group sizes.
-
-    The sort is stable, and the results are int32. An id outside [0, experts) is not counted, and
-    unused entries hold -1.
-    """
-    return kernels.sort_routes(ids, experts)
-
-
-def gather_rows(source: Tensor, ids: Tensor) -> Tensor:
-    """Exact copies (M, R, C) of the entries ids (M,) of source (N, R, C); zeros for an id < 0."""
-    return kernels.gather_rows(source, ids)
+from corex_ops.ops import op_like
 
 
 def grouped_linear(x: Tensor, weight: Weight, sizes: Tensor) -> Tensor:
@@ -27,17 +15,12 @@ def grouped_linear(x: Tensor, weight: Weight, sizes: Tensor) -> Tensor:
     return kernels.grouped_linear(x, values, sizes, *parts)
 
 
-@fake("sort_routes")
-def _(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    positions = ids.new_empty(ids.shape, dtype=torch.int32)
-    return positions, torch.empty_like(positions), positions.new_empty(experts)
+def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, ...]:
+    return tuple(ids.new_empty(size, dtype=torch.int32) for size in (ids.shape, ids.shape, experts))
 
 
-@fake("gather_rows")
-def _(source: Tensor, ids: Tensor) -> Tensor:
-    return source.new_empty((ids.shape[0], *source.shape[1:]))
-
-
-@fake("grouped_linear")
-def _(x: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], weight.shape[1]))
+fake("grouped_linear")(lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[1])))
+sort_routes = op_like(reference.sort_routes, _sorted)
+gather_rows = op_like(
+    reference.gather_rows, lambda source, ids: source.new_empty((ids.shape[0], *source.shape[1:]))
+)

@@ -21,6 +21,11 @@ def qk_norm_rope(
     cos_sin: Tensor,
     sections: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor]:
+    """Normalises each head of query (T, Hq, D) and key (T, Hkv, D), and rotates its first R.
+
+    The norms scale by 1 + weight. A row of cos_sin (P, R) holds cosines, then sines. `positions` is
+    (T,), or (3, T) for interleaved M-RoPE, with `sections` counting each axis's frequencies.
+    """
     half = cos_sin.shape[1] // 2
     table = widen(cos_sin[positions.long()])
     if positions.dim() == 2:
@@ -44,6 +49,11 @@ def qk_norm_rope(
 def rotary_embedding(
     query: Tensor, key: Tensor | None, positions: Tensor, cos_sin: Tensor, neox: bool = True
 ) -> None:
+    """Rotates, in place, the first R of each head of query (T, Hq, D) and key (T, Hkv, D).
+
+    A row of cos_sin (P, R) holds cosines, then sines. Element i pairs with i + R/2 if `neox`, and
+    otherwise 2i pairs with 2i + 1.
+    """
     half = cos_sin.shape[1] // 2
     table = widen(cos_sin[positions.long()])
     cos, sin = table[:, None, :half], table[:, None, half:]
@@ -72,6 +82,10 @@ def attention_decode(
     scale: float,
     sections: Sequence[int] = (),
 ) -> Tensor:
+    """`qk_norm_rope`, `write_kv`, `paged_attention` and `sigmoid_gate`, for one token a sequence.
+
+    `lengths` count that token. A row of padding has the slot -1 and the length 0.
+    """
     query, key = qk_norm_rope(
         query, key, query_weight, key_weight, eps, positions, cos_sin, sections
     )

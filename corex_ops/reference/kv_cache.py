@@ -27,6 +27,10 @@ def _put_live_rows(target: Tensor, places: Tensor, rows: Tensor, is_live: Tensor
 def write_kv(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
+    """Stores key and value (T, Hkv, D) at `slots` (T,), each block id · block + offset.
+
+    A negative slot marks padding. A slot named twice gets an unspecified mix of its tokens.
+    """
     for cache, rows in ((key_cache, key), (value_cache, value)):
         _put_live_rows(cache.transpose(1, 2), slots, rows, slots >= 0)
 
@@ -40,6 +44,7 @@ def read_tokens(cache: Tensor, blocks: Tensor, positions: Tensor) -> Tensor:
 def gather_kv(
     key_cache: Tensor, value_cache: Tensor, blocks: Tensor, key: Tensor, value: Tensor
 ) -> None:
+    """Fills key and value (T, Hkv, D) with the first T tokens of the sequence that has `blocks`."""
     positions = torch.arange(len(key), device=key.device)
     key.copy_(read_tokens(key_cache, blocks, positions))
     value.copy_(read_tokens(value_cache, blocks, positions))
@@ -54,6 +59,10 @@ def _flag_blocks_outside(blocks: Tensor, count: int, error_flag: Tensor) -> Tens
 def pack_blocks(
     layers: Sequence[Tensor], blocks: Tensor, staging: Tensor, error_flag: Tensor
 ) -> None:
+    """staging[r, l] = layers[l][:, blocks[r]], for L layers (2, N, P) and staging (R, L, 2, P).
+
+    An id outside [0, N) skips its row and sets error_flag, (1,) int32, to 1.
+    """
     count = layers[0].shape[1]
     is_inside = _flag_blocks_outside(blocks, count, error_flag)
     for index, layer in enumerate(layers if count else ()):
@@ -64,6 +73,7 @@ def pack_blocks(
 def scatter_blocks(
     staging: Tensor, blocks: Tensor, layers: Sequence[Tensor], error_flag: Tensor
 ) -> None:
+    """The reverse of `pack_blocks`. A block named twice gets an unspecified mix of its rows."""
     is_inside = _flag_blocks_outside(blocks, layers[0].shape[1], error_flag)
     for index, layer in enumerate(layers):
         _put_live_rows(layer.transpose(0, 1)[None], blocks, staging[:, index], is_inside)

@@ -37,10 +37,12 @@ def norm_linear(
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x · sigmoid(gate). Both are (T, N, D)."""
     return (widen(x) * torch.sigmoid(widen(gate))).to(x.dtype)
 
 
 def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x · silu(gate). Both are (T, N, D)."""
     return (widen(x) * F.silu(widen(gate))).to(x.dtype)
 
 

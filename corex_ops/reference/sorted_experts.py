@@ -8,6 +8,11 @@ from corex_ops.reference.moe import routed_linear
 
 
 def sort_routes(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts ids (M,): each route's position, each position's route, and the group sizes.
+
+    The sort is stable, and the results are int32. An id outside [0, experts) is not counted, and
+    unused entries hold -1.
+    """
     counts = (ids >= 0) & (ids < experts)
     keys, routes = torch.where(counts, ids.long(), experts).sort(stable=True)
     firsts = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
@@ -16,6 +21,7 @@ def sort_routes(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def gather_rows(source: Tensor, ids: Tensor) -> Tensor:
+    """Exact copies (M, R, C) of the entries ids (M,) of source (N, R, C); zeros for an id < 0."""
     return source[ids.long().clamp(min=0)].masked_fill_(ids[:, None, None] < 0, 0)
 
 

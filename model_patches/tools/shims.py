@@ -12,13 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from model_patches.tools.errors import CommandError
+
 STORE = ".corex-ops-shims"  # holds the record, and the files that were set aside
 _RECORD, _DRAFT, _CACHE = "record.json", "draft", "__pycache__"
 _HEADER = "# Written by `corex-ops shims install`. `corex-ops shims remove` takes it away.\n"
-
-
-class ShimError(Exception):
-    """The folder was not changed, for the reason given."""
 
 
 class Record(NamedTuple):
@@ -86,13 +84,13 @@ def _locked(folder: Path) -> Iterator[None]:
     if not (folder / "__init__.py").is_file():
         inner = folder / "vllm"
         hint = f"did you mean {inner}?" if inner.is_dir() else "it has no __init__.py"
-        raise ShimError(f"{folder} is not the folder of the vllm package: {hint}")
+        raise CommandError(f"{folder} is not the folder of the vllm package: {hint}")
     handle = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ShimError(f"another `corex-ops shims` is at work in {folder}") from None
+            raise CommandError(f"another `corex-ops shims` is at work in {folder}") from None
         except OSError:
             pass  # NFS cannot lock a folder, which is no reason to refuse it.
         yield
@@ -120,7 +118,7 @@ def _read_record(store: Path) -> Record | None:
         problem = "is missing"
     except (ValueError, TypeError) as error:
         problem = f"is damaged ({error})"
-    raise ShimError(
+    raise CommandError(
         f"{store / _RECORD} {problem}. Delete the shims, move the other files of {store} back "
         "(bytecode into __pycache__), and delete that folder"
     )
@@ -134,7 +132,7 @@ def _undo(folder: Path) -> Record | None:
     if record:
         known = {_RECORD, _DRAFT, *(Path(path).name for path in record.set_aside)}
         if strays := sorted(str(file) for file in store.iterdir() if file.name not in known):
-            raise ShimError(
+            raise CommandError(
                 f"{', '.join(strays)} is not the shims' to delete. Move it out of {STORE}, and "
                 "run this again"
             )
@@ -156,11 +154,11 @@ def _restore(folder: Path, record: Record) -> None:
         shim = folder / f"{name}.py"
         if shim not in at_home and is_shim(shim):
             if shim.read_bytes() != text.encode():
-                raise ShimError(f"{shim} was edited. Move it elsewhere, and run this again")
+                raise CommandError(f"{shim} was edited. Move it elsewhere, and run this again")
             ours.append(shim)
         ours += [file for file in _bytecode_of(folder, name) if file not in at_home]
     if taken := [file for file in away if os.path.lexists(file) and file not in ours]:
-        raise ShimError(
+        raise CommandError(
             f"since the install, something else has written {', '.join(map(str, taken))}, whose "
             f"earlier version is in {store}. Move one of the two elsewhere, and run this again"
         )

@@ -102,7 +102,7 @@ def test_every_function_passes_its_self_test(name, device):
             lambda f: lambda *x: f(*x[:-1], x[-1].clone()),
             "argument 0",
         ),
-        ("norm.rms_norm_into", "ix_full_bridge", "rms_norm", lambda f: lambda *x: f(), "TypeError"),
+        ("norm.rms_norm_into", "ix_full_bridge", "rms_norm", lambda f: lambda *x: 1 / 0, "by zero"),
     ],
 )
 def test_a_wrong_kernel_is_a_fault(op, name, function, spoil, message, monkeypatch, capsys):

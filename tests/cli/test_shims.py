@@ -15,6 +15,7 @@ import pytest
 from corex_ops.compat import MODULES
 from model_patches.tools import shims
 from model_patches.tools.cli.main import main
+from model_patches.tools.errors import CommandError
 
 ROOT = Path(__file__).parents[2]
 NAMES = (
@@ -200,7 +201,7 @@ def test_an_edited_shim_is_kept(bare):
     shims.install(bare, NAMES)
     with (bare / "absent.py").open("a") as shim:
         shim.write("MINE = 1\n")
-    with pytest.raises(shims.ShimError, match=r"absent\.py was edited"):
+    with pytest.raises(CommandError, match=r"absent\.py was edited"):
         shims.remove(bare)
     assert "MINE" in (bare / "absent.py").read_text()
 
@@ -218,7 +219,7 @@ def test_without_its_record_nothing_is_touched(vendor, damage):
     shims.install(vendor, NAMES)
     damage(vendor / shims.STORE / "record.json")
     before = snapshot(vendor)
-    with pytest.raises(shims.ShimError, match=r"record\.json is (missing|damaged)"):
+    with pytest.raises(CommandError, match=r"record\.json is (missing|damaged)"):
         shims.remove(vendor)
     assert snapshot(vendor) == before
 
@@ -226,7 +227,7 @@ def test_without_its_record_nothing_is_touched(vendor, damage):
 def test_two_runs_do_not_interleave(bare):
     handle = os.open(bare, os.O_RDONLY)
     fcntl.flock(handle, fcntl.LOCK_EX)
-    with pytest.raises(shims.ShimError, match="another"):
+    with pytest.raises(CommandError, match="another"):
         shims.install(bare, NAMES)
     os.close(handle)
 

@@ -1,25 +1,21 @@
-"""Arguments that several commands take."""
+"""The arguments that several commands take, and the model and set-up that they name."""
 
 import argparse
 import json
-import sys
+import os
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from model_patches import checkpoints
-from model_patches.dispatch.config import ConfigError
+from model_patches.tools.errors import CommandError, progress
 
-
-class CommandError(Exception):
-    """The command cannot run, for the reason given."""
-
-
-def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+SIZE_NAMES = ", ".join(checkpoints.SIZES)
 
 
 def positive(text: str) -> int:
@@ -32,7 +28,7 @@ def counts(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")] if text else []
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -42,25 +38,38 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    sizes = ", ".join(checkpoints.SIZES)
-    parser.add_argument(
-        "model", help=f"a checkpoint's folder or hub name, or random weights: {sizes}"
-    )
-    parser.add_argument("--layers", type=positive, help="cut random weights to this many layers")
-    parser.add_argument(
-        "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto"
-    )
-    parser.add_argument(
-        "--engine-args", type=_json_object, default={}, metavar="JSON", help="options for vllm.LLM"
-    )
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+_SHARED: dict[str, dict[str, Any]] = {
+    "model": {"help": f"a checkpoint's folder or hub name, or random weights: {SIZE_NAMES}"},
+    "--layers": {"type": positive, "help": "cut random weights to this many layers"},
+    "--dtype": {"choices": ("auto", "bfloat16", "float16", "float32"), "default": "auto"},
+    "--engine-args": {"type": json_object, "default": {}, "metavar": "JSON", "help": "of vllm.LLM"},
+    "--json": {"action": "store_true", "help": "print the report as JSON"},
+}
+
+
+def add_shared(parser: argparse.ArgumentParser, *names: str) -> None:
+    """By default all that describe an engine."""
+    for name in names or _SHARED:
+        parser.add_argument(name, **_SHARED[name])
 
 
 def has_gpu() -> bool:
     import torch
 
     return torch.cuda.device_count() > 0
+
+
+def provenance(args: argparse.Namespace) -> dict[str, Any]:
+    """What a report says of its own making, so that the manual can quote it."""
+    import torch
+
+    cores = len(os.sched_getaffinity(0))
+    packages = "corex-ops", *["vllm"] * bool(find_spec("vllm")), "torch"
+    return {
+        "commands": [shlex.join(["corex-ops", *args.argv])],
+        "device": torch.cuda.get_device_name() if has_gpu() else f"CPU, {cores} cores",
+        "versions": {name: version(name) for name in packages},
+    }
 
 
 def is_size(model: str) -> bool:
@@ -97,16 +106,12 @@ def read_config(model: str) -> Any:
 
     is_hub_name = model.count("/") == 1 and model[0] not in "/." and not Path(model).exists()
     if not is_hub_name and not Path(model, "config.json").is_file():
-        sizes = ", ".join(checkpoints.SIZES)
-        raise CommandError(f"{model} is no folder with a config.json, nor one of {sizes}")
-    try:
-        config = configs.read_by_transformers(model)
-        text = config.get_text_config()
-        if text.model_type not in ("qwen3_5_moe_text", "qwen3_5_text"):
-            raise CommandError(f"{model} is of type {config.model_type}; the plugin serves Qwen3.5")
-        configs.text_entries(configs.Config(model, config.to_dict(), text.to_dict()), Findings())
-    except ConfigError as error:
-        raise CommandError(str(error)) from error
+        raise CommandError(f"{model} is no folder with a config.json, nor one of {SIZE_NAMES}")
+    config = configs.read_by_transformers(model)
+    text = config.get_text_config()
+    if text.model_type not in ("qwen3_5_moe_text", "qwen3_5_text"):
+        raise CommandError(f"{model} is of type {config.model_type}; the plugin serves Qwen3.5")
+    configs.text_entries(configs.Config(model, config.to_dict(), text.to_dict()), Findings())
     return config
 
 

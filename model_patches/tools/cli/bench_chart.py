@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from model_patches.tools.cli import bench_report
-from model_patches.tools.cli.arguments import CommandError
+from model_patches.tools.errors import CommandError
 
 _FORMATS = ("svg", "png", "pdf")
 _COLOURS = "#9aa0a6", "#1a73e8", "#f9ab00"  # baseline, plugin, floor
@@ -27,11 +27,9 @@ class _Panel(NamedTuple):
     rows: list[_Row]
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("chart", help="draw the JSON of bench model")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reports", nargs="+", type=Path, metavar="JSON", help="a panel for each")
     parser.add_argument("--output", type=Path, required=True, help=f"a file: {', '.join(_FORMATS)}")
-    parser.set_defaults(run=run)
 
 
 def _read_row(case: dict[str, Any]) -> _Row:

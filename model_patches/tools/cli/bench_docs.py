@@ -4,19 +4,16 @@ import argparse
 import json
 import re
 from pathlib import Path
-from typing import Any
 
-from model_patches.tools.cli import bench_chart, bench_report
-from model_patches.tools.cli.arguments import CommandError
+from model_patches.tools.cli import bench_chart, bench_report, verify
 from model_patches.tools.cli.bench_report import Report
+from model_patches.tools.errors import CommandError
 
 _REGION = re.compile(r"^<!-- results: (\S+) -->$((?:(?!^<!-- ).)*)(<!-- end -->)?", re.M | re.S)
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("docs", help="rewrite the manual's figures from docs/results")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("root", nargs="?", type=Path, default=Path(), help="the checkout")
-    parser.set_defaults(run=run)
 
 
 def _ops_table(report: Report) -> list[list[str]]:
@@ -25,13 +22,6 @@ def _ops_table(report: Report) -> list[list[str]]:
         times = *(result[side]["us"] for side in ("corex", "vllm", "torch")), result["floor_us"]
         cells = [f"{us:.1f}" if us else "" for us in times]
         rows.append([f"`{result['op']}`", str(result["tokens"]), *cells])
-    return rows
-
-
-def _errors_table(report: Report) -> list[list[str]]:
-    rows = [["phase", *report["phases"]["prefill"]]]
-    for phase, values in report["phases"].items():
-        rows.append([phase, *(f"{v:.3g}" if v % 1 else f"{v:.0f}" for v in values.values())])
     return rows
 
 
@@ -51,7 +41,7 @@ def _region(report: Report) -> str:
         head, *rows = bench_report.table(report)
         notes = [f"- {note}" for note in bench_report.notes(report)]
     else:
-        head, *rows = _ops_table(report) if "results" in report else _errors_table(report)
+        head, *rows = _ops_table(report) if "results" in report else verify.table(report)
     lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
     return "\n\n".join(filter(None, [*parts, "\n".join(lines), "\n".join(notes)]))
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from model_patches.tools.cli import arguments, bench_report, bench_rows
-from model_patches.tools.cli.arguments import CommandError, counts, progress
+from model_patches.tools.cli.arguments import counts, json_object
 from model_patches.tools.cli.bench_report import Report
 from model_patches.tools.cli.bench_rows import Row
-from model_patches.tools.cli.provenance import provenance
 from model_patches.tools.compare.bench_runner import run_calls
 from model_patches.tools.compare.process import SIDES, Call, EngineError, plugin_report
 from model_patches.tools.compare.workloads import REPEATS, WARM_STEPS
+from model_patches.tools.errors import CommandError, progress
 
 # vLLM gives these only in its log. The first leaves out imports and loading.
 _LOGGED = {
@@ -24,20 +24,13 @@ _LOGGED = {
 }
 
 
-def _variant(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError(text)
-    return value
-
-
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("model", help="time the plugin beside stock vLLM or transformers")
-    arguments.add_model_arguments(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_shared(parser)
     add, sides = parser.add_argument, ("stock", "transformers")
     add("--against", choices=sides, help="default: stock with a GPU, else transformers")
     add("--baseline-python", metavar="PYTHON", help="runs the baseline in another environment")
     variants = "options for the baseline alone. Repeat it, and each row takes the best"
-    add("--baseline-args", type=_variant, action="append", metavar="JSON", help=variants)
+    add("--baseline-args", type=json_object, action="append", metavar="JSON", help=variants)
     add("--rows", type=bench_rows.row, nargs="+", metavar="ROW", help=bench_rows.SYNTAX)
     add("--batches", type=counts, help="greedy decoding; default: 1,4,16,64 with a GPU, else 1,4")
     add("--prompts", type=counts, help="default: 512,2048,8192 with a GPU, else 512")
@@ -48,7 +41,6 @@ def add_parser(commands: Any) -> None:
     add("--only", choices=bench_report.SIDES, help="run one side")
     add("--report", type=Path, metavar="FILE", help="add the results to this JSON report")
     add("--lock", metavar="FILE", help="commands that share it import at once and time in turn")
-    parser.set_defaults(run=run)
 
 
 def _planned_runs(args: argparse.Namespace) -> list[Report]:
@@ -130,7 +122,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"--baseline-python is {args.baseline_python}, which is no program")
     required, is_random = arguments.require_our_layers(), arguments.is_size(args.model)
     report = {"model": args.model, "layers": args.layers, "random_weights": is_random}
-    report |= provenance(args) | {"against": against}
+    report |= arguments.provenance(args) | {"against": against}
     report["flashinfer"] = find_spec("flashinfer") is not None
 
     def added(runs: list[Report]) -> Report:

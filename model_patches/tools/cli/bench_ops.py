@@ -4,21 +4,18 @@ import argparse
 import json
 from typing import Any
 
-from model_patches import checkpoints
 from model_patches.tables import format_table
 from model_patches.tools.cli import arguments
-from model_patches.tools.cli.arguments import CommandError, progress
-from model_patches.tools.cli.provenance import provenance
+from model_patches.tools.errors import CommandError, progress
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("ops", help="time each op beside torch and vLLM's kernel")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
     parser.add_argument(
         "--model",
         default="35B-A3B",
         metavar="DIR_OR_NAME",
-        help=f"whose shapes: a checkpoint, or {', '.join(checkpoints.SIZES)}; default: 35B-A3B",
+        help=f"whose shapes: a checkpoint, or {arguments.SIZE_NAMES}; default: 35B-A3B",
     )
     parser.add_argument(
         "--tp", type=arguments.positive, default=1, metavar="N", help="time one rank of N"
@@ -34,8 +31,7 @@ def add_parser(commands: Any) -> None:
         help="the format of projections and experts",
     )
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: a GPU if there is one")
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.set_defaults(run=run)
+    arguments.add_shared(parser, "--json")
 
 
 def _config(model: str, ranks: int) -> dict[str, Any]:
@@ -43,16 +39,12 @@ def _config(model: str, ranks: int) -> dict[str, Any]:
     from model_patches.tools.doctor import config as configs
     from model_patches.tools.doctor.findings import Findings
 
-    try:
-        config = configs.read(model, Findings())
-        if reason := configs.why_not_served(config):
-            raise CommandError(reason)
-        if config.is_dense:
-            raise CommandError(f"{model} is a dense model, and the cases take an MoE one's shapes")
-        text = configs.text_entries(config, Findings())
-        require_split(text, ranks)
-    except configs.ConfigError as error:
-        raise CommandError(". ".join(error.args)) from error
+    config = configs.read(model, Findings())
+    if reason := configs.why_not_served(config):
+        raise CommandError(reason)
+    if config.is_dense:
+        raise CommandError(f"{model} is a dense model, and the cases take an MoE one's shapes")
+    require_split(text := configs.text_entries(config, Findings()), ranks)
     return text
 
 
@@ -91,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     bench = Bench(Inputs(config, args.tp, device, getattr(torch, args.dtype), args.weights))
     cpu = f"CPU, threads: {torch.get_num_threads()}"
     report: dict[str, Any] = {
-        **provenance(args),
+        **arguments.provenance(args),
         "model": args.model,
         "ranks": args.tp,
         "dtype": args.dtype,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from model_patches.tables import format_table
-from model_patches.tools.cli.arguments import CommandError
+from model_patches.tools.errors import CommandError
 
 Report = dict[str, Any]
 

@@ -3,23 +3,20 @@
 import argparse
 import statistics
 import time
-from typing import Any
 
 from model_patches.tools.cli import arguments
-from model_patches.tools.cli.arguments import progress
 from model_patches.tools.compare.process import plugin_report, run_side
 from model_patches.tools.compare.server import serve
+from model_patches.tools.errors import progress
 
 _QUESTION = "Why is the sky blue?"
 _NEW = 64
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("demo", help="serve a model and send it a chat request")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", default="tiny", help="a checkpoint; default: small random weights"
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,16 +2,14 @@
 
 import argparse
 import json
-from typing import Any
 
 from model_patches.tools.cli import arguments
-from model_patches.tools.cli.arguments import CommandError
+from model_patches.tools.errors import CommandError
 
 _DEFAULT_SIZE = "35B-A3B"
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("doctor", help="check the set-up, and show a model's paths")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="DIR_OR_NAME",
@@ -20,20 +18,16 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--tp", type=arguments.positive, metavar="N", help="tensor-parallel ranks; default: 1"
     )
-    parser.add_argument(
-        "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto"
-    )
+    arguments.add_shared(parser, "--dtype", "--json")
     parser.add_argument(
         "--gpu", metavar="CAPABILITY", help="answer for a card that is not here, such as 8.9"
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "serve",
         nargs="*",
         metavar="-- ARGUMENT",
         help="those of `vllm serve`, to judge that command",
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,14 +42,11 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("give --model or the arguments of `vllm serve`, not both")
     if args.serve and not words:
         raise CommandError("the arguments of `vllm serve` name no model")
-    from model_patches.tools.doctor.report import Model, WrongArguments, examine
+    from model_patches.tools.doctor.report import Model, examine
     from model_patches.tools.doctor.text import render
 
     name = _DEFAULT_SIZE if args.gpu and args.model is None else args.model
     model = None if name is None else Model(name, args.tp or 1, args.dtype, args.gpu)
-    try:
-        report = examine(model or words)
-    except WrongArguments as error:
-        raise CommandError(str(error)) from error
+    report = examine(model or words)
     print(json.dumps(report, indent=2) if args.json else render(report))
     return 0 if report["ok"] else 1

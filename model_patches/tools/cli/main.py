@@ -6,21 +6,24 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 
-from model_patches.tools.cli import (
-    bench_chart,
-    bench_docs,
-    bench_model,
-    bench_ops,
-    demo,
-    doctor,
-    shims,
-    verify,
-)
-from model_patches.tools.cli.arguments import CommandError
+from model_patches.dispatch.config import ConfigError
 from model_patches.tools.compare.child import exit_on_signals
-from model_patches.tools.compare.process import EngineError
+from model_patches.tools.errors import CommandError
+
+# Each has a module of its name, with `add_arguments` and `run`.
+_COMMANDS = {
+    "doctor": "check the set-up, and show a model's paths",
+    "verify": "check the plugin's results on a checkpoint",
+    "demo": "serve a model and send it a chat request",
+    "shims": "put the corex_* modules into vLLM's folder",
+    "bench model": "time the plugin beside stock vLLM or transformers",
+    "bench ops": "time each op beside torch and vLLM's kernel",
+    "bench chart": "draw the JSON of bench model",
+    "bench docs": "rewrite the manual's figures from docs/results",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,23 +31,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="corex-ops", description="Faster Qwen3.5 in vLLM.")
     parser.add_argument("--version", action="version", version=version("corex-ops"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    doctor.add_parser(commands)
-    verify.add_parser(commands)
     bench = commands.add_parser("bench", help="measure speed")
-    benchmarks = bench.add_subparsers(required=True, metavar="WHAT")
-    bench_model.add_parser(benchmarks)
-    bench_ops.add_parser(benchmarks)
-    bench_chart.add_parser(benchmarks)
-    bench_docs.add_parser(benchmarks)
-    demo.add_parser(commands)
-    shims.add_parser(commands)
+    groups = {"": commands, "bench": bench.add_subparsers(required=True, metavar="WHAT")}
+    for words, meaning in _COMMANDS.items():
+        group, _, name = words.rpartition(" ")
+        module = import_module(f"model_patches.tools.cli.{words.replace(' ', '_')}")
+        module.add_arguments(command := groups[group].add_parser(name, help=meaning))
+        command.set_defaults(run=module.run)
     parser.set_defaults(argv=sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(argv)
     try:
         status = args.run(args)
         sys.stdout.flush()
         return status
-    except (CommandError, EngineError) as error:
+    except (CommandError, ConfigError) as error:
         print(f"corex-ops: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as under `| head`

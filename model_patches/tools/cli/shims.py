@@ -3,27 +3,16 @@
 import argparse
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from model_patches.tools import shims
-from model_patches.tools.cli.arguments import CommandError
+from model_patches.tools.errors import CommandError
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("shims", help="put the corex_* modules into vLLM's folder")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-    for action, meaning in (
-        (install, "write the shims, and set aside the files of the same names"),
-        (remove, "put the folder back as it was"),
-    ):
-        command = actions.add_parser(action.__name__, help=meaning)
-        command.add_argument(
-            "folder",
-            nargs="?",
-            metavar="VLLM_DIR",
-            help="the vllm package's folder; default: the one that this Python imports",
-        )
-        command.set_defaults(run=run, action=action)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = "install: write the shims, and set aside files of their names. remove: undo that"
+    parser.add_argument("action", choices=("install", "remove"), help=actions)
+    where = "the vllm package's folder; default: the one that this Python imports"
+    parser.add_argument("folder", nargs="?", metavar="VLLM_DIR", help=where)
 
 
 def _imported_vllm() -> Path:
@@ -56,9 +45,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("VLLM_DIR is empty; name a folder, or leave the argument out")
     folder = Path(args.folder).absolute() if args.folder else _imported_vllm()
     try:
-        args.action(folder)
-    except shims.ShimError as error:
-        raise CommandError(str(error)) from error
+        (install if args.action == "install" else remove)(folder)
     except OSError as error:
         raise CommandError(
             f"cannot change {folder}: {error}. Nothing is lost: mend that and run this again, "

@@ -11,10 +11,8 @@ from typing import Any
 
 from model_patches.tables import format_table
 from model_patches.tools.cli import arguments
-from model_patches.tools.cli.arguments import CommandError, progress
-from model_patches.tools.cli.provenance import provenance
 from model_patches.tools.compare.process import Call, plugin_report, run_side
-from model_patches.tools.doctor.findings import first_line
+from model_patches.tools.errors import CommandError, first_line, progress
 
 _PROMPT, _NEW = 48, 32
 _LONGEST = 8192  # A block of the cache has up to some 4,000 tokens.
@@ -43,9 +41,8 @@ _SENTENCES = (
 )
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("verify", help="check the plugin's results on a checkpoint")
-    arguments.add_model_arguments(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_shared(parser)
     parser.add_argument(
         "--against",
         choices=("stock", "transformers", "both"),
@@ -62,7 +59,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--tokens", type=arguments.positive, default=128, help="to decode at each batch size"
     )
-    parser.set_defaults(run=run)
 
 
 class _Text:
@@ -199,7 +195,7 @@ def run(args: argparse.Namespace) -> int:
     if any(not phase[metric] <= tolerance for phase in phases.values()):
         faults.insert(0, f"not every {metric} is at most {tolerance:g}")
     report = {
-        **provenance(args),
+        **arguments.provenance(args),
         "model": args.model,
         "dtype": dtype,
         "against": against,
@@ -217,12 +213,14 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report["passed"] else 1
 
 
-def _text(report: dict[str, Any], log: str) -> str:
+def table(report: dict[str, Any]) -> list[list[str]]:
     rows = [["phase", *report["phases"]["prefill"]]]
     for phase, values in report["phases"].items():
-        rows.append(
-            [phase, *(f"{v:.3g}" if isinstance(v, float) else str(v) for v in values.values())]
-        )
+        rows.append([phase, *(f"{v:{'d' if type(v) is int else '.3g'}}" for v in values.values())])
+    return rows
+
+
+def _text(report: dict[str, Any], log: str) -> str:
     against = "transformers in float32" if report["against"] == "both" else report["against"]
     passed = f"PASS: every {report['metric']} is at most {report['tolerance']:g}"
     return "\n".join(
@@ -230,7 +228,7 @@ def _text(report: dict[str, Any], log: str) -> str:
             plugin_report(log),
             f"\nOps that ran: {', '.join(report['ops'])}",
             f"\nError of the log-probabilities in {report['dtype']}, against {against}:",
-            format_table(rows),
+            format_table(table(report)),
             *(f"  {phase} was not checked: {why}" for phase, why in report["skipped"].items()),
             f"\nFAIL: {'; '.join(report['faults'])}" if report["faults"] else f"\n{passed}",
         ]

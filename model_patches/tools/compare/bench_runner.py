@@ -7,11 +7,10 @@ import pkgutil
 import traceback
 from typing import Any
 
-from model_patches.tools.cli.arguments import progress
 from model_patches.tools.compare import workloads
 from model_patches.tools.compare.engine import UnsupportedError
 from model_patches.tools.compare.process import Call, EngineError, run_side
-from model_patches.tools.doctor.findings import first_line
+from model_patches.tools.errors import first_line, progress
 
 
 class Runner:

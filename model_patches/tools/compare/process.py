@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from model_patches.tools.compare.child import child, exit_on_signals
+from model_patches.tools.errors import CommandError
 
 # Without these vLLM reports usage, probes cloud metadata and looks up its own address outside.
 QUIET_VLLM = {
@@ -41,7 +42,7 @@ _REFUSAL = re.compile(
 Call = tuple[str, dict[str, Any]]  # a method of the engine, and its arguments
 
 
-class EngineError(RuntimeError):
+class EngineError(CommandError):
     """An engine failed. `cause` is one line, where the message may end with its last output."""
 
     def __init__(self, message: str, cause: str | None = None) -> None:

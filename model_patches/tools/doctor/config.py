@@ -15,7 +15,8 @@ from model_patches.dispatch.config import RESTORE, ConfigError, require_sound
 from model_patches.dispatch.model import another_architecture, is_served
 from model_patches.quantization.formats import method_of
 from model_patches.quantization.names import layer_types
-from model_patches.tools.doctor.findings import Findings, first_line
+from model_patches.tools.doctor.findings import Findings
+from model_patches.tools.errors import first_line
 
 _NO_SIZES = "full_attention_interval", "max_position_embeddings", "mtp_num_hidden_layers"
 

@@ -3,10 +3,6 @@
 from typing import Literal, NamedTuple
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
-
-
 class Finding(NamedTuple):
     level: Literal["fault", "warning"]
     problem: str

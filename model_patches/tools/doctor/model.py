@@ -25,19 +25,9 @@ TOKEN_COUNTS = (1, 16, 2048)
 
 
 def blank_report(name: str, ranks: int, device: Device) -> dict[str, Any]:
-    return {
-        "name": name,
-        "source": None,
-        "ranks": ranks,
-        "device": str(device),
-        "dtype": None,
-        "quantization": None,
-        "layers": None,
-        "weight_shapes": None,
-        "stays_on_vllm": [],
-        "in_part": [],
-        "paths": [],
-    }
+    unknown = dict.fromkeys(("source", "dtype", "quantization", "layers", "weight_shapes"))
+    empty: dict[str, Any] = {"stays_on_vllm": [], "in_part": [], "paths": []}
+    return {"name": name, "ranks": ranks, "device": str(device)} | unknown | empty
 
 
 def sizes_report(text: dict[str, Any], ranks: int) -> dict[str, Any]:

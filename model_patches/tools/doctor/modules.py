@@ -11,8 +11,9 @@ from corex_ops.support import why_no_kernels
 from model_patches import flags
 from model_patches.tools import shims
 from model_patches.tools.doctor import self_tests
-from model_patches.tools.doctor.findings import Findings, first_line
+from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.vllm_copies import loads_plugin
+from model_patches.tools.errors import first_line
 
 OURS = "corex-ops"
 

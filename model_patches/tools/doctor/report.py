@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from model_patches.tools.compare.process import EngineError, run_side
-from model_patches.tools.doctor.findings import Finding, Findings, first_line
+from model_patches.tools.doctor.findings import Finding, Findings
 from model_patches.tools.doctor.variables import check_flags, check_unknown_variables
 from model_patches.tools.doctor.vllm_copies import check_vllm, why_plugin_stays_out
+from model_patches.tools.errors import CommandError, first_line
 
 
 class Model(NamedTuple):
@@ -23,25 +24,12 @@ class Model(NamedTuple):
 Target = Model | list[str]  # or the arguments of `vllm serve`
 
 
-class WrongArguments(Exception):
-    """vLLM or the planner does not take them."""
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _versions() -> dict[str, str | None]:
-    return {
-        "corex-ops": _version("corex-ops"),
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        **{name: _version(name) for name in ("vllm", "transformers", "triton")},
-    }
+    found: dict[str, str | None] = {"corex-ops": None, "python": platform.python_version()}
+    found |= {"torch": str(torch.__version__), "cuda": torch.version.cuda}
+    for name in "corex-ops", "vllm", "transformers", "triton":
+        found[name] = next((each.version for each in metadata.distributions(name=name)), None)
+    return found
 
 
 def _imports_ops(findings: Findings) -> bool:
@@ -74,7 +62,7 @@ def _check_command_line(words: list[str], findings: Findings) -> dict[str, Any] 
         findings.fault(f"vllm serve would not start: {error.cause}", "Mend what it names")
         return None
     if "wrong_arguments" in result:
-        raise WrongArguments(f"vllm serve: {result['wrong_arguments']}")
+        raise CommandError(f"vllm serve: {result['wrong_arguments']}")
     findings.extend(Finding(*finding) for finding in result["findings"])
     return result["model"]
 
@@ -85,9 +73,7 @@ def _absent_gpu(capability: str) -> Any:
     known = {str(arch / 10): arch for arch in KNOWN_CHIPS}
     if capability not in known:
         wanted = ", ".join(known) or "none, since the kernel library does not load"
-        raise WrongArguments(
-            f"--gpu is {capability!r}; the known compute capabilities are {wanted}"
-        )
+        raise CommandError(f"--gpu is {capability!r}; the known compute capabilities are {wanted}")
     return AbsentGpu(known[capability])
 
 

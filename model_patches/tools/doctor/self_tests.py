@@ -1,6 +1,6 @@
 """One small call of each module's function, on the kernels and then in plain torch on the CPU."""
 
-import sys
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import corex_ops
-from corex_ops import reference
+from corex_ops import ops, reference
 from corex_ops.reference.gdn import unit_length
 from model_patches.engine.patches import replaced
 
@@ -146,8 +145,8 @@ def run(module: str, name: str, function: Callable[..., Any], device: torch.devi
     ours = _copy(arguments, "cpu" if name.startswith("cpu_") else device)
     actual, theirs = function(*ours), _copy(arguments, "cpu")
     with ExitStack() as swapped:
-        for op in filter(vars(reference).get, corex_ops.__all__):
-            home = sys.modules[getattr(corex_ops, op).__module__]
-            swapped.enter_context(replaced(home, op, getattr(reference, op)))
+        for family in filter(inspect.ismodule, vars(ops).values()):
+            for op in vars(family).keys() & set(reference.__all__):
+                swapped.enter_context(replaced(family, op, getattr(reference, op)))
         _compare("result", actual, function(*theirs))
     _compare("tensor argument", ours, theirs)

@@ -14,21 +14,13 @@ def _import_flags() -> Any:
     """The flags module, even if a variable stops its import. That flag then has its default."""
     try:
         return import_module("model_patches.flags")
-    except ValueError:
-        pass
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("VLLM_")}
-    try:
-        flags = import_module("model_patches.flags")
-    finally:
-        os.environ.update(hidden)
-    for name, flag in flags.FLAGS.items():
+    except ValueError as error:
+        variable = str(error).partition(" ")[0]
+        value = os.environ.pop(variable)
         try:
-            value = flag.from_environment()
-        except ValueError:
-            continue
-        if value is not None:
-            setattr(flags, name, value)
-    return flags
+            return _import_flags()
+        finally:
+            os.environ[variable] = value
 
 
 def check_flags(findings: Findings) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ import torch
 import corex_ops
 from corex_ops import reference
 from model_patches.tools.compare.process import QUIET_VLLM
-from model_patches.tools.doctor.findings import first_line
+from model_patches.tools.errors import first_line
 from model_patches.tools.op_bench import vllm_kernels
 from model_patches.tools.op_bench.cases import CASES, function_of
 from model_patches.tools.op_bench.inputs import Inputs
