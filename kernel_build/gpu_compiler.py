@@ -42,13 +42,17 @@ def find_gpu_compiler() -> GpuCompiler | None:
     return _nvidia_nvcc(nvcc, named or _archs_for(present, nvcc)) if nvcc else None
 
 
+def _output_of(*command: str | Path) -> str:
+    """Empty if it does not run."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
 def _present_chips() -> list[str]:
     """Of the whole machine: the library outlasts this shell's CUDA_VISIBLE_DEVICES."""
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    try:
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
+    listed = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     chips = set(re.findall(r"^\d+\.\d$", listed, re.MULTILINE))
     return sorted((chip for chip in chips if float(chip) >= float(ALL_ARCHS[0])), key=float)
 
@@ -89,16 +93,6 @@ def _corex_clang(root: Path, archs: list[str]) -> GpuCompiler:
     return GpuCompiler(root, archs, [clang, *flags], [clang], [*libraries, "-lcudart"], True)
 
 
-def _release(nvcc: Path) -> tuple[int, ...]:
-    """Empty if it does not run."""
-    try:
-        text = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    except OSError:
-        return ()
-    found = re.search(r"release (\d+)\.(\d+)", text)
-    return tuple(map(int, found.groups())) if found else ()
-
-
 def _find_nvcc(archs: list[str]) -> Path | None:
     """The first that can compile the kernels for `archs`."""
     candidates = []
@@ -113,7 +107,8 @@ def _find_nvcc(archs: list[str]) -> Path | None:
     needed = "the kernels need nvcc {}.{} or later".format(*oldest)
     found = [nvcc for nvcc in dict.fromkeys(candidates) if nvcc.is_file()]
     for nvcc in found:
-        if (release := _release(nvcc)) >= oldest:
+        version = re.search(r"release (\d+)\.(\d+)", _output_of(nvcc, "--version"))
+        if (release := tuple(map(int, version.groups())) if version else ()) >= oldest:
             return nvcc
         state = "is {}.{}".format(*release) if release else "does not run"
         print(f"corex-ops: passing over {nvcc}, which {state}: {needed}", file=sys.stderr)

@@ -69,37 +69,17 @@ def attend_paged(
     if path == PAGED_ATTENTION and is_decode:
         # That spares a launch. A last token needs no mask, and without one a length may be zero.
         return corex_ops.paged_attention(*arguments[:-1], causal=False)[0]
-    if path == GATHER_SDPA:
-        if may_read_values(query):
-            return _gather_and_attend(*arguments)
+    if path == GATHER_SDPA and not may_read_values(query):
         reason = "gathering needs the lengths on the host, which a captured graph cannot read"
         report_fallback(f"attention falls back to {TORCH.name}", reason)
         path = TORCH
-    return (reference if path == TORCH else corex_ops).paged_attention(*arguments)[0]
-
-
-def _gather_and_attend(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    lengths: Tensor,
-    scale: float,
-    starts: Tensor,
-) -> Tensor:
-    out = query.new_zeros(query.shape)
-    _, kv_heads, block_size = key_cache.shape[:3]
-    capacity = block_table.shape[1] * block_size
-    for sequence, rows, length in sequence_spans(starts, lengths, capacity, True):
-        key, value = query.new_empty((2, kv_heads, length, query.shape[2]), dtype=torch.float32)
-        corex_ops.gather_kv(
-            key_cache,
-            value_cache,
-            block_table[sequence],
-            key.transpose(0, 1),
-            value.transpose(0, 1),
-        )
-        _causal_sdpa(query[rows], key, value, scale, out[rows])
+    if path != GATHER_SDPA:
+        return (reference if path == TORCH else corex_ops).paged_attention(*arguments)[0]
+    out, (_, kv_heads, block_size) = query.new_zeros(query.shape), key_cache.shape[:3]
+    for b, rows, length in sequence_spans(starts, lengths, block_table.shape[1] * block_size, True):
+        both = query.new_empty((2, kv_heads, length, query.shape[2]), dtype=torch.float32)
+        corex_ops.gather_kv(key_cache, value_cache, block_table[b], *both.transpose(1, 2))
+        _causal_sdpa(query[rows], both[0], both[1], scale, out[rows])
     return out
 
 

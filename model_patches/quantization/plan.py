@@ -46,17 +46,17 @@ class Plan:
     ) -> None:
         self.text, self.format = text, read_format(section)
         self._ranks, self._expert_slices = ranks, expert_slices or ranks
-        self._is_quantized: dict[str, bool] = {}
+        self.is_quantized: dict[str, bool] = {}  # of the modules that `tensors` names
         self._stored_parts: dict[str, list[str]] = {}
         self._held: dict[str, Scheme | None] = {}
         self.has_cache_scales = False
         for tensor in tensors:
             module, leaf = split_name(tensor)
             key = names.key_of(module)
-            if key and key not in self._is_quantized:
+            if key and key not in self.is_quantized:
                 self._stored_parts.setdefault(names.owner_of(key), []).append(key)
             name = key or module.removeprefix("model.")
-            self._is_quantized[name] = self._is_quantized.get(name) or leaf in _QUANTIZED_ONLY
+            self.is_quantized[name] = self.is_quantized.get(name) or leaf in _QUANTIZED_ONLY
             self.has_cache_scales |= leaf in ("k_scale", "v_scale")
         # Experts and a dense model's MLP are most of the weights, and too large to widen.
         large = [owner for owner in self.owners() if _LARGE.search(owner)]
@@ -73,13 +73,9 @@ class Plan:
         for layer, kind in enumerate(names.layer_types(self.text)):
             yield from (f"layers.{layer}.{module}" for module in names.modules_of(kind, self.text))
 
-    def is_stored_quantized(self, name: str) -> bool | None:
-        """None if the checkpoint's names are unknown, or lack this module."""
-        return self._is_quantized.get(name)
-
     def stored(self, key: str) -> Scheme | None:
         """How the checkpoint stores one of its modules. None is unquantized."""
-        if (is_quantized := self.is_stored_quantized(key)) is not None:
+        if (is_quantized := self.is_quantized.get(key)) is not None:
             return self.format.scheme_if_quantized(key) if is_quantized else None
         # Many lists leave out the gates, since vLLM never quantizes them.
         return None if key.rpartition(".")[2] in _GATES else self.format.scheme_of(key)
@@ -107,7 +103,7 @@ class Plan:
     def _parts(self, owner: str) -> list[str]:
         """Those that differ in being quantized, or in more than their expert's number."""
         stored = self._stored_parts.get(owner, ())
-        kinds = {(key.rpartition(".")[2], self._is_quantized[key]): key for key in stored[::-1]}
+        kinds = {(key.rpartition(".")[2], self.is_quantized[key]): key for key in stored[::-1]}
         return list(kinds.values()) or names.parts_of(owner)
 
     def _common_scheme(self, owner: str) -> Scheme | None:

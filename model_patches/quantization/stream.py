@@ -38,22 +38,25 @@ class CheckpointStream:
     ) -> None:
         self._layers = layers
         self._plan, self._held, self._device, self._dtype = plan, held, device, dtype
+        # The widened matrices that have had only some of their tensors.
         # A trainer may send one matrix's tensors in several calls.
-        self._waiting: dict[str, dict[str, Tensor]] = {}
+        self.waiting: dict[str, dict[str, Tensor]] = {}
 
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        layers = self._layers
         for name, tensor in tensors:
             module, leaf = split_name(name)
             key = names.key_of(module) if layouts.role_of(leaf) else None
-            shape = key and self._is_wanted(key) and names.shape_of(key, self._plan.text)
-            if not key or not shape:
+            shape = key and names.shape_of(key, self._plan.text)
+            if not key or not shape or (layers is not None and names.layer_of(key) not in layers):
                 yield name, tensor
                 continue
             held = self._held(names.owner_of(key))
             if not held and layouts.is_plain(leaf, tensor):
                 yield name, tensor
                 continue
-            stored = self._stored(name, key)
+            if not (stored := self._plan.format.scheme_of_kind(key)):
+                raise CheckpointError(f"{name} is quantized, but the config quantizes no weights")
             for part, matrix in _matrices(module, tensor):
                 found = layouts.to_common_layout(name, leaf, matrix, stored, shape, self._device)
                 if found and held:
@@ -68,29 +71,14 @@ class CheckpointStream:
 
     def require_nothing_waits(self) -> None:
         """For the end of a whole checkpoint."""
-        for module, tensors in self._waiting.items():
+        for module, tensors in self.waiting.items():
             raise CheckpointError(f"{module} lacks tensors: it has only {', '.join(tensors)}")
-
-    def waiting(self) -> list[str]:
-        """The widened matrices that have had only some of their tensors."""
-        return list(self._waiting)
-
-    def forget_waiting(self) -> None:
-        self._waiting.clear()
-
-    def _is_wanted(self, key: str) -> bool:
-        return self._layers is None or names.layer_of(key) in self._layers
-
-    def _stored(self, name: str, key: str) -> Scheme:
-        if scheme := self._plan.format.scheme_of_kind(key):
-            return scheme
-        raise CheckpointError(f"{name} is quantized, but the config quantizes no weights")
 
     def _widen(
         self, module: str, scheme: Scheme, role: str, tensor: Tensor
     ) -> Iterator[tuple[str, Tensor]]:
-        tensors = self._waiting.setdefault(module, {})
+        tensors = self.waiting.setdefault(module, {})
         tensors[role] = tensor.to(self._device, copy=True)  # Some loaders reuse their buffer.
         if len(tensors) == len(layouts.roles_of(scheme)):
-            matrix = layouts.dequantize(self._waiting.pop(module), scheme)
+            matrix = layouts.dequantize(self.waiting.pop(module), scheme)
             yield f"{module}.weight", matrix.to(self._dtype)

@@ -1,28 +1,21 @@
 """Puts small modules into vLLM's folder that stand for ours, and takes them out again.
 
-A record is written before anything moves, and each later step is one rename or unlink. So the
-record and the files together always say what is left to undo, wherever a run was cut short.
+Each step is one rename or unlink, and a shim exists only while all that had its name is set aside.
+So the files themselves say what is left to undo, wherever a run was cut short.
 """
 
 import fcntl
-import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from model_patches.tools.errors import CommandError
 
-STORE = ".corex-ops-shims"  # holds the record, and the files that were set aside
-_RECORD, _DRAFT, _CACHE = "record.json", "draft", "__pycache__"
+STORE = ".corex-ops-shims"  # holds the files that were set aside
+_DRAFT, _CACHE = "draft", "__pycache__"
+_OURS_IN_STORE = _DRAFT, "record.json"  # Earlier versions listed the store's files in the second.
 _HEADER = "# Written by `corex-ops shims install`. `corex-ops shims remove` takes it away.\n"
-
-
-class Record(NamedTuple):
-    shims: dict[str, str]  # each module's name, and the text of its shim
-    set_aside: list[str]  # relative to the folder
-    had_cache: bool
 
 
 def is_shim(file: Path) -> bool:
@@ -31,52 +24,46 @@ def is_shim(file: Path) -> bool:
     )
 
 
-def install(folder: Path, names: Iterable[str]) -> Record:
-    """Writes a shim for each of `names`, first undoing any earlier install."""
+def install(folder: Path, names: Collection[str]) -> list[Path]:
+    """Writes a shim for each of `names`, first undoing any earlier install. Gives what it moved."""
     with _locked(folder):
-        _undo(folder)
-        shims = {name: _shim(name) for name in names}
-        in_the_way = [file for name in shims for file in _files_of(folder, name)]
-        record = Record(
-            shims,
-            [str(file.relative_to(folder)) for file in in_the_way],
-            os.path.lexists(folder / _CACHE),
-        )
-        store = folder / STORE
+        _undo(folder, names)
+        store, draft = folder / STORE, folder / STORE / _DRAFT
         store.mkdir()
-        _write(store, store / _RECORD, json.dumps(record._asdict(), indent=2))
+        in_the_way = [file for file in sorted(folder.iterdir()) if _is_module(file, names)]
+        in_the_way += [file for name in names for file in _bytecode_of(folder, name)]
         for file in in_the_way:
             file.rename(store / file.name)
-        for name, text in shims.items():
-            _write(store, folder / f"{name}.py", text)
-        return record
+        for name in names:
+            with draft.open("wb") as stream:  # A shim appears whole or not at all.
+                stream.write(_shim(name))
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.chmod(0o644)  # The server may run as another user.
+            draft.rename(folder / f"{name}.py")
+        return in_the_way
 
 
-def remove(folder: Path) -> Record | None:
-    """Puts the folder back as it was. Returns what had been installed, if anything."""
+def remove(folder: Path, names: Collection[str]) -> list[Path] | None:
+    """Puts the folder back as it was. Gives the files that are back, or None if it had no shims."""
     with _locked(folder):
-        return _undo(folder)
+        return _undo(folder, names)
 
 
-def _shim(name: str) -> str:
+def _shim(name: str) -> bytes:
     return (
         f"{_HEADER}import importlib\nimport sys\n\n"
         f'sys.modules[__name__] = importlib.import_module("corex_ops.compat.{name}")\n'
-    )
+    ).encode()
 
 
 def _bytecode_of(folder: Path, name: str) -> list[Path]:
     return sorted((folder / _CACHE).glob(f"{name}.*.pyc"))
 
 
-def _files_of(folder: Path, name: str) -> list[Path]:
-    """All that any Python could import under this name."""
-    modules = [
-        file
-        for file in sorted(folder.iterdir())
-        if file.name.partition(".")[0] == name and file.suffix in ("", ".so", ".py", ".pyc")
-    ]
-    return modules + _bytecode_of(folder, name)
+def _is_module(file: Path, names: Collection[str]) -> bool:
+    """Whether any Python could import it under one of these names."""
+    return file.name.partition(".")[0] in names and file.suffix in ("", ".so", ".py", ".pyc")
 
 
 @contextmanager
@@ -98,79 +85,32 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def _write(store: Path, target: Path, text: str) -> None:
-    """The file appears whole or not at all."""
-    draft = store / _DRAFT
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.chmod(0o644)  # The server may run as another user.
-    draft.rename(target)
+def _refuse(files: list[Path], problem: str) -> None:
+    if files:
+        raise CommandError(f"{', '.join(map(str, files))} {problem}, and run this again")
 
 
-def _read_record(store: Path) -> Record | None:
-    try:
-        return Record(**json.loads((store / _RECORD).read_bytes()))
-    except FileNotFoundError:
-        if all(file.name == _DRAFT for file in store.iterdir()):
-            return None
-        problem = "is missing"
-    except (ValueError, TypeError) as error:
-        problem = f"is damaged ({error})"
-    raise CommandError(
-        f"{store / _RECORD} {problem}. Delete the shims, move the other files of {store} back "
-        "(bytecode into __pycache__), and delete that folder"
-    )
-
-
-def _undo(folder: Path) -> Record | None:
+def _undo(folder: Path, names: Collection[str]) -> list[Path] | None:
     store = folder / STORE
     if not store.exists():
         return None
-    record = _read_record(store)
-    if record:
-        known = {_RECORD, _DRAFT, *(Path(path).name for path in record.set_aside)}
-        if strays := sorted(str(file) for file in store.iterdir() if file.name not in known):
-            raise CommandError(
-                f"{', '.join(strays)} is not the shims' to delete. Move it out of {STORE}, and "
-                "run this again"
-            )
-        _restore(folder, record)
-    (store / _DRAFT).unlink(missing_ok=True)
-    (store / _RECORD).unlink(missing_ok=True)
+    away = [file for file in sorted(store.iterdir()) if file.name not in _OURS_IN_STORE]
+    strays = [file for file in away if not _is_module(file, names)]
+    _refuse(strays, f"is not the shims' to delete. Move it out of {STORE}")
+    shims = [shim for name in names if is_shim(shim := folder / f"{name}.py")]
+    edited = [shim for shim in shims if shim.read_bytes() != _shim(shim.stem)]
+    _refuse(edited, "was edited. Move it elsewhere")
+    ours = [file for shim in shims for file in (*_bytecode_of(folder, shim.stem), shim)]
+    homes = [(folder / _CACHE if file.match("*.*.pyc") else folder) / file.name for file in away]
+    taken = [home for home in homes if os.path.lexists(home) and home not in ours]
+    _refuse(taken, f"is new, and its earlier version is in {store}. Move one of the two elsewhere")
+
+    for file in *ours, *(store / name for name in _OURS_IN_STORE):
+        file.unlink(missing_ok=True)
+    with suppress(OSError):
+        (folder / _CACHE).rmdir()  # if it held only the shims' bytecode
+    for file, home in zip(away, homes, strict=True):
+        home.parent.mkdir(exist_ok=True)
+        file.rename(home)
     store.rmdir()
-    return record
-
-
-def _restore(folder: Path, record: Record) -> None:
-    store = folder / STORE
-    originals = [folder / path for path in record.set_aside]
-    away = [file for file in originals if os.path.lexists(store / file.name)]
-    at_home = set(originals) - set(away)
-
-    ours = []
-    for name, text in record.shims.items():
-        shim = folder / f"{name}.py"
-        if shim not in at_home and is_shim(shim):
-            if shim.read_bytes() != text.encode():
-                raise CommandError(f"{shim} was edited. Move it elsewhere, and run this again")
-            ours.append(shim)
-        ours += [file for file in _bytecode_of(folder, name) if file not in at_home]
-    if taken := [file for file in away if os.path.lexists(file) and file not in ours]:
-        raise CommandError(
-            f"since the install, something else has written {', '.join(map(str, taken))}, whose "
-            f"earlier version is in {store}. Move one of the two elsewhere, and run this again"
-        )
-
-    for file in ours:
-        file.unlink()
-    for file in away:
-        file.parent.mkdir(exist_ok=True)  # Caches get cleared.
-        (store / file.name).rename(file)
-    cache = folder / _CACHE
-    if not record.had_cache and cache.is_dir():
-        for file in cache.glob("*.pyc"):
-            file.unlink()
-        if not any(cache.iterdir()):
-            cache.rmdir()
+    return homes

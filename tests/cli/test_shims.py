@@ -23,7 +23,7 @@ NAMES = (
     "ix_full_bridge",
     "corex_gdn_qk_map",
     "corex_gdn_gated_norm",
-    "absent",
+    "corex_moe_exact_reduce",
 )
 BRIDGE = "ix_unified_bridge.cpython-310-x86_64-linux-gnu.so"
 
@@ -95,8 +95,7 @@ for name in corex_ops.compat.MODULES:
 @pytest.mark.parametrize("kind", ["bare", "vendor"])
 def test_a_bare_import_gives_our_modules_and_remove_leaves_no_trace(kind, request, capsys):
     folder = request.getfixturevalue(kind)
-    if kind == "vendor":
-        py_compile.compile(folder / "__init__.py")
+    py_compile.compile(folder / "__init__.py")
     before = snapshot(folder)
     assert main(["shims", "install", str(folder)]) == 0
     assert f"Wrote {len(MODULES)} shims" in capsys.readouterr().out
@@ -117,8 +116,9 @@ def test_install_deletes_nothing_and_moves_only_what_is_in_the_way(vendor):
 
 def test_installing_or_removing_twice_is_the_same_as_once(vendor):
     before = snapshot(vendor)
-    assert shims.install(vendor, NAMES) == shims.install(vendor, NAMES) == shims.remove(vendor)
-    assert shims.remove(vendor) is None
+    moved = shims.install(vendor, NAMES)
+    assert moved == shims.install(vendor, NAMES) and {*moved} == {*shims.remove(vendor, NAMES)}
+    assert shims.remove(vendor, NAMES) is None
     assert snapshot(vendor) == before
 
 
@@ -159,7 +159,7 @@ def test_an_interruption_at_any_step_loses_nothing(
     before = snapshot(folder)
 
     def action():
-        return shims.remove(folder) if victim == "remove" else shims.install(folder, NAMES)
+        return shims.remove(folder, NAMES) if victim == "remove" else shims.install(folder, NAMES)
 
     for step in itertools.count():
         if victim != "install":
@@ -171,7 +171,7 @@ def test_an_interruption_at_any_step_loses_nothing(
             shims.install(folder, NAMES)
             assert all(shims.is_shim(folder / f"{name}.py") for name in NAMES)
             assert not list(folder.glob("ix_*.so"))
-        shims.remove(folder)
+        shims.remove(folder, NAMES)
         assert snapshot(folder) == before, step
         if not killed:
             break
@@ -192,35 +192,33 @@ def test_a_file_written_since_the_install_is_never_overwritten(vendor, name, act
 def test_a_new_file_stays_and_the_next_install_sets_it_aside(bare):
     shims.install(bare, NAMES)
     (bare / BRIDGE).write_bytes(b"new")
-    assert shims.install(bare, NAMES).set_aside == [BRIDGE]
-    shims.remove(bare)
+    assert shims.install(bare, NAMES) == [bare / BRIDGE]
+    shims.remove(bare, NAMES)
     assert sorted(snapshot(bare)) == ["__init__.py", BRIDGE]
 
 
 def test_an_edited_shim_is_kept(bare):
     shims.install(bare, NAMES)
-    with (bare / "absent.py").open("a") as shim:
+    with (bare / "corex_moe_exact_reduce.py").open("a") as shim:
         shim.write("MINE = 1\n")
-    with pytest.raises(CommandError, match=r"absent\.py was edited"):
-        shims.remove(bare)
-    assert "MINE" in (bare / "absent.py").read_text()
+    with pytest.raises(CommandError, match=r"exact_reduce\.py was edited"):
+        shims.remove(bare, NAMES)
+    assert "MINE" in (bare / "corex_moe_exact_reduce.py").read_text()
 
 
 def test_bytecode_comes_back_after_the_cache_was_cleared(vendor):
     before = snapshot(vendor)
     shims.install(vendor, NAMES)
     shutil.rmtree(vendor / "__pycache__")
-    shims.remove(vendor)
+    shims.remove(vendor, NAMES)
     assert snapshot(vendor) == before
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("{")])
-def test_without_its_record_nothing_is_touched(vendor, damage):
-    shims.install(vendor, NAMES)
-    damage(vendor / shims.STORE / "record.json")
+def test_an_earlier_versions_install_is_undone(vendor):
     before = snapshot(vendor)
-    with pytest.raises(CommandError, match=r"record\.json is (missing|damaged)"):
-        shims.remove(vendor)
+    shims.install(vendor, NAMES)
+    (vendor / shims.STORE / "record.json").write_text("{}")
+    shims.remove(vendor, NAMES)
     assert snapshot(vendor) == before
 
 

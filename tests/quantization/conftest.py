@@ -28,12 +28,10 @@ def worker(source, tmp_path_factory):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
 
-    from model_patches.engine.cpu_platform import experts, gdn, linear
+    from model_patches.engine.cpu_platform.worker import use_torch_layers
     from tests.quantization.loading import engine_config
 
-    linear.use_plain_linear()
-    experts.use_torch_experts()
-    gdn.use_torch_gdn()
+    use_torch_layers()
     store = tmp_path_factory.mktemp("group") / "store"
     with set_current_vllm_config(engine_config(source())):
         distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")

@@ -1,9 +1,7 @@
 """Unquantized experts of any size, with their weights left as they were loaded."""
 
-from functools import cache
-from typing import TYPE_CHECKING
-
 import torch
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
@@ -13,19 +11,15 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from corex_ops import reference
 
-if TYPE_CHECKING:
-    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-
 
 class TorchExpertsMethod(UnquantizedFusedMoEMethod):
-    def __init__(self, moe: "FusedMoEConfig") -> None:
+    def __init__(self, moe: FusedMoEConfig) -> None:
         # The parent's constructor looks for a CPU kernel, and raises when none fits the shape.
         FusedMoEMethodBase.__init__(self, moe)
         # For an out-of-tree backend the parent neither pads nor repacks.
         self.unquantized_backend = UnquantizedMoeBackend.OOT
 
-    def process_weights_after_loading(self, layer: "RoutedExperts") -> None:
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         unsupported = {
             f"the activation {layer.activation}": layer.activation != MoEActivation.SILU,
             "a clamped activation": getattr(layer, "swiglu_limit", None) is not None,
@@ -39,7 +33,7 @@ class TorchExpertsMethod(UnquantizedFusedMoEMethod):
 
     def forward_native(
         self,
-        layer: "RoutedExperts",
+        layer: RoutedExperts,
         x: torch.Tensor,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
@@ -51,9 +45,3 @@ class TorchExpertsMethod(UnquantizedFusedMoEMethod):
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
         activated = reference.experts_up(x, layer.w13_weight, topk_ids)
         return reference.experts_down(activated, layer.w2_weight, topk_ids, topk_weights)
-
-
-@cache
-def use_torch_experts() -> None:
-    # This reaches every model in the process, none of which has another kernel on this platform.
-    UnquantizedFusedMoEMethod.register_oot(TorchExpertsMethod)

@@ -3,7 +3,6 @@
 vLLM's own needs C++ kernels and bf16. This one takes any dtype and computes in fp32.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,24 +12,16 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
 from corex_ops import reference
-from model_patches.engine import patches
 
 
 class TorchGdn(QwenGatedDeltaNetAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # `_core` writes no state from inside a prompt, so the scheduler must cut prompts.
+        # `core` writes no state from inside a prompt, so the scheduler must cut prompts.
         self._checkpoint_alignment = None
 
 
-@cache
-def use_torch_gdn() -> None:
-    QwenGatedDeltaNetAttention.register_oot(TorchGdn)
-    # The first GDN layer to be built registers the function of this name as its torch op.
-    patches.CPU_GDN.install(_core)
-
-
-def _core(
+def core(
     mixed_qkv: torch.Tensor,
     b: torch.Tensor,
     a: torch.Tensor,
@@ -50,5 +41,5 @@ def _core(
     slots = batch.non_spec_state_indices_tensor[: len(starts) - 1]
     sequences = slots, starts, batch.has_initial_state
     qkv = reference.gdn_conv(mixed_qkv.float(), layer.conv1d.weight[:, 0], histories, *sequences)
-    core = reference.gdn_delta_rule(qkv, b, a, layer.A_log, layer.dt_bias, states, *sequences)
-    core_attn_out[: len(core)] = core
+    out = reference.gdn_delta_rule(qkv, b, a, layer.A_log, layer.dt_bias, states, *sequences)
+    core_attn_out[: len(out)] = out

@@ -1,20 +1,17 @@
 """vLLM's CPU worker, with torch layers and defaults that suit a shared machine."""
 
 import os
+from functools import cache
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from model_patches.engine import patches
-from model_patches.engine.cpu_platform.experts import use_torch_experts
-from model_patches.engine.cpu_platform.gdn import use_torch_gdn
-from model_patches.engine.cpu_platform.linear import use_plain_linear
-
-logger = init_logger("vllm.corex.cpu_platform")
+from model_patches.engine.cpu_platform import experts, gdn
+from model_patches.log import logger
 
 _GIB = 1 << 30
 
@@ -22,6 +19,21 @@ _GIB = 1 << 30
 def default_cache_bytes(longest_sequence: int, available: int, ranks: int) -> int:
     """A rank's cache: one sequence of full length plus 1 GiB, within half the free memory."""
     return min(longest_sequence + _GIB, available // (2 * ranks))
+
+
+def _keep_weight(layer: Any, remove_weight: bool) -> None:
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+@cache
+def use_torch_layers() -> None:
+    """For every model in the process, none of which has another kernel on this platform."""
+    patches.CPU_LINEAR.install(_keep_weight)
+    patches.CPU_LM_HEAD.install(_keep_weight)
+    experts.UnquantizedFusedMoEMethod.register_oot(experts.TorchExpertsMethod)
+    gdn.QwenGatedDeltaNetAttention.register_oot(gdn.TorchGdn)
+    # The first GDN layer to be built registers the function of this name as its torch op.
+    patches.CPU_GDN.install(gdn.core)
 
 
 class CorexCpuWorker(CPUWorker):
@@ -32,9 +44,7 @@ class CorexCpuWorker(CPUWorker):
         super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
-        use_plain_linear()
-        use_torch_experts()
-        use_torch_gdn()
+        use_torch_layers()
         patches.CPU_INVARIANCE.install(lambda: None)
         # Unbound ranks would each take every core. The parent disables this call, so it is first.
         if self._local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
@@ -42,8 +52,8 @@ class CorexCpuWorker(CPUWorker):
         super().init_device()
 
     def determine_available_memory(self) -> int:
-        cache = self.cache_config
-        if cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None:
+        given = self.cache_config
+        if given.kv_cache_memory_bytes is not None or given.gpu_memory_utilization is not None:
             return super().determine_available_memory()
         # The parent would run a profiling pass and then claim nine tenths of the machine.
         layers = self.get_kv_cache_layer_configs().values()

@@ -92,7 +92,7 @@ class CorexQuantConfig(_NamedConfig):
         return self._for_cache_scales(layer, prefix) if isinstance(layer, Attention) else None
 
     def _for_vision_tower(self, layer: LinearBase, prefix: str) -> Any:
-        is_quantized = self.plan.is_stored_quantized(prefix.removeprefix("model."))
+        is_quantized = self.plan.is_quantized.get(prefix.removeprefix("model."))
         if is_quantized and not self._on_gpu:
             raise ValueError(
                 f"{prefix} is quantized, and vLLM has no kernel for the vision tower without a "
@@ -135,11 +135,11 @@ class CorexQuantConfig(_NamedConfig):
         try:
             yield from self._stream(tensors)
         except BaseException:
-            self._stream.forget_waiting()  # or the next load would pair them with its own
+            self._stream.waiting.clear()  # or the next load would pair them with its own
             raise
         if is_whole:
             self._stream.require_nothing_waits()
-        elif waiting := self._stream.waiting():
+        elif waiting := list(self._stream.waiting):
             logger.warning(
                 "corex-ops: %s is dequantized at load, and changes only once its values and its "
                 "scales have all been sent",

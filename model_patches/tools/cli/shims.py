@@ -22,33 +22,25 @@ def _imported_vllm() -> Path:
     return Path(spec.origin).parent
 
 
-def install(folder: Path) -> None:
+def run(args: argparse.Namespace) -> int:
     from corex_ops.compat import MODULES
 
-    record = shims.install(folder, MODULES)
-    print(f"Wrote {len(record.shims)} shims into {folder}")
-    for path in record.set_aside:
-        print(f"  set aside in {shims.STORE}: {path}")
-    print(f"To undo it: corex-ops shims remove {folder}")
-
-
-def remove(folder: Path) -> None:
-    record = shims.remove(folder)
-    print(f"Removed the shims from {folder}" if record else f"There are no shims in {folder}")
-    for path in record.set_aside if record else ():
-        print(f"  back in place: {path}")
-
-
-def run(args: argparse.Namespace) -> int:
     # An unset shell variable must not come to mean the real vLLM.
     if args.folder == "":
         raise CommandError("VLLM_DIR is empty; name a folder, or leave the argument out")
     folder = Path(args.folder).absolute() if args.folder else _imported_vllm()
     try:
-        (install if args.action == "install" else remove)(folder)
+        moved = getattr(shims, args.action)(folder, MODULES)
     except OSError as error:
         raise CommandError(
             f"cannot change {folder}: {error}. Nothing is lost: mend that and run this again, "
             "or run `corex-ops shims remove`"
         ) from error
+    if args.action == "install":
+        print(f"Wrote {len(MODULES)} shims. To undo it: corex-ops shims remove {folder}")
+    else:
+        print(f"{'There are no shims in' if moved is None else 'Removed the shims from'} {folder}")
+    verb = f"set aside in {shims.STORE}" if args.action == "install" else "back in place"
+    for file in moved or ():
+        print(f"  {verb}: {file.relative_to(folder)}")
     return 0

@@ -170,8 +170,8 @@ def _gdn_inputs(m: Inputs, t: int) -> tuple[Any, ...]:
 
 def _gdn_verify(m: Inputs, t: int) -> Case:
     """One sequence. It reads one recurrent state, and writes one for each token."""
-    conv, batch = _conv_state(m, t, t - 1), map(m.ints, ([range(1, t + 1)], [0, t], [1]))
-    arguments = *_gdn_inputs(m, t), conv, _state(m, t), *batch
+    conv, slots = _conv_state(m, t, t - 1), m.ints([range(1, t + 1)])
+    arguments = *_gdn_inputs(m, t), conv, _state(m, t), slots, m.ints([0, t]), m.ints([1])
     return Case(*arguments, traffic=[(conv, 2 / len(conv))], static_weights=True)
 
 
