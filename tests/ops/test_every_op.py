@@ -36,7 +36,7 @@ def run(name, arguments, ops=corex_ops, copy=torch.clone):
 def test_the_cases_cover_every_op():
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("corex::")}
     assert registered == {f"corex::{name}" for name in OPS}
-    assert set(reference.__all__) - {"dequantize"} == set(OPS)
+    assert {n for n, value in vars(reference).items() if callable(value)} == {*OPS, "dequantize"}
     assert set(corex_ops.__all__) - {"why_not", "QuantizedWeight", "pack_int4"} == set(OPS)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import corex_ops
 from corex_ops import ops, reference
 from corex_ops.reference.gdn import unit_length
 from model_patches.engine.patches import replaced
@@ -146,7 +147,7 @@ def run(module: str, name: str, function: Callable[..., Any], device: torch.devi
     actual, theirs = function(*ours), _copy(arguments, "cpu")
     with ExitStack() as swapped:
         for family in filter(inspect.ismodule, vars(ops).values()):
-            for op in vars(family).keys() & set(reference.__all__):
+            for op in vars(family).keys() & vars(reference).keys() & {*corex_ops.__all__}:
                 swapped.enter_context(replaced(family, op, getattr(reference, op)))
         _compare("result", actual, function(*theirs))
     _compare("tensor argument", ours, theirs)
