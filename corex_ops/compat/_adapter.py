@@ -30,6 +30,8 @@ def adapter(*modules: str, name: str = "", **renamed: str) -> Callable[[_Functio
                 first, _, rest = re.sub(r"^[\w:]+: ", "", str(error)).partition(" ")
                 raise ValueError(f"{public}: {renamed.get(first, first)} {rest}") from None
 
+        reworded.__name__ = reworded.__qualname__ = public
+        reworded.__module__ = f"corex_ops.compat.{modules[0]}"  # where pickle looks it up
         for each in modules:
             empty = module_from_spec(ModuleSpec(f"corex_ops.compat.{each}", None))
             members = vars(BUILT.setdefault(each, empty))

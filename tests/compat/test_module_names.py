@@ -1,6 +1,7 @@
 """The modules import by each of their names, and their errors use the caller's words."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from corex_ops.compat import MODULES
 def test_each_spelling_gives_one_module(name):
     module = import_module(f"corex_ops.compat.{name}")
     assert getattr(corex_ops, name) is import_module(f"corex_ops.{name}") is module
-    assert module.__all__ and all(callable(getattr(module, item)) for item in module.__all__)
+    functions = [getattr(module, item) for item in module.__all__]
+    assert functions and all(map(callable, functions))
+    assert pickle.loads(pickle.dumps(functions)) == functions
 
 
 def test_without_the_library_they_import_and_a_call_says_why(tmp_path):

@@ -115,7 +115,7 @@ def _moe_block(m: Inputs, t: int, has_norm: bool = False, only_experts: int = 0)
 
 def _direct(m: Inputs, t: int, stacks: slice) -> Case:
     """Of w13, of w2, or of both."""
-    experts, ids = m.expert_weights()[stacks], m.routes(t)
+    experts, ids = list(m.expert_weights())[stacks], m.routes(t)
     x = m.random(t, m.top_k, m.width) if stacks.start else m.random(t, m.hidden)
     weights = [m.floats(t, m.top_k)] if stacks.stop == 2 else []
     return Case(x, *experts, ids, *weights, traffic=_in_use(m, experts, ids), static_weights=True)
