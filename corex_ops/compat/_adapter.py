@@ -6,9 +6,11 @@ from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+from corex_ops.ops import published
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -30,14 +32,12 @@ def adapter(*modules: str, name: str = "", **renamed: str) -> Callable[[_Functio
                 first, _, rest = re.sub(r"^[\w:]+: ", "", str(error)).partition(" ")
                 raise ValueError(f"{public}: {renamed.get(first, first)} {rest}") from None
 
-        reworded.__name__ = reworded.__qualname__ = public
-        reworded.__module__ = f"corex_ops.compat.{modules[0]}"  # where pickle looks it up
         for each in modules:
             empty = module_from_spec(ModuleSpec(f"corex_ops.compat.{each}", None))
             members = vars(BUILT.setdefault(each, empty))
             members[public] = reworded
             members["__all__"] = sorted([*members.get("__all__", ()), public])
-        return cast(_Function, reworded)
+        return published(reworded, f"corex_ops.compat.{modules[0]}", public)
 
     return export
 

@@ -1,5 +1,6 @@
 """The modules import by each of their names, and their errors use the caller's words."""
 
+import copy
 import os
 import pickle
 import re
@@ -12,7 +13,9 @@ import torch
 
 import corex_ops
 from corex_ops import _library
+from corex_ops._old_torch import HAS_FAKES
 from corex_ops.compat import MODULES
+from model_patches.tools.doctor import self_tests
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -22,6 +25,17 @@ def test_each_spelling_gives_one_module(name):
     functions = [getattr(module, item) for item in module.__all__]
     assert functions and all(map(callable, functions))
     assert pickle.loads(pickle.dumps(functions)) == functions
+
+
+@pytest.mark.skipif(not HAS_FAKES, reason="needs torch.compile")
+def test_torch_compile_traces_every_function_in_one_process():
+    torch.compiler.reset()
+    cases = self_tests._cases()
+    for name in MODULES:
+        module = getattr(corex_ops, name)
+        for item in set(module.__all__) - {"check_error", "cpu_gather", "cpu_scatter"}:
+            arguments = copy.deepcopy(cases.get(f"{name}.{item}") or cases[item])
+            torch.compile(getattr(module, item), fullgraph=True, backend="eager")(*arguments)
 
 
 def test_without_the_library_they_import_and_a_call_says_why(tmp_path):

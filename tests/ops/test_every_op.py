@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 import corex_ops
 from corex_ops import reference
+from corex_ops._old_torch import HAS_FAKES
 from tests.ops.cases import every_op
 from tests.tensors import Maker, assert_all_same, assert_close, exact, kernels_of
 
@@ -53,6 +54,13 @@ def test_opcheck(device, name):
     arguments = every_op(Maker(device, torch.bfloat16), 3)[name]
     results = torch.library.opcheck(getattr(torch.ops.corex, name).default, (), arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.skipif(not HAS_FAKES, reason="needs torch.compile")
+def test_torch_compile_traces_every_op_in_one_process():
+    torch.compiler.reset()
+    for name, arguments in every_op(Maker("cpu", torch.float32), 3).items():
+        torch.compile(getattr(corex_ops, name), fullgraph=True, backend="eager")(**arguments)
 
 
 @each_op
