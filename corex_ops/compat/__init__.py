@@ -5,6 +5,7 @@ See docs/modules.md.
 """
 
 import sys
+from typing import TYPE_CHECKING, Any
 
 from corex_ops.compat import _attention, _gdn, _kv_transfer, _layers, _moe  # noqa: F401
 from corex_ops.compat._adapter import BUILT
@@ -13,3 +14,7 @@ MODULES = tuple(sorted(BUILT))
 
 globals().update(BUILT)
 sys.modules.update({module.__name__: module for module in BUILT.values()})
+
+if TYPE_CHECKING:  # which cannot see the modules
+
+    def __getattr__(name: str) -> Any: ...
