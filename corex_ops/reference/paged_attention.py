@@ -58,7 +58,17 @@ def paged_attention(
     causal: bool = True,
     new_key: Tensor | None = None,
     new_value: Tensor | None = None,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    """The output for query (T, Hq, D), and the fp32 log-sum-exp (T, Hq) of its scaled scores.
+
+    Sequence b has queries starts[b] to starts[b + 1], or query b alone. Its keys are `lengths[b]`
+    tokens in the blocks `block_table[b]`, then its rows of new_key (T, Hkv, D), if given. If
+    `causal`, its queries are its last tokens. A query without keys gives zeros and -inf.
+
+    A cache is (N, Hkv, block, D) or (N, Hkv, block, D/x, x), with any strides. `invariant` asks
+    the kernel, but not the reference, for bits that do not depend on the batch.
+    """
     tokens, heads, _ = query.shape
     wide = widen(query)
     out, lse = wide.new_zeros(query.shape), wide.new_full((tokens, heads), -math.inf)
