@@ -2,11 +2,48 @@
 
 #include <algorithm>
 
-#include "bindings/overlap.h"
 #include "common/tasks.h"
 
 namespace corex {
 namespace {
+
+// The first are in the order of DType.
+constexpr int kKnownTypes = 8;
+constexpr std::pair<ScalarType, const char*> kTypes[] = {
+    {ScalarType::Float, "float32"},
+    {ScalarType::Half, "float16"},
+    {ScalarType::BFloat16, "bfloat16"},
+    {ScalarType::Int, "int32"},
+    {ScalarType::Long, "int64"},
+    {ScalarType::Bool, "bool"},
+    {ScalarType::Float8_e4m3fn, "float8_e4m3fn"},
+    {ScalarType::Byte, "uint8"},
+    {ScalarType::Double, "float64"},
+    {ScalarType::Short, "int16"},
+    {ScalarType::Char, "int8"}};
+
+ScalarType scalar_type(DType dtype) { return kTypes[static_cast<int>(dtype)].first; }
+
+// As Python spells it.
+std::string dtype_name(ScalarType type) {
+  for (const auto& [known, name] : kTypes) {
+    if (known == type) return name;
+  }
+  return framework_name(type);
+}
+
+View view_of(const Tensor& tensor, DType dtype) {
+  View view;
+  view.data = static_cast<char*>(tensor.data_ptr());
+  view.dtype = dtype;
+  view.rank = tensor.dim();
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (int d = 0; d < view.rank; ++d) {
+    view.size[d] = sizes[d];
+    view.stride[d] = strides[d];
+  }
+  return view;
+}
 
 template <typename Items, typename Show>
 std::string joined(const Items& items, const char* separator, Show show) {
@@ -28,6 +65,14 @@ std::string device_name(int device) {
 }
 
 }  // namespace
+
+std::optional<DType> dtype_of(const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  for (int i = 0; i < kKnownTypes; ++i) {
+    if (kTypes[i].first == type) return static_cast<DType>(i);
+  }
+  return std::nullopt;
+}
 
 std::vector<std::string_view> words_of(std::string_view text) {
   std::vector<std::string_view> words;
@@ -108,27 +153,6 @@ View Call::sized(const char* name, const Tensor& tensor, const std::vector<int64
   return remembered(name, view_of(tensor, dtype));
 }
 
-View Call::any_weight(const char* name, const Tensor& tensor, const char* shape) {
-  return checked(name, tensor, shape,
-                 {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::u8});
-}
-
-View Call::floats(const char* name, const Tensor& tensor, const char* shape) {
-  return checked(name, tensor, shape, {DType::bf16, DType::f16, DType::f32});
-}
-
-View Call::floats(const char* name, const Tensor& tensor, const char* shape, DType dtype) {
-  return checked(name, tensor, shape, {dtype});
-}
-
-View Call::integers(const char* name, const Tensor& tensor, const char* shape) {
-  return checked(name, tensor, shape, {DType::i32, DType::i64});
-}
-
-View Call::booleans(const char* name, const Tensor& tensor, const char* shape) {
-  return checked(name, tensor, shape, {DType::boolean});
-}
-
 View Call::remembered(const char* name, const View& view) {
   arguments_.push_back({name, view, nullptr});
   return view;
@@ -139,20 +163,6 @@ View Call::writable(const char* name, const View& view, const char* may_be) {
     if (argument.name == name) argument.may_be = may_be;
   }
   return view;
-}
-
-void Call::check_overlaps() const {
-  for (const Argument& written : arguments_) {
-    if (!written.may_be) continue;
-    require(!overlaps_itself(written.view), written.name, " is changed in place, but its elements ",
-            "share memory; expected a tensor that is not expanded or unfolded");
-    for (const Argument& other : arguments_) {
-      if (&other == &written || !share_memory(written.view, other.view)) continue;
-      require(other.name == written.may_be && are_same_elements(written.view, other.view),
-              written.name, " is changed in place, but overlaps ", other.name,
-              "; expected memory of its own");
-    }
-  }
 }
 
 void Call::check_range(const char* name, const View& indices, int64_t low, int64_t end) const {

@@ -3,11 +3,12 @@
 
 #include <string_view>
 
-#include "bindings/tensors.h"
+#include "bindings/host.h"
 #include "cpu/instruction_sets.h"
 
 namespace corex {
 
+std::optional<DType> dtype_of(const Tensor& tensor);
 std::vector<std::string_view> words_of(std::string_view text);
 
 // A shape is written as names with spaces between, such as "T H". A name takes its size from the
@@ -16,11 +17,16 @@ class Call final : public Host {
  public:
   Call(const char* op, const Tensor& first);
 
-  View floats(const char* name, const Tensor& tensor, const char* shape);
-  View floats(const char* name, const Tensor& tensor, const char* shape, DType dtype);
-  View integers(const char* name, const Tensor& tensor, const char* shape);
-  View booleans(const char* name, const Tensor& tensor, const char* shape);
-  View any_weight(const char* name, const Tensor& tensor, const char* shape);
+  View floats(const char* name, const Tensor& tensor, const char* shape) {
+    return checked(name, tensor, shape, {DType::bf16, DType::f16, DType::f32});
+  }
+  View floats(const char* name, const Tensor& tensor, const char* shape, DType dtype) {
+    return checked(name, tensor, shape, {dtype});
+  }
+  View any_weight(const char* name, const Tensor& tensor, const char* shape) {
+    return checked(name, tensor, shape,
+                   {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::u8});
+  }
   // If `is_packed`, a byte holds two elements of the last dimension.
   View checked(const char* name, const Tensor& tensor, const char* shape,
                std::initializer_list<DType> dtypes, bool is_packed = false);
@@ -33,10 +39,10 @@ class Call final : public Host {
     return tensor ? floats(name, *tensor, rest...) : View{};
   }
   View integers(const char* name, const OptionalTensor& tensor, const char* shape) {
-    return tensor ? integers(name, *tensor, shape) : View{};
+    return tensor ? checked(name, *tensor, shape, {DType::i32, DType::i64}) : View{};
   }
   View booleans(const char* name, const OptionalTensor& tensor, const char* shape) {
-    return tensor ? booleans(name, *tensor, shape) : View{};
+    return tensor ? checked(name, *tensor, shape, {DType::boolean}) : View{};
   }
 
   int64_t operator[](std::string_view dimension) const;
@@ -93,7 +99,7 @@ class Call final : public Host {
                       std::initializer_list<DType> dtypes) const;
   const int64_t* find(std::string_view dimension) const;
   View remembered(const char* name, const View& view);
-  void check_overlaps() const;
+  void check_overlaps() const;  // in overlap.cpp
 
   struct Argument {
     std::string name;

@@ -1,7 +1,7 @@
-#include "bindings/overlap.h"
-
+// Whether strided arguments share memory. Views that interleave, as K and V in one cache, do not.
 #include <algorithm>
-#include <vector>
+
+#include "bindings/call.h"
 
 namespace corex {
 namespace {
@@ -53,8 +53,6 @@ int64_t last_byte(const View& view) {
   return last;
 }
 
-}  // namespace
-
 // Counted up from a's first byte and down from b's last, a shared byte's offsets add up to the
 // distance between those two.
 bool share_memory(const View& a, const View& b) {
@@ -80,12 +78,29 @@ bool overlaps_itself(const View& view) {
   return false;
 }
 
+// Whether each element of `a` is the same element of `b`.
 bool are_same_elements(const View& a, const View& b) {
   if (a.data != b.data || a.rank != b.rank || a.dtype != b.dtype) return false;
   for (int d = 0; d < a.rank; ++d) {
     if (a.size[d] != b.size[d] || (a.size[d] > 1 && a.stride[d] != b.stride[d])) return false;
   }
   return true;
+}
+
+}  // namespace
+
+void Call::check_overlaps() const {
+  for (const Argument& written : arguments_) {
+    if (!written.may_be) continue;
+    require(!overlaps_itself(written.view), written.name, " is changed in place, but its elements ",
+            "share memory; expected a tensor that is not expanded or unfolded");
+    for (const Argument& other : arguments_) {
+      if (&other == &written || !share_memory(written.view, other.view)) continue;
+      require(other.name == written.may_be && are_same_elements(written.view, other.view),
+              written.name, " is changed in place, but overlaps ", other.name,
+              "; expected memory of its own");
+    }
+  }
 }
 
 }  // namespace corex
