@@ -100,7 +100,7 @@ def test_every_function_passes_its_self_test(name, device):
             "corex_gdn_packed_decode",
             "packed_decode",
             lambda f: lambda *x: f(*x[:-1], x[-1].clone()),
-            "argument 0",
+            "an argument differs",
         ),
         ("norm.rms_norm_into", "ix_full_bridge", "rms_norm", lambda f: lambda *x: 1 / 0, "by zero"),
     ],

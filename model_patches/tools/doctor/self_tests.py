@@ -122,22 +122,13 @@ def _copy(value: Any, device: torch.device | str) -> Any:
     return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value.cpu()] if isinstance(value, Tensor) else []
-
-
 def _compare(what: str, actual: Any, expected: Any) -> None:
-    for index, (ours, truth) in enumerate(zip(_tensors(actual), _tensors(expected), strict=True)):
-        if (ours.shape, ours.dtype) != (truth.shape, truth.dtype):
-            raise AssertionError(
-                f"{what} {index} is {ours.dtype} {tuple(ours.shape)}; "
-                f"expected {truth.dtype} {tuple(truth.shape)}"
-            )
-        if not torch.allclose(ours.float(), truth.float(), _TOLERANCE, _TOLERANCE):
-            error = (ours.float() - truth.float()).abs().max()
-            raise AssertionError(f"{what} {index} differs from the reference by {error:.3g}")
+    def in_one_line(problem: str) -> str:
+        return f"{what} differs from the reference: {' '.join(problem.split())}"
+
+    torch.testing.assert_close(
+        actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE, check_device=False, msg=in_one_line
+    )
 
 
 def run(module: str, name: str, function: Callable[..., Any], device: torch.device) -> None:
@@ -149,5 +140,5 @@ def run(module: str, name: str, function: Callable[..., Any], device: torch.devi
         for family in filter(inspect.ismodule, vars(ops).values()):
             for op in vars(family).keys() & vars(reference).keys() & {*corex_ops.__all__}:
                 swapped.enter_context(replaced(family, op, getattr(reference, op)))
-        _compare("result", actual, function(*theirs))
-    _compare("tensor argument", ours, theirs)
+        _compare("the result", actual, function(*theirs))
+    _compare("an argument", ours, theirs)
