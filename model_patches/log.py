@@ -22,6 +22,11 @@ def say_once(message: str) -> None:
     logger.info("corex-ops: %s", message)
 
 
+@cache
+def warn_once(message: str) -> None:
+    logger.warning("corex-ops: %s", message)
+
+
 def strict_refusal(cause: str) -> FallbackError:
     return FallbackError(f"{cause}. VLLM_COREX_STRICT=1 makes this an error.")
 

@@ -10,6 +10,6 @@ def register() -> None:
 
 def cpu_platform() -> str | None:
     """Entry point `corex_cpu` in `vllm.platform_plugins`."""
-    from model_patches.engine.cpu_platform import platform_if_needed
+    from model_patches.engine.cpu_platform.detection import platform_if_needed
 
     return platform_if_needed()

@@ -1,6 +1,5 @@
 """Whether the plugin goes into the vLLM of this process."""
 
-from functools import cache
 from pathlib import Path
 
 from model_patches import flags, log
@@ -17,13 +16,9 @@ def why_not_this_release() -> str | None:
     return why_not_beside(*_vllm())
 
 
-@cache  # Both entry points ask, and vLLM may stop before it calls the second.
-def _warn(message: str) -> None:
-    log.logger.warning("corex-ops: %s", message)
-
-
 def warn_if_untested() -> None:
+    """Both entry points ask, and vLLM may stop before it calls the second."""
     if reason := why_not_this_release():
-        _warn(f"neither our layers nor the CPU platform run: {reason}")
+        log.warn_once(f"neither our layers nor the CPU platform run: {reason}")
     elif flags._COREX_ANY_VLLM and (reason := why_untested(*_vllm())):
-        _warn(f"{reason}, but VLLM_COREX_ANY_VLLM is on. Check it with `corex-ops verify`")
+        log.warn_once(f"{reason}, but VLLM_COREX_ANY_VLLM is on. Check it with `corex-ops verify`")

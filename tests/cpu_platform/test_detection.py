@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from model_patches.engine.cpu_platform import detection, platform_if_needed
+from model_patches.engine.cpu_platform import detection
+from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.plugin import cpu_platform
 
 OURS = "model_patches.engine.cpu_platform.platform.CorexCpuPlatform"
@@ -65,7 +66,5 @@ def test_stands_aside_under_an_older_vllm_or_none(machine, monkeypatch):
 
 
 def test_importing_is_cheap():
-    code = (
-        "import sys, model_patches.engine.cpu_platform; print({'torch', 'vllm'} & set(sys.modules))"
-    )
+    code = f"import sys, {detection.__name__}; print({{'torch', 'vllm'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.tools.compare.server import serve
 from tests.engine.client import complete
 from tests.engine.harness import ENVIRONMENT, Truth, sequences

@@ -2,7 +2,7 @@ import pytest
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
-from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform.detection import platform_if_needed
 
 vllm = pytest.importorskip("vllm")
 pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="vLLM has its own platform")

@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.tools.compare.process import QUIET_VLLM
 
 pytestmark = [

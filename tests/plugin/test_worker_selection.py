@@ -7,7 +7,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
-from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.engine.steady.rules import OUR_WORKER
 from tests.quantization.loading import engine_config
 

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 
 from model_patches.checkpoints import write_random_checkpoint
-from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform.detection import platform_if_needed
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from model_patches.checkpoints import write_config
-from model_patches.engine.cpu_platform import platform_if_needed
+from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.log import logger
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model

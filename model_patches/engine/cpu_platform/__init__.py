@@ -3,7 +3,3 @@
 That wheel has vLLM's CPU worker and runner but none of the kernels they call. This package
 supplies those in torch.
 """
-
-from model_patches.engine.cpu_platform.detection import platform_if_needed
-
-__all__ = ["platform_if_needed"]

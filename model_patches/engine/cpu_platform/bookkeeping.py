@@ -22,14 +22,6 @@ def _spans(requests: Tensor, offsets: Tensor) -> Iterator[tuple[int, int, int]]:
         yield request, bounds[index], bounds[index + 1]
 
 
-def _tokens(requests: Tensor, offsets: Tensor, computed: Tensor) -> tuple[Tensor, Tensor]:
-    """Each packed token's state row and its position in its sequence."""
-    bounds = offsets[: len(requests) + 1].long()
-    sequence = torch.repeat_interleave(bounds.diff())
-    rows = requests.long()[sequence]
-    return rows, computed[rows] + torch.arange(len(rows)) - bounds[sequence]
-
-
 def gather_block_table(
     table: Tensor, out: Tensor, requests: Tensor, num_blocks: Tensor, padded_rows: int
 ) -> None:
@@ -98,7 +90,10 @@ def prepare_mrope_positions(
     computed: Tensor,
 ) -> None:
     """Look up a prompt's positions on each axis; later tokens count on from a per-request shift."""
-    rows, index = _tokens(requests, offsets, computed)
+    bounds = offsets[: len(requests) + 1].long()
+    sequence = torch.repeat_interleave(bounds.diff())  # of each packed token
+    rows = requests.long()[sequence]
+    index = computed[rows] + torch.arange(len(rows)) - bounds[sequence]
     axes = len(positions)
     stored = prefill_positions[rows * axes + torch.arange(axes)[:, None], index]
     positions[:, : len(rows)] = torch.where(

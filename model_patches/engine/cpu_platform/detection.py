@@ -1,6 +1,6 @@
 """Decides whether to offer the platform. Every vLLM process on every machine runs this."""
 
-from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib.metadata import entry_points
 
 from model_patches.engine import release
@@ -18,11 +18,10 @@ def platform_if_needed() -> str | None:
         return None
     _asking_others = True
     try:
-        taken = any(_claims_machine(probe) for probe in _probes())
+        if _has_another_platform():
+            return None
     finally:
         _asking_others = False
-    if taken:
-        return None
     release.warn_if_untested()
     return None if release.why_not_this_release() else PLATFORM
 
@@ -38,23 +37,19 @@ def _vllm_has_cpu_runner() -> bool:
     )
 
 
-def _probes() -> Iterator[Callable[[], object]]:
+def _has_another_platform() -> bool:
     import torch
     from vllm import envs, platforms
 
     # vLLM prefers any plugin to its own platforms and fails on two plugins, without telling
     # one about the others. Its own probes cover accelerators and real CPU builds.
-    yield from platforms.builtin_platform_plugins.values()
+    probes = list(platforms.builtin_platform_plugins.values())
     for plugin in entry_points(group="vllm.platform_plugins"):
         if envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS:
-            yield lambda plugin=plugin: plugin.load()()  # type: ignore[misc]
+            probes.append(lambda plugin=plugin: plugin.load()())
     # A device that torch sees and vLLM misses is a broken set-up, which the CPU would hide.
-    yield torch.accelerator.is_available
-
-
-def _claims_machine(probe: Callable[[], object]) -> bool:
-    try:
-        return bool(probe())
-    except Exception:
-        # vLLM also counts a probe that fails as inactive, and logs the failure itself.
-        return False
+    for probe in *probes, torch.accelerator.is_available:
+        with suppress(Exception):  # vLLM also counts a probe that fails as inactive, and logs it.
+            if probe():
+                return True
+    return False

@@ -3,22 +3,15 @@
 import os
 from typing import TYPE_CHECKING
 
-from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 
 from model_patches.engine.cpu_platform.limits import refuse_unsupported
+from model_patches.log import warn_once
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
-
-# Only loggers under "vllm" reach vLLM's log.
-logger = init_logger("vllm.corex.cpu_platform")
-
-_WORKER = "model_patches.engine.cpu_platform.worker.CorexCpuWorker"
-_ATTENTION = "model_patches.engine.cpu_platform.attention.CpuAttentionBackend"
-_COMMUNICATOR = "model_patches.engine.cpu_platform.communicator.CorexCpuCommunicator"
 
 
 class CorexCpuPlatform(CpuPlatform):
@@ -47,7 +40,7 @@ class CorexCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return _COMMUNICATOR
+        return f"{__package__}.communicator.CorexCpuCommunicator"
 
     @classmethod
     def get_attn_backend_cls(
@@ -59,10 +52,7 @@ class CorexCpuPlatform(CpuPlatform):
         from model_patches.engine.cpu_platform.attention import CpuAttentionBackend
 
         if selected_backend is not None:
-            logger.warning_once(
-                "Ignoring attention backend %s: without a GPU, attention runs in torch.",
-                selected_backend.name,
-            )
+            warn_once(f"Ignoring attention backend {selected_backend.name}: there is no GPU.")
         reasons = CpuAttentionBackend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         )
@@ -70,7 +60,7 @@ class CorexCpuPlatform(CpuPlatform):
             raise NotImplementedError(
                 f"Attention on corex-ops' CPU platform cannot run this model: {', '.join(reasons)}"
             )
-        return _ATTENTION
+        return f"{__package__}.attention.CpuAttentionBackend"
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -79,7 +69,7 @@ class CorexCpuPlatform(CpuPlatform):
         refuse_unsupported(vllm_config)
         compilation = vllm_config.compilation_config
         if compilation.mode not in (None, CompilationMode.NONE):
-            logger.warning_once("Ignoring the compilation mode: without a GPU, models run eagerly.")
+            warn_once("Ignoring the compilation mode: without a GPU, models run eagerly.")
         compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         # With custom ops off, vLLM's layers take their torch form instead of calling a kernel.
@@ -98,7 +88,7 @@ class CorexCpuPlatform(CpuPlatform):
 
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = _WORKER
+            parallel.worker_cls = f"{__package__}.worker.CorexCpuWorker"
         # vLLM's automatic binding wants a NUMA node for each rank.
         binding = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         if binding != "nobind" and parallel.distributed_executor_backend == "uni":

@@ -16,11 +16,6 @@ from model_patches.log import logger
 _GIB = 1 << 30
 
 
-def default_cache_bytes(longest_sequence: int, available: int, ranks: int) -> int:
-    """A rank's cache: one sequence of full length plus 1 GiB, within half the free memory."""
-    return min(longest_sequence + _GIB, available // (2 * ranks))
-
-
 def _keep_weight(layer: Any, remove_weight: bool) -> None:
     layer.cpu_linear = torch.nn.functional.linear
 
@@ -57,11 +52,9 @@ class CorexCpuWorker(CPUWorker):
             return super().determine_available_memory()
         # The parent would run a profiling pass and then claim nine tenths of the machine.
         layers = self.get_kv_cache_layer_configs().values()
-        size = default_cache_bytes(
-            sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers),
-            get_memory_node_info(get_allowed_cpu_list()[0].numa_node).available_memory,
-            self._local_ranks,
-        )
+        longest_sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        free = get_memory_node_info(get_allowed_cpu_list()[0].numa_node).available_memory
+        size = min(longest_sequence + _GIB, free // (2 * self._local_ranks))
         logger.info("Using %.2f GiB for the KV cache; see --kv-cache-memory-bytes.", size / _GIB)
         return size
 
