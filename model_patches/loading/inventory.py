@@ -47,7 +47,7 @@ class Inventory:
         key = key_of(name)
         module, leaf = split_name(key)
         self._dtypes.setdefault(module, {})[leaf] = dtype
-        role = layouts.role_of(leaf)
+        role = layouts.ROLES.get(leaf)
         if key in self._shapes:
             keys, whole = [key], self._shapes[key]
         elif role in (VALUES, SCALES, ZEROS) and (found := self._matrices_in(module)):

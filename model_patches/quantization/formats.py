@@ -74,14 +74,11 @@ class Format(ABC):
     def scheme_of(self, key: str) -> Scheme | None:
         """What the config's lists say of a checkpoint's module. None is unquantized."""
 
-    def scheme_if_quantized(self, key: str) -> Scheme | None:
-        return self.scheme_of(key) or self.default
-
     def scheme_of_kind(self, key: str) -> Scheme | None:
-        """The same, with one expert standing for all: searching for each would take seconds."""
+        """Of a quantized module. One expert stands for all: searching for each takes seconds."""
         kind = f"{names.owner_of(key)}.{key.rpartition('.')[2]}"
         if kind not in self._kinds:
-            self._kinds[kind] = self.scheme_if_quantized(key)
+            self._kinds[kind] = self.scheme_of(key) or self.default
         return self._kinds[kind]
 
     @cached_property

@@ -21,7 +21,7 @@ LEAVES = {
     "g_idx": ("g_idx", "weight_g_idx"),
     "shape": ("weight_shape",),
 }
-_ROLES = {leaf: role for role, leaves in LEAVES.items() for leaf in leaves}
+ROLES = {leaf: role for role, leaves in LEAVES.items() for leaf in leaves}
 # With these, random codes give weights about as small as vLLM's unquantized dummy ones.
 DUMMY_SCALES = {"fp8": 2.0**-17, "int4": 2.0**-13}
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -30,11 +30,6 @@ _ONE_IN_EACH_NIBBLE = 0x11111111
 
 class CheckpointError(ValueError):
     """A tensor does not fit the checkpoint's own config."""
-
-
-def role_of(leaf: str) -> str | None:
-    """None for a tensor that is no part of a matrix."""
-    return _ROLES.get(leaf)
 
 
 def is_plain(leaf: str, tensor: Tensor) -> bool:
@@ -78,13 +73,6 @@ def _stored_shape(role: str, scheme: Scheme, rows: int, columns: int) -> tuple[i
     return shapes[(VALUES, SCALES, ZEROS).index(role)]
 
 
-def _require_dtype(name: str, role: str, tensor: Tensor, scheme: Scheme) -> None:
-    wanted = torch.float8_e4m3fn if scheme.layout == "fp8" else torch.int32
-    if not tensor.is_floating_point() if role == SCALES else tensor.dtype != wanted:
-        expected = "floats" if role == SCALES else wanted
-        raise CheckpointError(f"{name} is {tensor.dtype}; expected {expected}, for {scheme.layout}")
-
-
 def require_shape(
     name: str, role: str, found: tuple[int, ...], scheme: Scheme, shape: tuple[int, ...]
 ) -> None:
@@ -96,12 +84,6 @@ def require_shape(
             f"{name} has shape {found}; expected {stored}, for {scheme.layout} with "
             f"{rows} outputs and {columns} inputs in {unit}"
         )
-
-
-def _require_finite_codes(name: str, values: Tensor) -> None:
-    """The tuned kernels would read the two codes for NaN as ±480."""
-    if values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF:
-        raise CheckpointError(f"{name} holds NaN")
 
 
 def _along_outputs(packed: Tensor, scheme: Scheme, rows: int) -> Tensor:
@@ -124,7 +106,7 @@ def to_common_layout(
 
     Its shape has been checked. Those that need work go to `device` first, where it is quicker.
     """
-    role = _ROLES[leaf]
+    role = ROLES[leaf]
     if role == "g_idx":
         in_order = torch.arange(shape[1], device=tensor.device) // scheme.group
         if not torch.equal(tensor.long(), in_order) and (tensor != -1).any():
@@ -133,15 +115,19 @@ def to_common_layout(
         raise CheckpointError(f"{name} holds zero points, but the config says it is symmetric")
     if role not in roles_of(scheme):
         return None
-    _require_dtype(name, role, tensor, scheme)
+    wanted = torch.float8_e4m3fn if scheme.layout == "fp8" else torch.int32
+    if not tensor.is_floating_point() if role == SCALES else tensor.dtype != wanted:
+        expected = "floats" if role == SCALES else wanted
+        raise CheckpointError(f"{name} is {tensor.dtype}; expected {expected}, for {scheme.layout}")
     if role == SCALES and not tensor.float().isfinite().all():
         raise CheckpointError(f"{name} holds NaN or infinity")
     if scheme.layout == "fp8":
         if role == SCALES:
             return role, tensor.float()
-        _require_finite_codes(name, tensor)
-        return role, tensor
-    if role != ZEROS and scheme.layout == "pack-quantized":
+        # The tuned kernels would read the two codes for NaN as ±480.
+        if tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF:
+            raise CheckpointError(f"{name} holds NaN")
+    if role != ZEROS and scheme.layout in ("fp8", "pack-quantized"):
         return role, tensor
     tensor = tensor.to(device)
     if role == ZEROS:

@@ -76,7 +76,7 @@ class Plan:
     def stored(self, key: str) -> Scheme | None:
         """How the checkpoint stores one of its modules. None is unquantized."""
         if (is_quantized := self.is_quantized.get(key)) is not None:
-            return self.format.scheme_if_quantized(key) if is_quantized else None
+            return (self.format.scheme_of(key) or self.format.default) if is_quantized else None
         # Many lists leave out the gates, since vLLM never quantizes them.
         return None if key.rpartition(".")[2] in _GATES else self.format.scheme_of(key)
 

@@ -46,7 +46,7 @@ class CheckpointStream:
         layers = self._layers
         for name, tensor in tensors:
             module, leaf = split_name(name)
-            key = names.key_of(module) if layouts.role_of(leaf) else None
+            key = names.key_of(module) if leaf in layouts.ROLES else None
             shape = key and names.shape_of(key, self._plan.text)
             if not key or not shape or (layers is not None and names.layer_of(key) not in layers):
                 yield name, tensor

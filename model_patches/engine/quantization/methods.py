@@ -33,6 +33,8 @@ from model_patches.quantization.layouts import (
 
 _EXPERTS_AT_ONCE = 16
 _TWO_EIGHTS = 0x88
+# The parameters of a layer that make up one quantized weight.
+_PROJECTION, _W13, _W2 = ((p + VALUES, p + SCALES, p + ZEROS) for p in ("", "w13_", "w2_"))
 
 
 def _unloaded(scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -72,38 +74,29 @@ def _packed(words: Tensor, scales: Tensor, zeros: Tensor | None) -> list[Tensor 
     return [weight.values, weight.scales, weight.zeros]
 
 
-class _Matrix:
-    """The parameters of a layer that make up one quantized weight."""
-
-    def __init__(self, prefix: str = "") -> None:
-        self._names = prefix + VALUES, prefix + SCALES, prefix + ZEROS
-
-    def of(self, layer: Module) -> QuantizedWeight:
-        """Made anew on each call, since a reload swaps the parameters for a while."""
-        # A module's own look-up of a parameter takes several times as long.
-        parameters: Any = layer._parameters
-        values, scales, zeros = map(parameters.get, self._names)
-        return QuantizedWeight(values, scales, zeros, vars(layer)["corex_format"])
-
-    def finish_loading(self, layer: Module, scheme: Scheme, label: str) -> None:
-        values, scales, zeros = (getattr(layer, name, None) for name in self._names)
-        assert values is not None and scales is not None
-        if not scales.isfinite().all():
-            raise CheckpointError(f"{label} has scales that are not finite in {scales.dtype}")
-        if scheme.format == "fp8":
-            return
-        for name, packed in zip(self._names, _packed(values, scales, zeros), strict=True):
-            if packed is not None:
-                replace_parameter(layer, name, packed)
-        values.is_repacked = True
+def _weight_of(layer: Module, names: tuple[str, ...] = _PROJECTION) -> QuantizedWeight:
+    """Made anew on each call, since a reload swaps the parameters for a while."""
+    # A module's own look-up of a parameter takes several times as long.
+    parameters: Any = layer._parameters
+    values, scales, zeros = map(parameters.get, names)
+    return QuantizedWeight(values, scales, zeros, vars(layer)["corex_format"])
 
 
-_PROJECTION, _W13, _W2 = _Matrix(), _Matrix("w13_"), _Matrix("w2_")
+def _finish_loading(layer: Module, names: tuple[str, ...], label: str) -> None:
+    weight = _weight_of(layer, names)
+    if not weight.scales.isfinite().all():
+        raise CheckpointError(f"{label} has scales that are not finite in {weight.scales.dtype}")
+    if weight.format == "fp8":
+        return
+    for name, part in zip(names, _packed(weight.values, weight.scales, weight.zeros), strict=True):
+        if part is not None:
+            replace_parameter(layer, name, part)
+    vars(weight.values)["is_repacked"] = True
 
 
 @register_weight_loader_v2_supported_method
 class CorexLinearMethod(LinearMethodBase):
-    weight_of = staticmethod(_PROJECTION.of)
+    weight_of = staticmethod(_weight_of)
 
     def __init__(self, scheme: Scheme) -> None:
         self.scheme = scheme
@@ -130,7 +123,7 @@ class CorexLinearMethod(LinearMethodBase):
             _register(layer, name, parameter, self.scheme)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        _PROJECTION.finish_loading(layer, self.scheme, layer.prefix)
+        _finish_loading(layer, _PROJECTION, layer.prefix)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """For the product under a LoRA adapter, and the drafter's first projection."""
@@ -147,7 +140,7 @@ class CorexExpertsMethod(FusedMoEMethodBase):
 
     @staticmethod
     def weights_of(layer: Module) -> tuple[QuantizedWeight, QuantizedWeight]:
-        return _W13.of(layer), _W2.of(layer)
+        return _weight_of(layer, _W13), _weight_of(layer, _W2)
 
     def create_weights(
         self,
@@ -169,8 +162,8 @@ class CorexExpertsMethod(FusedMoEMethodBase):
                 _register(layer, prefix + name, parameter, self.scheme)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        _W13.finish_loading(layer, self.scheme, f"a gate_proj or up_proj of {layer.layer_name}")
-        _W2.finish_loading(layer, self.scheme, f"a down_proj of {layer.layer_name}")
+        _finish_loading(layer, _W13, f"a gate_proj or up_proj of {layer.layer_name}")
+        _finish_loading(layer, _W2, f"a down_proj of {layer.layer_name}")
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """With none, vLLM's warm-up leaves this layer alone."""
