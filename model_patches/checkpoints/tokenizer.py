@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -22,6 +21,12 @@ _BYTES = 256
 # Straight after the bytes, so that the ids are the same in a vocabulary of any size.
 SPECIAL_IDS = {token: _BYTES + index for index, token in enumerate(_SPECIAL_TOKENS)}
 MIN_VOCAB_SIZE = _BYTES + len(_SPECIAL_TOKENS)
+CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "eos_token": END_OF_TURN,
+    "pad_token": END_OF_TEXT,
+    "clean_up_tokenization_spaces": False,
+}
 
 CHAT_TEMPLATE = """\
 {%- for message in messages -%}
@@ -69,14 +74,3 @@ def build_tokenizer(vocab_size: int) -> Tokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
     return tokenizer
-
-
-def tokenizer_config(max_length: int) -> dict[str, Any]:
-    """The contents of `tokenizer_config.json`."""
-    return {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": END_OF_TURN,
-        "pad_token": END_OF_TEXT,
-        "model_max_length": max_length,
-        "clean_up_tokenization_spaces": False,
-    }

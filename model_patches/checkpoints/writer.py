@@ -64,11 +64,10 @@ def write_random_checkpoint(
             # At an embedding's scale, a tied head would give logits in the hundreds.
             is_head = config.get("tie_word_embeddings") and name.endswith("embed_tokens.weight")
             tensor = weights.draw("lm_head.weight" if is_head else name, shape, generator).to(dtype)
-            if plan and (quantized := quantizer.quantize(name, tensor, plan)):
-                yield from quantized.items()
-                continue
-            tensor = tensor.cpu()
-            yield from [(name, tensor)] if fused_experts else weights.split_experts(name, tensor)
+            is_whole = fused_experts and not plan
+            for part, rows in [(name, tensor)] if is_whole else weights.split_experts(name, tensor):
+                quantized = plan and quantizer.quantize(part, rows, plan)
+                yield from (quantized or {part: rows.cpu()}).items()
 
     with _all_or_nothing(folder) as path:
         _write_description(path, config | {"dtype": str(dtype).removeprefix("torch.")}, vision)
@@ -99,9 +98,10 @@ def _write_description(folder: Path, config: dict[str, Any], vision: bool) -> No
     tokenizer.build_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(tokenizer.CHAT_TEMPLATE, encoding="utf-8")
     config = {"eos_token_id": tokenizer.SPECIAL_IDS[tokenizer.END_OF_TURN]} | config
+    length = {"model_max_length": config["max_position_embeddings"]}
     files = {
         "config.json": with_vision_tower(config) if vision else config,
-        "tokenizer_config.json": tokenizer.tokenizer_config(config["max_position_embeddings"]),
+        "tokenizer_config.json": tokenizer.CONFIG | length,
         **(processor_files() if vision else {}),
     }
     for name, contents in files.items():
