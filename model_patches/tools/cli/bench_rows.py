@@ -12,6 +12,12 @@ SYNTAX = (
     "then perhaps ,sampled and ,structured"
 )
 _ROW = r"(decode|prefill|turn|traffic)=([1-9]\d*)((?:,sampled|,structured|,context=[1-9]\d*)*)"
+_KINDS = {  # what each workload calls a row's size, and the row's title
+    "decode": ("batch", "decode, batch {}"),
+    "prefill": ("tokens", "prefill {}"),
+    "turn": ("context", "turn after {}"),
+    "traffic": ("clients", "traffic, {} clients"),
+}
 _SHORT_PROMPT = 16
 _GRAPH_SIZES = [16, 128, 256, 512, 768, 1024, 1152, 1536, 2048, 2304, 2560]
 
@@ -23,23 +29,14 @@ class Row(NamedTuple):
     style: tuple[str, ...] = ()
 
     def title(self, drafts: int = 0) -> str:
-        head = {
-            "decode": "decode, batch {}",
-            "prefill": "prefill {}",
-            "turn": "turn after {}",
-            "traffic": "traffic, {} clients",
-        }[self.kind].format(self.size)
+        head = _KINDS[self.kind][1].format(self.size)
         after = [f"after {self.context}"] if self.context else []
         return ", ".join([head, *after, *self.style, *([f"{drafts} drafts"] if drafts else [])])
 
     def call(self, steps: int) -> Call:
-        sizes = {
-            "decode": {"batch": self.size, "context": self.prompt, "steps": steps},
-            "prefill": {"tokens": self.size},
-            "turn": {"context": self.size},
-            "traffic": {"clients": self.size},
-        }
-        return self.kind, sizes[self.kind] | dict.fromkeys(self.style, True)
+        sizes = {_KINDS[self.kind][0]: self.size}
+        sizes |= {"context": self.prompt, "steps": steps} if self.kind == "decode" else {}
+        return self.kind, sizes | dict.fromkeys(self.style, True)
 
     @property
     def prompt(self) -> int:

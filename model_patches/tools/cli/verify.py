@@ -81,11 +81,9 @@ class _Text:
         return ids
 
     def sequences(self, count: int) -> list[list[int]]:
-        def sequence(ids: list[int]) -> list[int]:
-            first = self._chance.randrange(len(ids) - _PROMPT - _NEW + 1)
-            return ids[first : first + _PROMPT + _NEW]
-
-        return [sequence(self.whole()) for _ in range(count)]
+        texts = (self.whole() for _ in range(count))
+        starts = ((ids, self._chance.randrange(len(ids) - _PROMPT - _NEW + 1)) for ids in texts)
+        return [ids[first : first + _PROMPT + _NEW] for ids, first in starts]
 
 
 def _scoring(sequences: list[list[int]]) -> Call:

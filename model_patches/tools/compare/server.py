@@ -80,18 +80,13 @@ class Server(NamedTuple):
         return False
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_HOST, 0))
-        return probe.getsockname()[1]
-
-
 @contextmanager
 def serve(
     model: str | Path, arguments: Sequence[str] = (), environment: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
     """Waits until the server answers, and stops it with all its workers afterwards."""
-    port = _free_port()
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += ["--host", _HOST, "--port", str(port), *arguments]
     variables = {**os.environ, **QUIET_VLLM, **(environment or {})}

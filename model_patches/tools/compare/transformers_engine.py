@@ -1,12 +1,53 @@
 """A model on transformers. A checkpoint in one of our quantized formats runs dequantized."""
 
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
+from torch import Tensor
 
-from model_patches.tools.compare.dequantized import dequantized_weights, drop_quantization
+from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.layouts import is_plain
+from model_patches.quantization.plan import Plan
+from model_patches.quantization.stream import CheckpointStream
 from model_patches.tools.compare.engine import Engine, Output, Tokens, UnsupportedError
+
+_SECTIONS = ("quantization_config", "compression_config")
+
+
+def _tensors(model: str) -> Iterator[tuple[str, Tensor]]:
+    folder = Path(model)
+    if not folder.is_dir():
+        from huggingface_hub import snapshot_download
+
+        folder = Path(snapshot_download(model, allow_patterns="*.safetensors"))
+    for file in sorted(folder.glob("*.safetensors")):
+        yield from load_file(file).items()
+
+
+def _dequantized_weights(
+    model: str, config: Any, device: torch.device, dtype: str
+) -> dict[str, Tensor]:
+    """On the host, after the work is done on `device`. Empty unless our kernels take the format."""
+    text = config.get_text_config()
+    sections = (getattr(part, name, None) for part in (config, text) for name in _SECTIONS)
+    if not (section := next(filter(None, sections), None)):
+        return {}
+    try:
+        plan = Plan(section, text.to_dict())
+    except UnsupportedVariant:
+        return {}  # transformers may have a library for it.
+    wanted = torch.float32 if dtype == "auto" else getattr(torch, dtype)
+    stream = CheckpointStream(plan, lambda _: None, device, wanted)
+    weights = {name: tensor.cpu() for name, tensor in stream(_tensors(model))}
+    stream.require_nothing_waits()
+    if left := [name for name, t in weights.items() if t.dim() > 1 and not is_plain("weight", t)]:
+        raise ValueError(f"cannot dequantize {left[0]}, which is outside the text model's layers")
+    return weights
 
 
 class TransformersEngine(Engine):
@@ -17,8 +58,9 @@ class TransformersEngine(Engine):
         self.device = options.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
         model_class = getattr(transformers, config.architectures[0])
         dtype = options.get("dtype", "auto")
-        if weights := dequantized_weights(model, config, torch.device(self.device), dtype):
-            drop_quantization(config)
+        if weights := _dequantized_weights(model, config, torch.device(self.device), dtype):
+            for part, name in product((config, config.get_text_config()), _SECTIONS):
+                vars(part).pop(name, None)
             self.model = model_class.from_pretrained(
                 None, config=config, state_dict=weights, dtype=dtype
             )

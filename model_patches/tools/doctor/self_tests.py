@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import corex_ops
 from corex_ops import ops, reference
@@ -116,10 +117,8 @@ def _cases() -> Cases:
         return _moe_cases() | _gdn_cases() | _attention_cases() | _layer_cases()
 
 
-def _copy(value: Any, device: torch.device | str) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_copy(item, device) for item in value]
-    return value.to(device, copy=True) if isinstance(value, Tensor) else value
+def _copy(arguments: Any, device: torch.device | str) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
 
 
 def _compare(what: str, actual: Any, expected: Any) -> None:

@@ -18,17 +18,14 @@ _ENTRY_POINTS = (
 _VERSION = re.compile(r"""^__version__\b[^'"\n]*=\s*['"]([^'"]+)""", re.MULTILINE)
 
 
-def _version_of(folder: Path) -> str:
-    """What `vllm.__version__` would be."""
-    for name in ("_version.py", "version.py", "__init__.py"):
-        file = folder / name
-        if file.is_file() and (match := _VERSION.search(file.read_text(errors="replace"))):
-            return match[1]
-    return "dev"
-
-
 def _describe(folder: Path) -> dict[str, str]:
-    return {"folder": str(folder), "version": _version_of(folder)}
+    """With what `vllm.__version__` would be."""
+    files = (folder / name for name in ("_version.py", "version.py", "__init__.py"))
+    text = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())
+    return {
+        "folder": str(folder),
+        "version": found[1] if (found := _VERSION.search(text)) else "dev",
+    }
 
 
 def _why_not_beside(copy: dict[str, str]) -> str | None:
