@@ -1,16 +1,31 @@
 """Writes the build's commands for ninja. A source's name says what it is compiled for."""
 
 import os
+import platform
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
-from kernel_build.cpu_targets import instruction_sets
 from kernel_build.framework import Framework
 from kernel_build.gpu_compiler import GpuCompiler
 
 KERNELS = Path(__file__).resolve().parent.parent / "kernels"
 _PORTABLE_ONLY = KERNELS / "corex" / "portable_only.cu"
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+
+def _instruction_sets(cxx: list[str]) -> dict[str, list[str]]:
+    """Each one's flags. kernels/cpu/instruction_sets_cpu.cpp asks the CPU for the same features."""
+    if platform.machine() != "x86_64":
+        return {}
+    sets = {"avx2": _AVX2, "avx512": _AVX512}
+    probe = [*cxx, "-mavx512bf16", "-fsyntax-only", "-x", "c++", "-"]
+    source = 'bool has() { return __builtin_cpu_supports("avx512bf16"); }'
+    if subprocess.run(probe, input=source, text=True, capture_output=True).returncode == 0:
+        sets["avx512_bf16"] = [*_AVX512, "-mavx512bf16"]
+    return sets
 
 
 def _escaped(path: Path) -> str:
@@ -49,7 +64,7 @@ def _gpu_sources(gpu: GpuCompiler, portable: list[Path], folder: Path) -> list[P
 
 def write_ninja_file(folder: Path, framework: Framework, gpu: GpuCompiler | None) -> None:
     cxx = shlex.split(os.environ.get("CXX", "c++"))
-    sets = instruction_sets(cxx)
+    sets = _instruction_sets(cxx)
     common = ["-std=c++17", "-O3", f"-I{KERNELS}", *framework.abi_flags]
     # Contraction would change the roundings that the reductions promise to the bit.
     host = [*cxx, *common, "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ffp-contract=off"]

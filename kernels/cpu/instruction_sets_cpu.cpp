@@ -14,7 +14,7 @@ struct InstructionSet {
   const VectorKernels* kernels;
 };
 
-// kernel_build/cpu_targets.py compiles each with the same features.
+// kernel_build/ninja_file.py compiles each with the same features.
 std::vector<InstructionSet> find_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__

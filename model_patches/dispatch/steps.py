@@ -4,16 +4,24 @@ from typing import NamedTuple
 
 from corex_ops import planner, support
 from model_patches import flags
-from model_patches.dispatch.switches import is_on_offer, why_slower, why_unchunked
 from model_patches.dispatch.table import (
+    APART,
     ATTENTION_DECODE,
+    ENGINE,
+    FP8_LINEAR,
+    FP8_MOE,
     GDN_PREFILL,
     GDN_PREFILL_IN_STEPS,
+    GROUPED_GEMM,
+    GROUPED_MOE,
     INVARIANT_PATHS,
     LINEAR,
     PAGED_ATTENTION,
     PATHS,
     TENSOR_CORES,
+    TILED_GATED,
+    TILED_LINEAR,
+    WEIGHT_GATHER,
     Path,
     Site,
 )
@@ -31,13 +39,61 @@ class PassedOver(NamedTuple):
     is_fallback: bool  # and not a planned switch, or a flag that the user turned off
 
 
+def _why_unchunked(site: Site) -> str | None:
+    sizes = site.key_size, site.value_size, site.taps
+    return planner.why_gdn_is_unchunked(site.device, site.dtype, *sizes)
+
+
+def _over(most: int, site: Site) -> str | None:
+    return f"over {most} tokens" if site.tokens > most else None
+
+
+def _is_fp8(path: Path) -> bool:
+    return path is FP8_LINEAR or path is FP8_MOE
+
+
+def _is_gemm(path: Path) -> bool:
+    return _is_fp8(path) or path is GROUPED_MOE or path is TILED_LINEAR or path is TILED_GATED
+
+
+def _why_slower(path: Path, site: Site) -> str | None:
+    """Why a later path suits this site better. That is a planned switch, and no fallback."""
+    switches = site.switches
+    if path.few_tokens and (over := _over(switches.most_direct, site)):
+        is_untuned = site.device.type == "cuda" and switches.why_portable
+        return (
+            f"{over} (no tensor-core kernel for this chip, dtype or shape)" if is_untuned else over
+        )
+    if _is_gemm(path) or (path is GROUPED_GEMM and site.engine_has_kernel):
+        return switches.why_no_gemm or _over(switches.most_gemm, site)
+    if path is GROUPED_GEMM:
+        return _over(switches.most_gemm, site)
+    if path is GDN_PREFILL and site.engine_has_kernel:
+        return _why_unchunked(site)
+    return None
+
+
+def _is_on_offer(path: Path, site: Site) -> bool:
+    """An op picks its GEMM by itself, and only for many tokens."""
+    if _is_fp8(path):
+        return site.tokens >= site.switches.fewest_fp8
+    if _is_gemm(path):
+        return site.switches.most_gemm > 0 and site.tokens > site.switches.most_direct
+    if path is APART:  # so that one odd weight does not have the others dequantized
+        is_wanted = site.is_joint and bool(site.formats)
+        return is_wanted and planner.has_tensor_cores(site.device, site.dtype)
+    if path is WEIGHT_GATHER:
+        return not site.formats
+    return path is not ENGINE or site.engine_has_kernel
+
+
 def _pass_over(path: Path, site: Site) -> PassedOver | None:
     for name in path.flags:
         if not getattr(flags, name) or not flags._USE_COREX:
             return PassedOver(
                 path, f"VLLM{name if flags._USE_COREX else '_USE_COREX'} is off", False
             )
-    if slower := why_slower(path, site):
+    if slower := _why_slower(path, site):
         return PassedOver(path, slower, False)
     if path is GDN_PREFILL_IN_STEPS and site.has_checkpoints:
         return PassedOver(path, "gdn_delta_rule writes no checkpoints", True)
@@ -59,7 +115,7 @@ def _why_portable(path: Path, site: Site) -> str | None:
     if not planner.has_tensor_cores(site.device, site.dtype):
         return None  # There is no tuned kernel to miss.
     if path is GDN_PREFILL:
-        return why_unchunked(site)
+        return _why_unchunked(site)
     return site.switches.why_portable if path.few_tokens else site.switches.why_no_gemm
 
 
@@ -94,7 +150,7 @@ def explain(step: str, site: Site) -> tuple[Path, list[PassedOver]]:
         return _only_invariant_path(step, site)
     passed: list[PassedOver] = []
     for path in PATHS[step][:-1]:
-        if not is_on_offer(path, site):
+        if not _is_on_offer(path, site):
             continue
         miss = _pass_over(path, site)
         if miss is None:
