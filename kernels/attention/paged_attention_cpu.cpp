@@ -14,8 +14,8 @@ constexpr int64_t kSpanKeys = 1024;  // a decode step shares its keys among thre
 
 struct Tile {
   int64_t sequence, first_token, queries, cached, keys;  // of the whole sequence
-  int64_t kv_head, group, first_row, rows;
-  int64_t first_span, spans;
+  int64_t kv_head, group, first_row = 0, rows = 0;
+  int64_t first_span = 0, spans = 0;
 
   int64_t query(int64_t row) const { return (first_row + row) / group; }
   int64_t token(int64_t row) const { return first_token + query(row); }
@@ -124,18 +124,10 @@ bool attend_in_vectors(const PagedAttentionArgs& a, const Cpu& device) {
     const bool is_split = rows <= kTileRows && !a.invariant;
     // Later tiles see more keys, and so go first.
     for (int64_t i = ceil_div(rows, kTileRows) * kv_heads - 1; i >= 0; --i) {
-      const int64_t first_row = i / kv_heads * kTileRows;
-      Tile tile{b,
-                a.start(b),
-                queries,
-                cached,
-                keys,
-                i % kv_heads,
-                group,
-                first_row,
-                smaller(rows - first_row, +kTileRows),
-                static_cast<int64_t>(spans.size()),
-                0};
+      Tile tile{b, a.start(b), queries, cached, keys, i % kv_heads, group};
+      tile.first_row = i / kv_heads * kTileRows;
+      tile.rows = smaller(rows - tile.first_row, +kTileRows);
+      tile.first_span = spans.size();
       const int64_t end = tile.seen(tile.rows - 1, a.causal), length = is_split ? kSpanKeys : end;
       for (int64_t first = 0; tile.spans == 0 || first < end; first += length, ++tile.spans)
         spans.push_back({static_cast<int64_t>(tiles.size()), first, smaller(first + length, end)});

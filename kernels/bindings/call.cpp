@@ -29,7 +29,7 @@ std::string dtype_name(ScalarType type) {
   for (const auto& [known, name] : kTypes) {
     if (known == type) return name;
   }
-  return framework_name(type);
+  return toString(type);
 }
 
 View view_of(const Tensor& tensor, DType dtype) {
@@ -191,11 +191,6 @@ View Call::scratch(DType dtype, std::initializer_list<int64_t> sizes) {
   const Output buffer = output(dtype, sizes);
   scratch_.push_back(buffer.tensor);
   return buffer.view;
-}
-
-void Call::parallel_for(int64_t count, int64_t grain,
-                        const std::function<void(int64_t, int64_t)>& range) {
-  run_on_threads(count, grain, range);
 }
 
 }  // namespace corex

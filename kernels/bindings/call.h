@@ -74,7 +74,9 @@ class Call final : public Host {
 
   View scratch(DType dtype, std::initializer_list<int64_t> sizes) override;
   void parallel_for(int64_t count, int64_t grain,
-                    const std::function<void(int64_t, int64_t)>& range) override;
+                    const std::function<void(int64_t, int64_t)>& range) override {
+    run_on_threads(count, grain, range);
+  }
 
   // Calls `kernel` with a Cpu or a Cuda.
   template <typename Kernel>

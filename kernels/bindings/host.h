@@ -8,8 +8,9 @@
 
 #include "common/device.h"
 
-// Each gives `Tensor`, with defined(), dim() and sizes(); `ScalarType`; and COREX_OP(name,
-// signature), which defines torch.ops.corex.<name> as the function <name>_op on every device.
+// Each gives `Tensor`, with defined(), dim() and sizes(); `ScalarType`, with toString(); and
+// COREX_OP(name, signature), which defines torch.ops.corex.<name> as the function <name>_op on
+// every device.
 #if defined(COREX_HOST_PADDLE)
 #include "bindings/host_paddle.h"
 #elif defined(COREX_HOST_CLASSIC)
@@ -26,7 +27,6 @@ using OptionalTensor = std::optional<Tensor>;
 constexpr int kOnCpu = -1, kElsewhere = -2;
 int device_of(const Tensor& tensor);
 
-std::string framework_name(ScalarType type);
 Tensor empty_beside(const Tensor& tensor, ScalarType type, std::initializer_list<int64_t> sizes);
 void* current_stream(int device);
 void run_on_threads(int64_t count, int64_t grain,

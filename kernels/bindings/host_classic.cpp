@@ -13,8 +13,6 @@ int device_of(const Tensor& tensor) {
   return tensor.is_cpu() ? kOnCpu : tensor.is_cuda() ? tensor.get_device() : kElsewhere;
 }
 
-std::string framework_name(ScalarType type) { return c10::toString(type); }
-
 Tensor empty_beside(const Tensor& tensor, ScalarType type, std::initializer_list<int64_t> sizes) {
   return at::empty(sizes, tensor.options().dtype(type));
 }

@@ -11,8 +11,6 @@ int device_of(const Tensor& tensor) {
       "corex: a tensor is not on the CPU; under Paddle, expected all to be");
 }
 
-std::string framework_name(ScalarType type) { return c10::toString(type); }
-
 Tensor empty_beside(const Tensor& tensor, ScalarType type, std::initializer_list<int64_t> sizes) {
   return at::empty(sizes, tensor.options().dtype(type));
 }

@@ -8,8 +8,6 @@ int device_of(const Tensor& tensor) {
   return tensor.is_cpu() ? kOnCpu : tensor.is_cuda() ? tensor.get_device_index() : kElsewhere;
 }
 
-std::string framework_name(ScalarType type) { return torch::headeronly::toString(type); }
-
 Tensor empty_beside(const Tensor& tensor, ScalarType type, std::initializer_list<int64_t> sizes) {
   return torch::stable::new_empty(tensor, sizes, type);
 }
