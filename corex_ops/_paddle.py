@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -24,17 +23,12 @@ class Kernels:
     """Stands for `torch.ops.corex`. Callers pass every argument, since Paddle has no defaults."""
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
-        return _op(op)
+        function = getattr(torch.ops.corex, op)
 
+        def call(*arguments: Any) -> Any:
+            try:
+                return function(*[list(a) if isinstance(a, tuple) else a for a in arguments])
+            except RuntimeError as error:
+                raise _as_torch_raises(op, error) from None
 
-@cache
-def _op(op: str) -> Callable[..., Any]:
-    function = getattr(torch.ops.corex, op)
-
-    def call(*arguments: Any) -> Any:
-        try:
-            return function(*[list(a) if isinstance(a, tuple) else a for a in arguments])
-        except RuntimeError as error:
-            raise _as_torch_raises(op, error) from None
-
-    return call
+        return vars(self).setdefault(op, call)

@@ -19,14 +19,8 @@ NO_LIMIT = sys.maxsize  # of tokens
 # A GDN checkpoint lies a multiple of this many tokens into its sequence.
 CHECKPOINT_ALIGNMENT = int(_library.ask("chunk") or 1)
 _ADDRESS_BITS = 255  # those that any alignment looks at
-
-
-def _cpu_features() -> frozenset[str]:
-    info = Path("/proc/cpuinfo")
-    return frozenset(info.read_text().partition("\n\n")[0].split() if info.is_file() else ())
-
-
-CPU_FEATURES = _cpu_features()
+_CPU_INFO = Path("/proc/cpuinfo")
+CPU_FEATURES = set(_CPU_INFO.read_text().partition("\n\n")[0].split() if _CPU_INFO.exists() else ())
 
 
 class Matrix(NamedTuple):

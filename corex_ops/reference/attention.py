@@ -35,15 +35,10 @@ def qk_norm_rope(
             for first in (0, half):
                 turns = slice(first + axis, first + min(3 * sections[axis], half), 3)
                 table[:, turns] = source[:, turns]
-    cos, sin = table[:, None, :half], table[:, None, half:]
-
-    def rotate(x: Tensor, weight: Tensor) -> Tensor:
-        y = normalized(x, eps) * (1 + widen(weight))
-        first, second, rest = y[..., :half], y[..., half : 2 * half], y[..., 2 * half :]
-        parts = first * cos - second * sin, second * cos + first * sin, rest
-        return torch.cat(parts, dim=-1).to(x.dtype)
-
-    return rotate(query, query_weight), rotate(key, key_weight)
+    q = normalized(query, eps) * (1 + widen(query_weight))
+    k = normalized(key, eps) * (1 + widen(key_weight))
+    rotary_embedding(q, k, torch.arange(len(table), device=table.device), table)
+    return q.to(query.dtype), k.to(key.dtype)
 
 
 def rotary_embedding(
