@@ -25,13 +25,11 @@ class Flag(NamedTuple):
     def from_environment(self) -> bool | None:
         """The variable's value, or None if it is unset or empty."""
         text = os.environ.get(self.variable, "")
-        if not text.strip():
-            return None
-        if text.strip().lower() not in _SPELLINGS:
+        if (word := text.strip().lower()) and word not in _SPELLINGS:
             raise ValueError(
                 f"{self.variable} is {text!r}; expected one of {', '.join(_SPELLINGS)}"
             )
-        return _SPELLINGS[text.strip().lower()]
+        return _SPELLINGS.get(word)
 
 
 FLAGS: dict[str, Flag] = {}

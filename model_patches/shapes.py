@@ -32,7 +32,7 @@ def weight_shapes(
     shapes = {"embed_tokens.weight": table, **small_shapes(own)}
     modules = modules_of("linear_attention", own) + modules_of("full_attention", own)
     if "num_experts" in own:
-        modules += ["mlp.gate", "mlp.shared_expert_gate"]
+        modules = ["mlp.gate", "mlp.shared_expert_gate", *modules]  # in the planner's order
         for stack, leaf in ("w13", "gate_up_proj"), ("w2", "down_proj"):
             matrix = shape_of(f"mlp.experts.{leaf}", own) or ()
             shapes[f"mlp.experts.routed_experts.{stack}_weight"] = own["num_experts"], *matrix

@@ -41,12 +41,6 @@ def gdn_site(
 
 
 _EXPERTS = "mlp.experts.routed_experts.w13_weight", "mlp.experts.routed_experts.w2_weight"
-_BESIDE_EXPERTS = (
-    "gate",
-    "shared_expert_gate",
-    "shared_expert.gate_up_proj",
-    "shared_expert.down_proj",
-)
 
 
 def matrices_on_rank(
@@ -86,7 +80,7 @@ def model_in_engine(
         top_k, experts = config["num_experts_per_tok"], [held[name] for name in _EXPERTS]
         has_kernel = device.type == "cuda" and experts[0].format == "plain"
         mlp = site._replace(experts=config["num_experts"], engine_has_kernel=has_kernel)
-        others = [held[key] for name in _BESIDE_EXPERTS if (key := f"mlp.{name}.weight") in held]
+        others = [held[name] for name in held if name.startswith("mlp.") and name not in _EXPERTS]
         mlp = _site_with(mlp, experts + others, top_k=top_k)
         routed = _site_with(site, experts, top_k=top_k)
     else:

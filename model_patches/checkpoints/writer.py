@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -86,11 +85,10 @@ def _all_or_nothing(folder: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         yield path
     except BaseException:
-        if existed:
-            for file in path.iterdir():
-                file.unlink()
-        else:
-            shutil.rmtree(path)
+        for file in path.iterdir():
+            file.unlink()
+        if not existed:
+            path.rmdir()
         raise
 
 

@@ -27,6 +27,8 @@ from model_patches.dispatch.table import (
 )
 
 _OPS_WITH_WEIGHTS = ("linear", "fused_moe", "experts_up", "grouped_linear")
+_FP8 = FP8_LINEAR, FP8_MOE
+_GEMMS = *_FP8, GROUPED_MOE, TILED_LINEAR, TILED_GATED
 
 
 class InvarianceError(ValueError):
@@ -48,14 +50,6 @@ def _over(most: int, site: Site) -> str | None:
     return f"over {most} tokens" if site.tokens > most else None
 
 
-def _is_fp8(path: Path) -> bool:
-    return path is FP8_LINEAR or path is FP8_MOE
-
-
-def _is_gemm(path: Path) -> bool:
-    return _is_fp8(path) or path is GROUPED_MOE or path is TILED_LINEAR or path is TILED_GATED
-
-
 def _why_slower(path: Path, site: Site) -> str | None:
     """Why a later path suits this site better. That is a planned switch, and no fallback."""
     switches = site.switches
@@ -64,7 +58,7 @@ def _why_slower(path: Path, site: Site) -> str | None:
         return (
             f"{over} (no tensor-core kernel for this chip, dtype or shape)" if is_untuned else over
         )
-    if _is_gemm(path) or (path is GROUPED_GEMM and site.engine_has_kernel):
+    if path in _GEMMS or (path is GROUPED_GEMM and site.engine_has_kernel):
         return switches.why_no_gemm or _over(switches.most_gemm, site)
     if path is GROUPED_GEMM:
         return _over(switches.most_gemm, site)
@@ -75,9 +69,9 @@ def _why_slower(path: Path, site: Site) -> str | None:
 
 def _is_on_offer(path: Path, site: Site) -> bool:
     """An op picks its GEMM by itself, and only for many tokens."""
-    if _is_fp8(path):
+    if path in _FP8:
         return site.tokens >= site.switches.fewest_fp8
-    if _is_gemm(path):
+    if path in _GEMMS:
         return site.switches.most_gemm > 0 and site.tokens > site.switches.most_direct
     if path is APART:  # so that one odd weight does not have the others dequantized
         is_wanted = site.is_joint and bool(site.formats)

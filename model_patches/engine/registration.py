@@ -34,11 +34,8 @@ def register() -> None:
         if flags._COREX_STRICT:
             raise log.strict_refusal(untested)
     release.warn_if_untested()
-    if not untested:
-        _install()
-
-
-def _install() -> None:
+    if untested:
+        return
     from model_patches.engine import config
     from model_patches.engine.quantization import admission
 

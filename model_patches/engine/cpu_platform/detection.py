@@ -28,13 +28,12 @@ def platform_if_needed() -> str | None:
 
 def _vllm_has_cpu_runner() -> bool:
     """Whether this vLLM has the runner that needs no Triton, and lists its own platforms."""
-    try:
+    with suppress(ImportError):
         from vllm import platforms
-    except ImportError:
-        return False
-    return hasattr(platforms, "builtin_platform_plugins") and hasattr(
-        platforms.Platform, "uses_standalone_cpu_model_runner"
-    )
+
+        has_list = hasattr(platforms, "builtin_platform_plugins")
+        return has_list and hasattr(platforms.Platform, "uses_standalone_cpu_model_runner")
+    return False
 
 
 def _has_another_platform() -> bool:

@@ -73,6 +73,7 @@ class CorexQuantConfig(_NamedConfig):
         self.plan: Plan = plan_of(model, config.parallel_config, tensors)
         self.kv_cache_scheme = getattr(self._stock, "kv_cache_scheme", None)
         self._on_gpu = config.device_config.device.type == "cuda"
+        self._stock_takes_it = not isinstance(self._stock, RefusedConfig)
         self._layers: set[str] = set()  # those that this model has built on this rank
         self._stream = CheckpointStream(
             self.plan, self.plan.held, config.device_config.device, model.dtype, self._layers
@@ -89,7 +90,12 @@ class CorexQuantConfig(_NamedConfig):
             return CorexLinearMethod(scheme) if scheme else UnquantizedLinearMethod()
         if isinstance(layer, LinearBase):
             return self._for_vision_tower(layer, prefix)
-        return self._for_cache_scales(layer, prefix) if isinstance(layer, Attention) else None
+        if not isinstance(layer, Attention):
+            return None
+        method = self._stock.get_quant_method(layer, prefix) if self._stock_takes_it else None
+        # vLLM's GPTQ and AWQ configs give none, and would drop the checkpoint's scales.
+        needs_one = self.plan.has_cache_scales and layer.kv_cache_dtype != "fp8_e5m2"
+        return method or (BaseKVCacheMethod(self) if needs_one else None)
 
     def _for_vision_tower(self, layer: LinearBase, prefix: str) -> Any:
         is_quantized = self.plan.is_quantized.get(prefix.removeprefix("model."))
@@ -98,17 +104,9 @@ class CorexQuantConfig(_NamedConfig):
                 f"{prefix} is quantized, and vLLM has no kernel for the vision tower without a "
                 "GPU; serve this checkpoint with --language-model-only"
             )
-        has_kernels = self._on_gpu and not isinstance(self._stock, RefusedConfig)
-        if is_quantized or (is_quantized is None and has_kernels):
+        if is_quantized or (is_quantized is None and self._on_gpu and self._stock_takes_it):
             return self._stock.get_quant_method(layer, prefix)
         return UnquantizedLinearMethod()
-
-    def _for_cache_scales(self, layer: Attention, prefix: str) -> Any:
-        is_refused = isinstance(self._stock, RefusedConfig)
-        method = None if is_refused else self._stock.get_quant_method(layer, prefix)
-        # vLLM's GPTQ and AWQ configs give none, and would drop the checkpoint's scales.
-        needs_one = self.plan.has_cache_scales and layer.kv_cache_dtype != "fp8_e5m2"
-        return method or (BaseKVCacheMethod(self) if needs_one else None)
 
     def log_widened(self) -> None:
         widened = [key for key in self.plan.widened() if names.layer_of(key) in self._layers]
