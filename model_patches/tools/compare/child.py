@@ -13,21 +13,6 @@ _SECONDS_TO_STOP = 30
 _LONGEST_TEMPORARY_ROOT = 48
 
 
-def _temporary_folder() -> "tempfile.TemporaryDirectory[str]":
-    """vLLM leaves files and sockets in it, and a socket's path may have 107 bytes."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_ROOT
-    return tempfile.TemporaryDirectory(prefix="corex-ops-", dir=None if is_short else "/tmp")
-
-
-def _usual_caches() -> dict[str, str]:
-    """Stock would otherwise compile anew in each run."""
-    root, user = tempfile.gettempdir(), getpass.getuser()
-    return {
-        "CUTE_DSL_CACHE_DIR": os.path.join(root, user, "cutlass_python_cache"),
-        "TORCHINDUCTOR_CACHE_DIR": os.path.join(root, f"torchinductor_{user}"),
-    }
-
-
 @contextmanager
 def child(
     command: Sequence[str], variables: Mapping[str, str], **options: Any
@@ -35,10 +20,17 @@ def child(
     """Stops the process and all its workers on the way out. Its errors go to its output."""
     # In a session of its own it gets no Ctrl-C from the terminal, and its workers can be found.
     options |= {"start_new_session": True, "stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+    root, user = tempfile.gettempdir(), getpass.getuser()
+    caches = {  # Stock would otherwise compile anew in each run.
+        "CUTE_DSL_CACHE_DIR": os.path.join(root, user, "cutlass_python_cache"),
+        "TORCHINDUCTOR_CACHE_DIR": os.path.join(root, f"torchinductor_{user}"),
+    }
+    # vLLM leaves files and sockets in the folder, and a socket's path may have 107 bytes.
+    parent = root if len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
     with (
-        _temporary_folder() as folder,
+        tempfile.TemporaryDirectory(prefix="corex-ops-", dir=parent) as folder,
         subprocess.Popen(
-            command, env={**_usual_caches(), **variables, "TMPDIR": folder}, **options
+            command, env={**caches, **variables, "TMPDIR": folder}, **options
         ) as process,
     ):
         try:

@@ -11,10 +11,6 @@ from corex_ops.support import why_no_kernels
 from model_patches.tools.doctor.findings import Findings
 
 
-def engine_device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def check_library(findings: Findings) -> dict[str, Any]:
     chosen = bool(os.environ.get("COREX_LIBRARY"))
     if _library.LOAD_ERROR:

@@ -85,7 +85,7 @@ def _check_engine(report: dict[str, Any], target: Target | None, findings: Findi
     from model_patches.tools.doctor.modules import check_modules
     from model_patches.tools.doctor.verdict import set_up_reasons
 
-    here, vllm = machine.engine_device(), report["vllm"]
+    here, vllm = torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), report["vllm"]
     device = _absent_gpu(target.gpu) if isinstance(target, Model) and target.gpu else here
     report["library"] = machine.check_library(findings)
     report["devices"] = machine.check_devices(findings)

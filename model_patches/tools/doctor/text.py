@@ -12,12 +12,6 @@ Report = dict[str, Any]
 _FUNCTIONS_WIDTH = 60
 
 
-def _verdict(report: Report) -> Iterator[str]:
-    verdict, reasons = report["verdict"].capitalize(), report["reasons"]
-    subject = "this model" if report["model"] else "Qwen3.5"
-    yield f"{verdict}: {'; '.join(reasons) or f'our layers run {subject} on this machine'}\n"
-
-
 def _machine(report: Report) -> Iterator[str]:
     library = report["library"]
     yield f"\nKernel library: {library['file']}"
@@ -95,22 +89,20 @@ def _model(model: Report) -> Iterator[str]:
         yield from _paths(model["paths"])
 
 
-def _findings(findings: list[Report]) -> Iterator[str]:
-    for finding in findings:
+def _sections(report: Report) -> Iterator[str]:
+    subject = "this model" if report["model"] else "Qwen3.5"
+    reasons = "; ".join(report["reasons"]) or f"our layers run {subject} on this machine"
+    yield f"{report['verdict'].capitalize()}: {reasons}\n"
+    yield ", ".join(f"{name} {number or 'absent'}" for name, number in report["versions"].items())
+    yield from _machine(report) if report["library"] else ()
+    sections: Report = {"vllm": _vllm, "modules": _modules, "flags": _flags, "model": _model}
+    for key, section in sections.items():
+        yield from section(report[key]) if report[key] else ()
+    for finding in report["findings"]:
         yield f"\n{finding['level'].upper()}: {finding['problem']}\n  {finding['remedy']}"
-    faults = sum(finding["level"] == "fault" for finding in findings)
+    faults = sum(finding["level"] == "fault" for finding in report["findings"])
     yield "\n" + {0: "No faults.", 1: "1 fault."}.get(faults, f"{faults} faults.")
 
 
 def render(report: Report) -> str:
-    lines = [
-        *_verdict(report),
-        ", ".join(f"{name} {number or 'absent'}" for name, number in report["versions"].items()),
-        *(_machine(report) if report["library"] else ()),
-        *_vllm(report["vllm"]),
-        *(_modules(report["modules"]) if report["modules"] else ()),
-        *_flags(report["flags"]),
-        *(_model(report["model"]) if report["model"] else ()),
-        *_findings(report["findings"]),
-    ]
-    return "\n".join(lines)
+    return "\n".join(_sections(report))
