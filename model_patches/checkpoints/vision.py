@@ -9,6 +9,20 @@ _FRAMES_PER_PATCH = 2
 _MERGE = 2
 _PIXELS_PER_TOKEN = (_PATCH * _MERGE) ** 2
 _READ_AT_THE_TOP = ("dtype", "tie_word_embeddings", "experts_implementation", "quantization_config")
+_PROCESSOR = {  # An image gives 4 to 256 tokens.
+    "processor_class": "Qwen3VLProcessor",
+    "size": {"shortest_edge": 4 * _PIXELS_PER_TOKEN, "longest_edge": 256 * _PIXELS_PER_TOKEN},
+    "patch_size": _PATCH,
+    "temporal_patch_size": _FRAMES_PER_PATCH,
+    "merge_size": _MERGE,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+}
+PROCESSOR_FILES = {
+    "preprocessor_config.json": _PROCESSOR | {"image_processor_type": "Qwen2VLImageProcessor"},
+    "video_preprocessor_config.json": _PROCESSOR
+    | {"video_processor_type": "Qwen3VLVideoProcessor"},
+}
 
 
 def with_vision_tower(text: dict[str, Any]) -> dict[str, Any]:
@@ -38,22 +52,4 @@ def with_vision_tower(text: dict[str, Any]) -> dict[str, Any]:
             "out_hidden_size": text["hidden_size"],
             "deepstack_visual_indexes": [],
         },
-    }
-
-
-def processor_files() -> dict[str, dict[str, Any]]:
-    """The image and video processors' settings, by file name. An image gives 4 to 256 tokens."""
-    shared = {
-        "processor_class": "Qwen3VLProcessor",
-        "size": {"shortest_edge": 4 * _PIXELS_PER_TOKEN, "longest_edge": 256 * _PIXELS_PER_TOKEN},
-        "patch_size": _PATCH,
-        "temporal_patch_size": _FRAMES_PER_PATCH,
-        "merge_size": _MERGE,
-        "image_mean": [0.5, 0.5, 0.5],
-        "image_std": [0.5, 0.5, 0.5],
-    }
-    return {
-        "preprocessor_config.json": shared | {"image_processor_type": "Qwen2VLImageProcessor"},
-        "video_preprocessor_config.json": shared
-        | {"video_processor_type": "Qwen3VLVideoProcessor"},
     }

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from model_patches.checkpoints import tokenizer
-from model_patches.checkpoints.vision import processor_files, with_vision_tower
+from model_patches.checkpoints.vision import PROCESSOR_FILES, with_vision_tower
 from model_patches.quantization.plan import Plan
 
 _SHARD_BYTES = 2 << 30
@@ -100,7 +100,7 @@ def _write_description(folder: Path, config: dict[str, Any], vision: bool) -> No
     files = {
         "config.json": with_vision_tower(config) if vision else config,
         "tokenizer_config.json": tokenizer.CONFIG | length,
-        **(processor_files() if vision else {}),
+        **(PROCESSOR_FILES if vision else {}),
     }
     for name, contents in files.items():
         _write_json(folder / name, contents)

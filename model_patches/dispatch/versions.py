@@ -22,17 +22,13 @@ def _why_not_this_vllm(folder: Path, version: str) -> str | None:
     return f"vLLM {' or '.join(TESTED_VLLM)}, not {version}"
 
 
-def _why_not_this_torch(version: str) -> str | None:
-    if _OLDEST_TORCH <= tuple(map(int, version.split(".")[:2])) <= _NEWEST_TORCH:
-        return None
-    return "torch {}.{} to {}.{}, not {}".format(*_OLDEST_TORCH, *_NEWEST_TORCH, version)
-
-
 def why_untested(vllm_folder: Path, vllm_version: str) -> str | None:
     """Why the vLLM in that folder, under the installed torch, is no tested set-up."""
     import torch
 
-    needed = _why_not_this_vllm(vllm_folder, vllm_version) or _why_not_this_torch(torch.__version__)
+    needed, version = _why_not_this_vllm(vllm_folder, vllm_version), torch.__version__
+    if not needed and not _OLDEST_TORCH <= tuple(map(int, version.split(".")[:2])) <= _NEWEST_TORCH:
+        needed = "torch {}.{} to {}.{}, not {}".format(*_OLDEST_TORCH, *_NEWEST_TORCH, version)
     return needed and f"the model override needs {needed}"
 
 

@@ -25,7 +25,8 @@ _WRITTEN: dict[Callable[..., object], str] = {
     sampling.gumbel_sample: "",
     sampling.apply_logit_bias: "logits",
 }
-_OPS = {f"{function.__name__}_cpu": (function, names) for function, names in _WRITTEN.items()} | {
+_OPS: dict[str, tuple[Callable[..., object], str]] = {
+    **{f"{function.__name__}_cpu": (function, names) for function, names in _WRITTEN.items()},
     "init_cpu_memory_env": (_leave_memory_unbound, ""),
     "cpu_topk_topp_exact": (sampling.keep_top_k_top_p, "logits"),
     # Off x86 vLLM calls these.

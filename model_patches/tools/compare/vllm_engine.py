@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from itertools import cycle, islice
+from math import prod
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from model_patches import blocks, paths
 from model_patches.engine import patches
 from model_patches.quantization.layouts import DUMMY_SCALES
 from model_patches.tools.compare.engine import Engine, Output, Tokens
-from model_patches.tools.compare.step_bytes import cache_bytes, weight_bytes
 from model_patches.tools.op_bench.timer import Timer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -39,6 +39,34 @@ def _tame_dummy_weights(model: torch.nn.Module) -> None:
                 parameter.fill_(DUMMY_SCALES["fp8" if is_fp8 else "int4"])
             elif name.endswith(("weight", "weight_packed")) and not parameter.is_floating_point():
                 parameter.random_(torch.iinfo(parameter.dtype).min, None)  # vLLM leaves it empty.
+
+
+def _weight_bytes(model: torch.nn.Module, share_of_experts: float) -> float:
+    """Each weight of the text model once, but for the embeddings and the experts not in use."""
+    total = 0.0
+    # A tied LM head must count, though it is the embedding's parameter.
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if ".experts." in name:
+            # vLLM also lists the router and the shared expert there, which are no stacks.
+            total += weight.nbytes * share_of_experts if weight.dim() == 3 else 0
+        elif "visual." not in name and "embed_tokens." not in name:
+            total += weight.nbytes
+    return total
+
+
+def _cache_bytes(model: Any, config: Any, keys: int) -> int:
+    """For one sequence: its GDN states read and written, and its keys and values read."""
+    states = zip(
+        model.get_mamba_state_shape_from_config(config),
+        model.get_mamba_state_dtype_from_config(config),
+        strict=True,
+    )
+    state = sum(prod(shape) * dtype.itemsize for shape, dtype in states)
+    text = config.model_config.hf_text_config
+    size = 1 if "fp8" in config.cache_config.cache_dtype else config.model_config.dtype.itemsize
+    head_row = text.num_key_value_heads * text.head_dim * size
+    layers = text.layer_types[: text.num_hidden_layers]
+    return 2 * sum(state if kind == "linear_attention" else keys * head_row for kind in layers)
 
 
 def _chosen(steps: list[Any], tokens: Tokens) -> list[Any]:
@@ -156,7 +184,7 @@ class VllmEngine(Engine):
         if runner and not self.config.speculative_config and (experts or not is_moe):
             share = (experts or 0) / max(1, self.config.model_config.get_num_experts())
             model = runner.get_model()
-            moved = weight_bytes(model, share) + batch * cache_bytes(model, self.config, keys)
+            moved = _weight_bytes(model, share) + batch * _cache_bytes(model, self.config, keys)
         return {"distinct_experts": experts, "bytes": moved}
 
     def distinct_experts(self, batch: int, steps: int) -> float | None:

@@ -1,7 +1,6 @@
 """A model's weight shapes and paths, by the rules that the engine runs."""
 
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -35,11 +34,6 @@ def sizes_report(text: dict[str, Any], ranks: int) -> dict[str, Any]:
         "layers": dict(Counter(text["layer_types"])),
         "weight_shapes": weight_shapes(text, ranks),
     }
-
-
-def paths_report(model: sites.ModelOnRank, findings: Findings) -> list[dict[str, Any]]:
-    order = list(PATHS)
-    return sorted(_paths(model, findings), key=lambda row: order.index(row["layer"]))
 
 
 def warn_of_stock_layers(reasons: list[str], findings: Findings) -> None:
@@ -128,24 +122,21 @@ def _automatic_dtype(config: Config, device: Device) -> str:
     return "float16" if is_old or config.entry("dtype", "torch_dtype") == "float16" else "bfloat16"
 
 
-def _paths(model: sites.ModelOnRank, findings: Findings) -> Iterator[dict[str, Any]]:
+def paths_report(model: sites.ModelOnRank, findings: Findings) -> list[dict[str, Any]]:
     # That no kernel runs at all is a fault already.
     known = why_no_kernels(model.projections.device)
+    rows: dict[str, list[dict[str, Any]]] = {layer: [] for layer in PATHS}
     for tokens in TOKEN_COUNTS:
         for choice in path_table.choices(model, tokens):
-            for miss in choice.passed:
-                if miss.is_fallback and miss.reason != known:
-                    variable = flags.FLAGS[miss.path.flags[0]].variable
+            passed = []
+            for path, reason, is_fallback in choice.passed:
+                passed.append({"path": path.name, "reason": reason, "is_fallback": is_fallback})
+                if is_fallback and reason != known:
+                    variable = flags.FLAGS[path.flags[0]].variable
                     findings.fallback(
-                        f"{choice.layer} falls back from {miss.path.name}: {miss.reason}",
+                        f"{choice.layer} falls back from {path.name}: {reason}",
                         f"The answer stays right. To make it a choice, set {variable}=0",
                     )
-            yield {
-                "layer": choice.layer,
-                "tokens": tokens,
-                "path": choice.name,
-                "passed_over": [
-                    {"path": miss.path.name, "reason": miss.reason, "is_fallback": miss.is_fallback}
-                    for miss in choice.passed
-                ],
-            }
+            row = {"layer": choice.layer, "tokens": tokens, "path": choice.name}
+            rows[choice.layer].append(row | {"passed_over": passed})
+    return [row for of_layer in rows.values() for row in of_layer]
