@@ -60,6 +60,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "122B-A10B": _size((3072, 48, 32, 64), (256, 8, 1024, 1024)),
     "397B-A17B": _size((4096, 60, 32, 64), (512, 10, 1024, 1024)),
     "27B": _size((5120, 64, 24, 48), 17408),
+    "4B": _size((2560, 32, 16, 32), 9216, tie_word_embeddings=True),
     # The real head sizes with few heads. Everything divides over two ranks.
     "tiny": _size((256, 4, 4, 4), (8, 2, 64, 64), **_SMALL),
     # Sizes that fit no tile or vector width, to reach the edge of every loop. transformers' default

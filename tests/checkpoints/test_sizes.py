@@ -15,7 +15,9 @@ def test_name_spellings(name):
 
 
 def test_unknown_name_lists_the_sizes():
-    with pytest.raises(ValueError, match=r"'36B'.*35B-A3B, 122B-A10B, 397B-A17B, 27B, tiny, odd"):
+    with pytest.raises(
+        ValueError, match=r"'36B'.*35B-A3B, 122B-A10B, 397B-A17B, 27B, 4B, tiny, odd"
+    ):
         text_config("36B")
 
 
@@ -28,7 +30,8 @@ def test_changes_do_not_reach_the_table():
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), [("35B-A3B", 35), ("122B-A10B", 122), ("397B-A17B", 397), ("27B", 27)]
+    ("name", "billions"),
+    [("35B-A3B", 35), ("122B-A10B", 122), ("397B-A17B", 397), ("27B", 27), ("4B", 4)],
 )
 def test_parameter_count_matches_the_name(tmp_path, name, billions):
     shapes = parameter_shapes(write_config(tmp_path, text_config(name)))

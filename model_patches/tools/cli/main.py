@@ -21,7 +21,7 @@ _COMMANDS = {
     "shims": "put the corex_* modules into vLLM's folder",
     "bench model": "time the plugin beside stock vLLM or transformers",
     "bench ops": "time each op beside torch and vLLM's kernel",
-    "bench chart": "draw the JSON of bench model",
+    "bench chart": "draw the JSON of bench model, or of a sweep",
     "bench docs": "rewrite the manual's figures from docs/results",
 }
 

@@ -27,8 +27,10 @@ class Inputs:
         self.weights = weights
         self.config, self.device, self.dtype = config, device, dtype
         self.shapes = weight_shapes(config, ranks)
-        self.hidden, self.top_k = config["hidden_size"], config["num_experts_per_tok"]
-        self.experts, _, self.width = self.shapes["mlp.experts.routed_experts.w2_weight"]
+        self.hidden, self.top_k = config["hidden_size"], config.get("num_experts_per_tok", 0)
+        self.experts, _, self.width = self.shapes.get(
+            "mlp.experts.routed_experts.w2_weight", (0, 0, 0)
+        )
         self.value_heads = self.shapes["linear_attn.A_log"][0]
         self.key_heads = config["linear_num_key_heads"] // ranks
         self.key_size = config["linear_key_head_dim"]
