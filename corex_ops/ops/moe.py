@@ -82,18 +82,21 @@ def norm_fused_moe(
     first_expert: int | None = None,
     invariant: bool = False,
     fp8_inputs: bool = False,
+    next_norm_weight: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm`, then `fused_moe`. Returns the block's output and x + residual.
 
     `upcoming` is the next projection's weight. It changes no result: a GPU fetches part of it into
     its cache while the routing leaves memory idle. A token that is true in `padding` (T,) goes to
-    the shared expert alone.
+    the shared expert alone. With `next_norm_weight`, the result is that of `add_rms_norm` on both
+    tensors, to the bit, which for many tokens saves a GPU a launch.
     """
     values, *parts = parts_of_each([router, w13, w2, *shared], fp8_inputs)
     block = *values[:3], values[3:], top_k, renormalize
     ahead = None if upcoming is None else parts_of(upcoming)[0]
     options = static_weights, ahead, padding, first_expert, invariant
-    return kernels.norm_fused_moe(x, residual, norm_weight, eps, *block, *options, *parts)
+    norm = residual, norm_weight, eps
+    return kernels.norm_fused_moe(x, *norm, *block, *options, *parts, next_norm_weight)
 
 
 @fake("topk_softmax")

@@ -127,7 +127,11 @@ def norm_fused_moe(
     renormalize: bool,
     *,
     first_expert: int | None = None,
+    next_norm_weight: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     normed, total = add_rms_norm(x, residual, norm_weight, eps)
     block = router, w13, w2, shared, top_k, renormalize
-    return fused_moe(normed, *block, first_expert=first_expert), total
+    out = fused_moe(normed, *block, first_expert=first_expert)
+    if next_norm_weight is None:
+        return out, total
+    return add_rms_norm(out, total, next_norm_weight, eps)

@@ -130,20 +130,23 @@ Tensor fused_moe_op(Tensor x, Tensor router, Tensor w13, Tensor w2, std::vector<
       {router, w13, w2, shared, first_expert}, {scales, zeros, formats});
 }
 
-std::tuple<Tensor, Tensor> norm_fused_moe_op(Tensor x, OptionalTensor residual, Tensor norm_weight,
-                                             double eps, Tensor router, Tensor w13, Tensor w2,
-                                             std::vector<Tensor> shared, int64_t top_k,
-                                             bool renormalize, bool static_weights,
-                                             OptionalTensor upcoming, OptionalTensor padding,
-                                             std::optional<int64_t> first_expert, bool invariant,
-                                             OptionalTensors scales, OptionalTensors zeros,
-                                             bool fp8_inputs, std::string formats) {
+std::tuple<Tensor, Tensor> norm_fused_moe_op(
+    Tensor x, OptionalTensor residual, Tensor norm_weight, double eps, Tensor router, Tensor w13,
+    Tensor w2, std::vector<Tensor> shared, int64_t top_k, bool renormalize, bool static_weights,
+    OptionalTensor upcoming, OptionalTensor padding, std::optional<int64_t> first_expert,
+    bool invariant, OptionalTensors scales, OptionalTensors zeros, bool fp8_inputs,
+    std::string formats, OptionalTensor next_norm_weight) {
   Call call("norm_fused_moe", x);
   FusedMoeArgs args = moe_options(call.floats("x", x, "T H"), top_k, renormalize, static_weights,
                                   invariant, fp8_inputs);
   const CheckedNorm checked = check_input_norm(call, args.x, residual, norm_weight, eps);
   args.norm = checked.norm;
   if (upcoming) args.upcoming = call.any_weight("upcoming", *upcoming, "N M");
+  if (next_norm_weight) {
+    const View& sum = args.norm.sum_out;
+    args.next_norm = {call.floats("next_norm_weight", *next_norm_weight, "H"), sum, sum,
+                      args.norm.eps};
+  }
   args.padding = call.booleans("padding", padding, "T");
   return {
       run_fused_moe(call, args, {router, w13, w2, shared, first_expert}, {scales, zeros, formats}),
@@ -168,6 +171,7 @@ COREX_OP(norm_fused_moe,
          "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor router, Tensor w13, "
          "Tensor w2, Tensor[] shared, int top_k, bool renormalize, bool static_weights=False, "
          "Tensor? upcoming=None, Tensor? padding=None, int? first_expert=None, "
-         "bool invariant=False, " COREX_PARTS_OF_EACH ") -> (Tensor, Tensor)")
+         "bool invariant=False, " COREX_PARTS_OF_EACH
+         ", Tensor? next_norm_weight=None) -> (Tensor, Tensor)")
 
 }  // namespace corex

@@ -14,6 +14,7 @@ bool gdn_prefill_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_recurrence_head128(const RecurrenceArgs&, const Cuda&) { return false; }
 bool gdn_steps_head128(const GdnArgs&, const Cuda&) { return false; }
 bool grouped_moe(const FusedMoeArgs&, const Cuda&) { return false; }
+bool rms_norm_in_registers(const RmsNormArgs&, const Cuda&) { return false; }
 bool sort_by_scanning(const SortRoutesArgs&, const Cuda&) { return false; }
 bool topk_softmax_in_warps(const TopkSoftmaxArgs&, const Cuda&) { return false; }
 

@@ -21,6 +21,7 @@ struct FusedMoeArgs {
   int first_expert = 0;     // the router's row for w13[0]
   bool invariant = false;   // the weights alone choose the kernels
   bool fp8_inputs = false;  // the experts' inputs may be rounded to FP8, to meet FP8 weights
+  InputNorm next_norm{};    // optional: applied to `out`, in place
 
   // The grouped GEMM's operands, but for the routing. `scratch(rows, size)` gives activations.
   template <typename Scratch>
@@ -79,6 +80,7 @@ void fused_moe(const FusedMoeArgs& a, const Device& device) {
   experts_up(up, device);
   experts_down({activated, a.w2, ids, weights, a.out, a.static_weights, shared, a.invariant},
                device);
+  if (a.next_norm.weight) rms_norm(a.next_norm.args(a.out, a.out), device);
 }
 
 }  // namespace corex

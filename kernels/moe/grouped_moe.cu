@@ -1,12 +1,36 @@
 // The whole MoE block for many tokens on a GPU: the norm, router, routing, sort, the two grouped
 // products with the shared expert in them, and the ordered sum.
-#include "common/plan.h"
-#include "moe/fused_moe.h"
-#include "moe/route_and_sort.h"
+#include "moe/router.h"
 #include "moe/sum_routes.h"
-#include "moe/topk_softmax.h"
 
 namespace corex {
+namespace {
+
+// Each launch goes on from where the one before has stopped.
+void prepare_groups(const RouterArgs& a, const RouterPlan& plan, const Cuda& device) {
+  const FusedMoeArgs& b = a.block;
+  Reached reached = route_in_clusters(a, plan, device);
+  if (reached == Reached::input) {
+    linear({b.x,
+            {{b.router, a.routing.logits}, {b.shared_gate, a.gate}},
+            a.gate ? 2 : 1,
+            b.static_weights,
+            b.norm,
+            a.normed,
+            b.invariant},
+           device);
+    reached = Reached::logits;
+  }
+  if (reached == Reached::logits && !plan.routes_in_block) {
+    topk_softmax(a.routing, device);
+    reached = Reached::ids;
+  }
+  if (reached == Reached::sorted) return;
+  if (plan.sorts_in_block) return route_and_sort(a, reached, plan, device);
+  sort_routes(a.sort, device);
+}
+
+}  // namespace
 
 bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   Host& host = device.host;
@@ -28,27 +52,18 @@ bool grouped_moe(const FusedMoeArgs& a, const Cuda& device) {
   const View gate = a.shared_w2 ? host.scratch(DType::f32, {tokens, 1}) : View{};
   gemm.counters = sort.cleared = host.scratch(DType::i32, {grouped_gemm_counters(gemm, device)});
 
-  linear({a.x,
-          {{a.router, logits}, {a.shared_gate, gate}},
-          gate ? 2 : 1,
-          a.static_weights,
-          a.norm,
-          input,
-          a.invariant},
-         device);
   const View weights = host.scratch(DType::f32, {tokens, a.top_k});
   const TopkSoftmaxArgs routing{
       logits,        weights,   sort.ids.split(0, tokens, a.top_k),
       a.renormalize, a.padding, {a.first_expert, static_cast<int>(experts)}};
-  // Measured on an H100. The GEMM starts with the shared expert.
-  if (tokens <= 512) sort.upcoming = a.shared_w13.values;
-  if (tokens <= 32) gemm.some_groups = sort.ids.narrow(0, 0, a.top_k);
-  if (!route_and_sort(routing, sort, a.upcoming, device)) {
-    topk_softmax(routing, device);
-    sort_routes(sort, device);
-  }
+  RouterArgs front{a, a.norm.weight ? input : View{}, gate, routing, sort};
+  const RouterPlan plan = plan_for(front, device.chip);
+  if (plan.fetches_shared) front.sort.upcoming = a.shared_w13.values;
+
+  prepare_groups(front, plan, device);
   grouped_gemm(gemm, device);
-  sum_routes({gemm.second.grouped.out, sort.positions, weights, a.out, gemm.second.plain.out, gate},
+  sum_routes({gemm.second.grouped.out, sort.positions, weights, a.out, gemm.second.plain.out, gate,
+              a.next_norm},
              device);
   return true;
 }

@@ -1,11 +1,11 @@
-#include "common/launch.cuh"
 #include "moe/sum_routes.h"
+#include "norm/token_norm.cuh"
 
 namespace corex {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kSlotsAtOnce = 8;  // whose loads travel together
+constexpr int kFewSlots = 8, kManySlots = 10;  // whose loads travel together
 
 struct Params {
   const Words *outputs, *shared;
@@ -15,12 +15,10 @@ struct Params {
   int slots, packs;
 };
 
-template <DType kType>
-__global__ void __launch_bounds__(kThreads, 8) sum_routes_kernel(const Params p) {
-  let_next_kernel_start();
-  const int pack = blockIdx.y * kThreads + threadIdx.x, first = blockIdx.x * p.slots;
-  if (pack >= p.packs) return;
-  const int64_t own = int64_t{blockIdx.x} * p.packs + pack;
+// For the block's token. It waits for earlier kernels once it has read the routing.
+template <DType kType, int kSlotsAtOnce>
+__device__ __forceinline__ Words sum_of_pack(const Params& p, int pack) {
+  const int first = blockIdx.x * p.slots;
   const float gate = p.shared ? p.gates[blockIdx.x] : 0.0f;
   Words shared{};
   Pack total{};
@@ -37,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 8) sum_routes_kernel(const Params p)
       weights[s] = positions[s] >= 0 ? weight : 0.0f;
     }
     wait_for_earlier_kernels();
-    if (p.shared) shared = p.shared[own];
+    if (p.shared) shared = p.shared[int64_t{blockIdx.x} * p.packs + pack];
     COREX_UNROLL
     for (int s = 0; s < kSlotsAtOnce; ++s)
       values[s] = positions[s] >= 0 ? p.outputs[int64_t{positions[s]} * p.packs + pack] : Words{};
@@ -54,7 +52,43 @@ __global__ void __launch_bounds__(kThreads, 8) sum_routes_kernel(const Params p)
   const Pack last = decode_pack(shared, kType);
   COREX_UNROLL
   for (int j = 0; j < kPack; ++j) total.at[j] += sigmoid(gate) * last.at[j];
-  p.out[own] = encode_pack(total, kType);
+  return encode_pack(total, kType);
+}
+
+template <DType kType, int kSlotsAtOnce>
+__global__ void __launch_bounds__(kThreads, kSlotsAtOnce == kFewSlots ? 8 : 5)
+    sum_routes_kernel(const Params p) {
+  let_next_kernel_start();
+  const int pack = blockIdx.y * kThreads + threadIdx.x;
+  if (pack < p.packs)
+    p.out[int64_t{blockIdx.x} * p.packs + pack] = sum_of_pack<kType, kSlotsAtOnce>(p, pack);
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kNormingThreads, 3)
+    sum_and_norm_kernel(const Params p, const TokenNorm norm) {
+  using Part = RowPart<kType, 1, kNormingThreads>;
+  let_next_kernel_start();
+  const Part residual = norm.residual.load<Part>(blockIdx.x), gains = norm.weight.load<Part>();
+  Part sum{};
+  if (threadIdx.x < p.packs) sum.packs[0] = sum_of_pack<kType, kFewSlots>(p, threadIdx.x);
+  sum.add(residual);
+  norm.finish(blockIdx.x, sum, gains);
+}
+
+template <DType kType>
+void launch_sum(const Params& p, const SumRoutesArgs& a, const Cuda& device) {
+  const int tokens = a.out.size[0];
+  const RmsNormArgs norm = a.norm.args(a.out, a.out);
+  if (a.norm.weight && sum_takes_norm(norm)) {
+    prefer_shared_memory(reinterpret_cast<const void*>(sum_and_norm_kernel<kType>), 0);
+    return launch(device, {dim3(tokens), kNormingThreads, 0, true}, sum_and_norm_kernel<kType>, p,
+                  TokenNorm::of(norm));
+  }
+  const auto kernel = p.slots > kFewSlots ? sum_routes_kernel<kType, kManySlots>
+                                          : sum_routes_kernel<kType, kFewSlots>;
+  launch(device, {dim3(tokens, ceil_div(p.packs, kThreads)), kThreads, 0, true}, kernel, p);
+  if (a.norm.weight) rms_norm(norm, device);
 }
 
 }  // namespace
@@ -68,9 +102,7 @@ void sum_routes(const SumRoutesArgs& a, const Cuda& device) {
                  reinterpret_cast<Words*>(a.out.data),
                  static_cast<int>(a.weights.size[1]),
                  static_cast<int>(a.out.size[1] / kPack)};
-  const auto kernel =
-      a.out.dtype == DType::bf16 ? sum_routes_kernel<DType::bf16> : sum_routes_kernel<DType::f16>;
-  launch(device, {dim3(a.out.size[0], ceil_div(p.packs, kThreads)), kThreads, 0, true}, kernel, p);
+  (a.out.dtype == DType::bf16 ? launch_sum<DType::bf16> : launch_sum<DType::f16>)(p, a, device);
 }
 
 }  // namespace corex

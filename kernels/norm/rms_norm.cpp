@@ -53,7 +53,7 @@ void normalize(Rows, const RmsNormArgs& a, const Target& device) {
 }  // namespace
 
 void rms_norm(const RmsNormArgs& a, const Target& device) {
-  if (rms_norm_in_vectors(a, device)) return;
+  if (rms_norm_in_vectors(a, device) || rms_norm_in_registers(a, device)) return;
   with_rows({a.x, a.out, a.weight, a.residual, a.sum_out, a.gate},
             [&](auto rows) { normalize(rows, a, device); });
 }

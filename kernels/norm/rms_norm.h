@@ -21,6 +21,14 @@ void rms_norm(const RmsNormArgs& args, const Cuda& device);
 bool rms_norm_in_vectors(const RmsNormArgs& args, const Cpu& device);
 inline bool rms_norm_in_vectors(const RmsNormArgs&, const Cuda&) { return false; }
 
+// With a block to each token. Returns false, having launched nothing, if `norm_packs` is zero.
+bool rms_norm_in_registers(const RmsNormArgs& args, const Cuda& device);
+inline bool rms_norm_in_registers(const RmsNormArgs&, const Cpu&) { return false; }
+
+// The planner's answer: how many packs of a row each thread of such a block holds.
+int norm_packs(const RmsNormArgs& args, const Chip& chip);
+constexpr int kNormThreads = 128, kMostNormPacks = 5;
+
 // The residual addition and norm that open each half of a decoder layer.
 struct InputNorm {
   View weight{};    // (H), applied as 1 + weight. Absent: no norm

@@ -15,6 +15,12 @@ struct Tuning {
   int most_portable_tokens = 4;    // beyond, a library's GEMM beats the portable kernel
   // From here FP8 tensor cores gain more than rounding the inputs costs.
   int fewest_fp8_tokens = 129, fewest_fp8_moe_tokens = 513;
+  // Each cluster reads the whole router. Rows of over 2048 halve its tokens.
+  int most_cluster_tokens = 512, most_tuned_norm_tokens = 512;
+  // Memory idles during the routing, so these fetch the GEMM's first weights into L2: the shared
+  // expert, and once enough tokens make them likely, the lowest experts.
+  int fetching_clusters = 2, fetching_blocks = 128, most_shared_fetch_tokens = 512;
+  int fewest_expert_fetch_tokens = 17, expert_fetch_bytes = 16 << 20;
   // Of a GEMV's block. Each repeats the norm, which is quicker in a small one.
   int gemv_threads = 512, norm_gemv_threads = 256;
   int small_tile_bytes = 32 << 10, large_tile_bytes = 64 << 10;

@@ -194,8 +194,7 @@ def test_the_tuned_kernels_run(tokens):
     make = Maker("cuda", torch.bfloat16)
     x, weights = make(tokens, 64), moe_weights(make, 64, 32, 8, 32)
     names = kernels_of(lambda: corex_ops.fused_moe(x, **weights, top_k=2, renormalize=True))
-    assert "grouped_gemm_kernel" in names and "sort_kernel" in names
-    assert ("route_and_sort_kernel" in names) == (tokens <= 16)
+    assert "grouped_gemm_kernel" in names and "run_tasks" not in names
 
 
 @pytest.mark.profiled

@@ -1,10 +1,20 @@
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import reference
-from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits, exact
+from tests.tensors import (
+    DTYPES,
+    LAYOUTS,
+    Maker,
+    assert_all_same,
+    assert_close,
+    assert_same_bits,
+    exact,
+    laid_out,
+)
 
 
 @given(st.integers(1, 9), st.integers(1, 700), st.booleans(), DTYPES, LAYOUTS)
@@ -38,3 +48,14 @@ def test_every_half_precision_value_rounds_as_in_torch(device, dtype):
     for other in (x.roll(1), x.roll(1029), x[:, torch.randperm(2**16)], torch.zeros_like(x)):
         _, total = corex_ops.add_rms_norm(x, other, x[0], 1e-6)
         torch.testing.assert_close(total, x + other, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [8, 1032, 2048, 2056, 5120, 5128])
+@pytest.mark.parametrize("tokens", [3, 512, 513])
+def test_aligned_rows_get_the_bits_of_any_others(dtype, hidden, tokens):
+    make = Maker("cuda", dtype)
+    x, residual, weight = make(tokens, hidden), make(tokens, hidden), make(hidden, scale=0.3)
+    for added in residual, None:
+        portable = corex_ops.add_rms_norm(laid_out(x, "offset"), added, weight, 1e-6)
+        assert_all_same(corex_ops.add_rms_norm(x, added, weight, 1e-6), portable)
