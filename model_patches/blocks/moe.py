@@ -49,6 +49,10 @@ def shared_expert(x: Tensor, weights: tuple[Weight, ...]) -> Tensor:
     return ops_for("activation", site_of(x)).sigmoid_gate(out, gate[:, None].expand_as(out))[:, 0]
 
 
+def _of_one_rank(part: Tensor) -> Tensor:
+    return part
+
+
 def moe_block(
     x: Tensor,
     weights: MoeWeights,
@@ -58,7 +62,8 @@ def moe_block(
     static_weights: bool = False,
     upcoming: Weight | None = None,
     padding: Tensor | None = None,
-    sum_ranks: Callable[[Tensor], Tensor] = lambda part: part,
+    sum_ranks: Callable[[Tensor], Tensor] = _of_one_rank,
+    next_norm_weight: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The block's output for x (T, H), and the residual stream.
 
@@ -66,26 +71,39 @@ def moe_block(
     next layer's first weight, which a GPU may fetch early. `padding` (T,) marks tokens whose output
     nobody reads, so that their experts may be skipped. `sum_ranks` joins the ranks' parts of the
     output, which `engine` does by itself.
+
+    With `next_norm_weight` the block also takes the norm that would open the next one, with
+    `norm`'s eps, and returns that and the stream. Give the next block no norm.
     """
+    if next_norm_weight is not None and norm is None:
+        raise ValueError("next_norm_weight needs a norm, for its eps and the residual stream")
+
+    def with_next_norm(out: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        if next_norm_weight is None or norm is None:
+            return out, residual
+        return normalize(out, InputNorm(residual, next_norm_weight, norm.eps))
+
     w, site = weights, weights.site(x, engine is not None)
     if (path := choose("MoE block", site)) != STEPS:
         arguments = w.router, w.w13, w.w2, w.shared, w.top_k, w.renormalize, static_weights
         options = w.first_expert, flags._BATCH_INVARIANT, path == FP8_MOE
         if norm is None:
             return sum_ranks(corex_ops.fused_moe(x, *arguments, *options)), x
-        out, residual = corex_ops.norm_fused_moe(
-            x, norm.residual, norm.weight, norm.eps, *arguments, upcoming, padding, *options
-        )
-        return sum_ranks(out), residual
+        block = x, norm.residual, norm.weight, norm.eps, *arguments, upcoming, padding, *options
+        if sum_ranks is _of_one_rank:
+            return corex_ops.norm_fused_moe(*block, next_norm_weight)
+        out, residual = corex_ops.norm_fused_moe(*block)
+        return with_next_norm(sum_ranks(out), residual)
 
     x, residual = normalize(x, norm)
     site = w.site(x, engine is not None, is_whole=False)
     path = choose("experts", site)
     if engine is not None and path == ENGINE:
-        return engine(x), residual
+        return with_next_norm(engine(x), residual)
     (logits,), _ = project(x, [w.router])
     scores, ids = ops_for("routing", site).topk_softmax(logits, w.top_k, w.renormalize)
     ids = own_ids(ids, w.first_expert, w.w2.shape[0])
     outputs = expert_outputs(path, site, x, w.w13, w.w2, ids)
     out = ops_for("reduction", site).reduce_experts(outputs, scores)
-    return sum_ranks(out + shared_expert(x, w.shared) if w.shared else out), residual
+    out = out + shared_expert(x, w.shared) if w.shared else out
+    return with_next_norm(sum_ranks(out), residual)

@@ -108,6 +108,20 @@ def test_two_ranks_experts_add_up(device, path, tokens):
     assert_close(total, reference.fused_moe(*exact([x, *weights.values()]), 5, True))
 
 
+@each(MOE)
+@pytest.mark.parametrize("ranks", [{}, {"sum_ranks": lambda part: 2 * part}], ids=["one", "two"])
+def test_the_moe_block_takes_the_next_norm(device, path, ranks):
+    lead_to(path)
+    case = Case(path, device)
+    x, residual, _ = case.inputs(3)
+    arguments = x, case.moe, blocks.InputNorm(residual, case.norm_weight, 1e-6)
+    weight, apart = Maker(device, x.dtype)(x.shape[1]), blocks.moe_block(*arguments, **ranks)
+    joined = blocks.moe_block(*arguments, **ranks, next_norm_weight=weight)
+    assert_all_close(joined, reference.add_rms_norm(*exact([*apart, weight]), 1e-6))
+    with pytest.raises(ValueError, match="next_norm_weight needs a norm"):
+        blocks.moe_block(x, case.moe, next_norm_weight=weight)
+
+
 @pytest.mark.parametrize("is_on", [True, False])
 @pytest.mark.parametrize("tokens", [0, 1, 4, 40])
 def test_the_dense_mlp(device, dtype, tokens, is_on):

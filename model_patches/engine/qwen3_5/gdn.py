@@ -38,7 +38,7 @@ class GdnMixer:
         promises = self._has_workspace and config.cache_config.enable_prefix_caching
         use_our_backend(layer, writes_checkpoints=promises)
 
-    def __call__(self, x: Tensor, norm: blocks.InputNorm) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, norm: blocks.InputNorm | None) -> tuple[Tensor, Tensor]:
         weights, metadata = self._weights(), self._metadata()
         # A piecewise graph is replayed for batches of any kind, so it must not look at this one.
         is_piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +17,7 @@ from model_patches.blocks.projection import normalize
 from model_patches.engine.qwen3_5.adapters import base_weight_of, weight_of
 from model_patches.engine.qwen3_5.attention import CorexAttention
 from model_patches.engine.qwen3_5.gdn import GdnMixer
-from model_patches.engine.qwen3_5.moe import MoeHalf
+from model_patches.engine.qwen3_5.moe import AfterNorm, MoeHalf
 
 # vLLM has a model file for each platform, and exports the model but not its layer.
 STOCK_MODULE: Any = sys.modules[Qwen3_5Model.__module__]
@@ -40,21 +42,26 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         self.use_attn_reduce_scatter_for_moe = False
         self._moe = MoeHalf(self.mlp, vllm_config) if hasattr(self.mlp, "experts") else None
         self.upcoming_weight: Callable[[], Tensor | QuantizedWeight | None] = lambda: None
+        self.next_norm_weight: Callable[[], Tensor | None] = lambda: None
         if layer_type == "linear_attention":
             self._gdn = GdnMixer(self.linear_attn, vllm_config)
 
     def forward(
-        self, hidden_states: Tensor, residual: Tensor | None, positions: Tensor, **_: object
-    ) -> tuple[Tensor, Tensor]:
-        norm = blocks.InputNorm(residual, self.input_layernorm.weight, self._eps)
-        if self.layer_type == "linear_attention":
-            x, residual = self._gdn(hidden_states, norm)
+        self,
+        hidden_states: Tensor,
+        residual: Tensor | AfterNorm | None,
+        positions: Tensor,
+        **_: object,
+    ) -> tuple[Tensor, Tensor | AfterNorm]:
+        if isinstance(residual, AfterNorm):
+            x, residual = self._mix(hidden_states, None, positions)[0], residual.stream
         else:
-            x, residual = self._attention(hidden_states, norm, positions)
+            norm = blocks.InputNorm(residual, self.input_layernorm.weight, self._eps)
+            x, residual = self._mix(hidden_states, norm, positions)
         norm = blocks.InputNorm(residual, self.post_attention_layernorm.weight, self._eps)
         x = tensor_model_parallel_all_reduce(x)
         if self._moe:
-            return self._moe(x, norm, self.upcoming_weight())
+            return self._moe(x, norm, self.upcoming_weight(), self.next_norm_weight())
         weights = blocks.MlpWeights(weight_of(self.mlp.gate_up_proj), weight_of(self.mlp.down_proj))
         x, residual = blocks.mlp_block(x, weights, norm, static_weights=True)
         return tensor_model_parallel_all_reduce(x), residual
@@ -63,9 +70,11 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         is_gdn = self.layer_type == "linear_attention"
         return base_weight_of(self.linear_attn.in_proj_qkvz if is_gdn else self.self_attn.qkv_proj)
 
-    def _attention(
-        self, x: Tensor, norm: blocks.InputNorm, positions: Tensor
+    def _mix(
+        self, x: Tensor, norm: blocks.InputNorm | None, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
+        if self.layer_type == "linear_attention":
+            return self._gdn(x, norm)
         layer = self.self_attn
         sections = getattr(layer.rotary_emb, "mrope_section", None) or ()
         if positions.dim() == 2 and not sections:
@@ -88,3 +97,14 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         return blocks.attention_block(
             x, weights, positions, decode or attend, norm, static_weights=True
         )
+
+
+def hand_over_norms(model: Any) -> None:
+    """Lets each layer of a text model take the norm that opens the next one on its rank."""
+
+    def weight_of_norm(layer: CorexDecoderLayer) -> Tensor | None:
+        # Some drafters read what passes between layers.
+        return None if model.aux_hidden_state_layers else layer.input_layernorm.weight
+
+    for layer, following in pairwise(model.layers[model.start_layer : model.end_layer]):
+        layer.next_norm_weight = partial(weight_of_norm, following)

@@ -18,7 +18,12 @@ from model_patches.engine.config import metrics_folder
 from model_patches.engine.quantization.vllm_config import CorexQuantConfig
 from model_patches.engine.qwen3_5.attention import CorexAttention
 from model_patches.engine.qwen3_5.head import CorexLogitsProcessor
-from model_patches.engine.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
+from model_patches.engine.qwen3_5.layer import (
+    STOCK_MODULE,
+    CorexDecoderLayer,
+    CorexRmsNorm,
+    hand_over_norms,
+)
 from model_patches.engine.qwen3_5.loading import CheckedLoad
 from model_patches.engine.rules import why_attention_stays_stock
 from model_patches.engine.steady.rules import say_not_recorded
@@ -116,6 +121,9 @@ class _WithOurLayers:
         layers = [module for module in self.modules() if isinstance(module, CorexDecoderLayer)]
         for layer, following in pairwise(layers):
             layer.upcoming_weight = following.first_weight
+        for module in self.modules():
+            if isinstance(module, stock.Qwen3_5Model):
+                hand_over_norms(module)
         if vllm_config.device_config.device.type == "cuda" and not is_drafter:
             # The runner takes its state's class from any model that has this attribute.
             from model_patches.engine.qwen3_5.model_state import CorexModelState

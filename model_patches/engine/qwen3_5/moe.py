@@ -1,6 +1,7 @@
 """The MoE half of a decoder layer, over the ranks that vLLM has split its experts among."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -18,6 +19,12 @@ from model_patches.engine.qwen3_5.adapters import base_weight_of, is_adapted, un
 from model_patches.sites import first_expert_of_rank
 
 
+class AfterNorm(NamedTuple):
+    """The residual stream, when the output beside it has been added to it and then normalised."""
+
+    stream: Tensor
+
+
 class MoeHalf:
     """Gives the whole output, summed over the ranks."""
 
@@ -26,6 +33,8 @@ class MoeHalf:
         self._block = block
         self._top_k = text.num_experts_per_tok
         self._may_be_adapted = config.lora_config is not None
+        self._is_whole = parallel.tensor_parallel_size == 1
+        self._most_direct: int | None = None
         self._shares_tokens = parallel.data_parallel_size > 1
         method = block.experts.routed_experts.quant_method
         self._experts_are_quantized = isinstance(method, CorexExpertsMethod)
@@ -36,8 +45,12 @@ class MoeHalf:
             self._first_expert = first_expert_of_rank(text.num_experts, *rank)
 
     def __call__(
-        self, x: Tensor, norm: blocks.InputNorm, upcoming: Tensor | QuantizedWeight | None
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        x: Tensor,
+        norm: blocks.InputNorm,
+        upcoming: Tensor | QuantizedWeight | None,
+        next_norm_weight: Tensor | None,
+    ) -> tuple[Tensor, Tensor | AfterNorm]:
         if self._may_be_adapted and any(map(is_adapted, self._block.modules())):
             paths.count("MoE block", table.ENGINE.name)
             x, residual = normalize(x, norm)
@@ -45,16 +58,26 @@ class MoeHalf:
         if self._shares_tokens:
             x, residual = normalize(x, norm)
             return self._with_other_ranks_tokens(x), residual
-        return blocks.moe_block(
+        weights = self.weights()
+        block = partial(
+            blocks.moe_block,
             x,
-            self.weights(),
+            weights,
             norm,
             engine=self._block if x.is_cuda and not self._experts_are_quantized else None,
             static_weights=True,
             upcoming=upcoming,
             padding=get_moe_padding_mask(len(x)),
-            sum_ranks=tensor_model_parallel_all_reduce,
         )
+        if not self._is_whole:
+            return block(sum_ranks=tensor_model_parallel_all_reduce)
+        if self._most_direct is None:
+            self._most_direct = weights.site(x, False).switches.most_direct
+        # For fewer tokens the next projection takes the norm, also with no launch.
+        if next_norm_weight is None or len(x) <= self._most_direct:
+            return block()
+        normed, stream = block(next_norm_weight=next_norm_weight)
+        return normed, AfterNorm(stream)
 
     def weights(self) -> blocks.MoeWeights:
         block = self._block
