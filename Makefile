@@ -50,7 +50,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/portability/warp64/*.*
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/portability/warp64/*.* tests/blocks/*.cpp
 
 install: .venv/plugin .venv/dev
 

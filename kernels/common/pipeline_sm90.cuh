@@ -147,4 +147,16 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, in
 #undef COREX_COPY_BOX
 }
 
+// True in one lane of a whole warp. For any other test, the compiler wraps a copy in a loop.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t is_one;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(is_one));
+  return is_one;
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 }  // namespace corex

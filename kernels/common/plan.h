@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "common/gemm_layout.h"
 #include "common/gemv_layout.h"
 
 #if defined(__CUDACC__) && !defined(COREX_ILUVATAR)
@@ -63,6 +64,7 @@ GroupedGemmArgs gemm_of(const LinearArgs& args);
 Why why_no_gemm(const LinearArgs& args, const Chip& chip);
 Why why_no_gemm(const GroupedGemmArgs& args, const Chip& chip);
 Why why_no_gemm(const FusedMoeArgs& args, const Chip& chip);
+GemmConfig plan_gemm(const GroupedGemmArgs& args, const Chip& chip);
 bool groups_tokens(const FusedMoeArgs& args, const Chip& chip);
 
 // What a model's sizes decide. A call's strides may still keep it off these kernels.

@@ -14,6 +14,9 @@ struct FormatTraits {
   int token_padding, row_padding;  // bytes between tokens, and between rows, in shared memory
   int scale_bytes;                 // of shared memory, for a job's scales
   int step_elements;               // a row must be a whole number of steps
+  // In the GEMM:
+  int group_bytes;    // of shared memory, for a tile's scales of one group
+  int widening_time;  // of a panel of a whole tile, in nanoseconds
   // Of quantized values:
   DType dtype = DType::u8;
   bool is_packed = false;  // two to a byte

@@ -174,49 +174,62 @@ class UnitChange {
   float ratios_[2];
 };
 
-// The order of a sum's terms is free. So a lane takes whole pieces of the weights, and the same
-// elements of x, in an order that spares both any conflict of banks.
-// A lane's rows are numbered 2 · half + the eight that they are in.
+// One for each half.
+template <>
+class ScaleFetch<Format::fp8> {
+ public:
+  static_assert(Layout<Format::fp8>::kTraits.group_bytes == 2 * kMultiplyingWarps * sizeof(float));
+
+  __device__ ScaleFetch(const TileRows& rows, int first_step, int) {
+    const Operands& of = rows.of;
+    const int row = smaller(rows.row(threadIdx.x, 0), of.weight_rows - 1);
+    const int columns = (of.row_bytes + kFp8Block - 1) >> kFp8BlockShift;
+    next_ = reinterpret_cast<const float*>(of.scales) + int64_t{rows.group} * of.scales_per_matrix +
+            ((row >> kFp8BlockShift) * columns + first_step);
+  }
+
+  __device__ void step(uint32_t to) {
+    if (threadIdx.x < 2 * kMultiplyingWarps) copy_few_async<4>(to + threadIdx.x * 4, next_++);
+  }
+
+ private:
+  const float* next_;
+};
+
+// wgmma takes x in order, so a lane needs two bytes of every eight.
 template <DType kType>
 class Fp8Reader {
  public:
   static constexpr DType kOperand = kType;
-  static constexpr Method kMethod = Method::widen_fp8;
+  static constexpr int kParts = 4;
+  static constexpr bool kHasUnits = true;
+  static constexpr float kBoost = kFp8Boost<kType>;
 
-  __device__ explicit Fp8Reader(const Work& work) : work_(work) {}
+  __device__ explicit Fp8Reader(const Work& work)
+      : own_(swizzled(work.row(0, threadIdx.x % kWarpSize / 4), 0) + threadIdx.x % 4 * 2),
+        to_eight_((work.row(0, 8) - work.row(0, 0)) * kStepBytes),
+        to_half_((work.row(1, 0) - work.row(0, 0)) * kStepBytes) {}
 
-  __device__ void weights(Fragments& to, const Ring& ring, int part) {
+  __device__ void weights(Fragments& to, const Ring& ring, int part) const {
     COREX_UNROLL
-    for (int row = 0; row < 4; ++row) {
-      if (part % 2 == 0) {
-        const uint32_t place = swizzled(work_.row(row / 2, row % 2 * 8 + own_row()), piece(part));
-        pieces_[row] = load_shared<Words>(ring.stage() + place);
-      }
-      COREX_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        to[i / 2][row / 2][i % 2 * 2 + row % 2] =
-            widen_fp8<kType>(pieces_[row].at[part % 2 * 2 + i / 2], 0, fp8_pair(i % 2));
-      }
+    for (int i = 0; i < 16; ++i) {
+      const int row = i % 4, pair = i / 4;
+      const uint32_t place = (own_ ^ (2 * part + pair / 2) * 16) + pair % 2 * 8;
+      const uint32_t first = ring.stage() + row % 2 * to_eight_ + row / 2 * to_half_;
+      to[pair / 2][row / 2][pair % 2 * 2 + row % 2] =
+          widen_fp8<kType>(load_shared<uint16_t>(first + place), 0, fp8_pair(0));
     }
   }
 
-  static __device__ void inputs(uint32_t (&to)[4], const Ring& ring, int part, int eight) {
-    const uint32_t panel = ring.x() + piece(part) / 4 * ring.layout.panel_bytes;
-    const uint32_t place = swizzled(own_row(), 2 * piece(part) + part % 2) + eight * 8 * kStepBytes;
-    const Words words = load_shared<Words>(panel + place);
-    COREX_UNROLL
-    for (int i = 0; i < 4; ++i) to[i] = words.at[i];
-  }
-
  private:
-  static __device__ int own_row() { return threadIdx.x % kWarpSize / 4; }
-  static __device__ int piece(int part) {
-    return threadIdx.x % 4 * 2 + (part / 2 ^ threadIdx.x % 4 / 2);
-  }
-
-  const Work& work_;
-  Words pieces_[4];
+  uint32_t own_, to_eight_, to_half_;
 };
+
+template <DType kType, bool kInFp8, bool kShort, typename Run>
+__device__ __forceinline__ void with_reader(Known<Format::fp8, kInFp8, kShort>, const Work& work,
+                                            Run run) {
+  run(std::conditional_t<kInFp8, DirectReader<DType::e4m3>, Fp8Reader<kType>>(work));
+}
 
 }  // namespace gemm
 }  // namespace corex

@@ -39,8 +39,10 @@ __device__ __forceinline__ uint32_t widen_int4(uint32_t word, int pair, uint32_t
 }
 
 template <DType kType>
-__device__ __forceinline__ uint32_t scale_pair(uint32_t pair, uint32_t scales) {
-  return pair_multiply_add<kType>(pair, scales, 0x80008000);
+__device__ __forceinline__ uint32_t scale_pair(uint32_t pair, uint16_t scale) {
+  uint32_t both;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(scale));
+  return pair_multiply_add<kType>(pair, both, 0x80008000);
 }
 
 namespace stream {
@@ -180,46 +182,132 @@ struct Lane<kType, Format::int4> {
 
 namespace gemm {
 
-// A lane's rows are numbered 2 · half + the eight that they are in.
+// For each group of a step: a scale for each row, then their zero points.
+constexpr int kInt4ZerosAt = kTileRows * 2, kInt4GroupBytes = kInt4ZerosAt + kTileRows / 2;
+static_assert(Layout<Format::int4>::kTraits.group_bytes == kInt4GroupBytes);
+
+template <>
+class ScaleFetch<Format::int4> {
+ public:
+  __device__ ScaleFetch(const TileRows& rows, int first_step, int step_elements)
+      : rows_(kept(rows.of.weight_rows)), groups_(kept(step_elements >> rows.of.group_shift)) {
+    const Operands& of = rows.of;
+    const int row = rows.row(threadIdx.x / 2, threadIdx.x % 2 * 8);
+    const int before = first_step * groups_ * rows_;
+    const int64_t first = int64_t{rows.group} * of.scales_per_matrix + before + row;
+    scales_ = of.scales + first * 2, zeros_ = of.zeros + (first >> 1);
+    has_zeros_ = kept<int>(of.zeros != nullptr);
+    left_ = row < rows_ ? of.scales_per_matrix - before : 0;
+  }
+
+  __device__ void step(uint32_t to) {
+    int groups = groups_;
+    COREX_NO_UNROLL
+    do {
+      copy_async(to + threadIdx.x * 16, scales_, left_ > 0);
+      if (has_zeros_) copy_few_async<4>(to + kInt4ZerosAt + threadIdx.x * 4, zeros_, left_ > 0);
+      to += kInt4GroupBytes, scales_ += rows_ * 2, zeros_ += rows_ / 2, left_ -= rows_;
+    } while (--groups > 0);
+  }
+
+ private:
+  const char *scales_, *zeros_;
+  uint32_t rows_;
+  int groups_, has_zeros_, left_;  // of the matrix's scales
+};
+
+// Widens the codes of one row, given its group's scale and zero point.
 template <DType kType>
-class Int4Reader : public InputsInOrder {
+struct Int4Row {
+  static constexpr float kBoost = 1;
+  uint16_t scale;
+  uint32_t offset;
+
+  // Without zero points their place holds anything, which is masked.
+  __device__ void enter(uint16_t group_scale, uint32_t zero, bool has_zeros) {
+    scale = group_scale;
+    offset = (zero & (has_zeros ? 15 : 0)) * 0x10001 +
+             int4_offset<kType>(has_zeros ? 0 : kSymmetricZero);
+  }
+
+  __device__ uint32_t widened(uint32_t word, int pair) const {
+    return scale_pair<kType>(widen_int4<kType>(word, pair, offset), scale);
+  }
+};
+
+// In bf16 and without zero points one multiply-add gives the same digits. Either nibble of a low
+// byte, masked, is a multiple of the least subnormal, 2^-133, and 8 · scale is exact.
+struct SymmetricInt4Row {
+  static constexpr float kBoost = 0x1p16f;
+  uint32_t scales[2], offset;
+
+  __device__ void enter(uint16_t scale, uint32_t, bool) {
+    const auto two_to = [](int exponent) { return (127u + exponent) * 0x800080; };
+    scales[0] = scale_pair<DType::bf16>(two_to(133 - 32), scale);
+    scales[1] = scale_pair<DType::bf16>(two_to(129 - 32), scale);
+    offset = scale_pair<DType::bf16>(two_to(3 - 32) | 0x80008000, scale);
+  }
+
+  __device__ uint32_t widened(uint32_t word, int pair) const {
+    const uint32_t codes = word >> pair / 2 * 8 & 0x000f000f << pair % 2 * 4;
+    return pair_multiply_add<DType::bf16>(codes, scales[pair % 2], offset);
+  }
+};
+
+// Looks up the scales for every kPartsOfGroup parts.
+template <DType kType, typename Known, typename Row, int kPartsOfGroup>
+class Int4Reader {
  public:
   static constexpr DType kOperand = kType;
-  static constexpr Method kMethod = Method::widen_int4;
+  static constexpr int kParts = 2 * Known::kPanels;
+  static constexpr bool kHasUnits = false;
+  static constexpr float kBoost = Row::kBoost;
 
-  __device__ Int4Reader(const Work& work, int group_shift, bool has_zeros)
-      : work_(work), part_shift_(group_shift - 5), has_zeros_(has_zeros) {}
+  __device__ explicit Int4Reader(const Work& work)
+      : work_(work),
+        own_(weight_place<Known::kWeightBytes>(work.row(lane() / 16, lane() % 16), 0)) {}
 
   __device__ void weights(Fragments& to, const Ring& ring, int part) {
-    const int lane = threadIdx.x % kWarpSize;
-    if (part == 0 || (part & ((1 << part_shift_) - 1)) == 0) {
-      const uint32_t group = ring.scales() + (part >> part_shift_) * kGroupBytes;
+    if (part % kPartsOfGroup == 0) {
+      const int group = kPartsOfGroup > 1 ? part / kPartsOfGroup : part * 32 >> work_.group_shift;
+      const uint32_t scales = ring.scales() + group * kInt4GroupBytes;
+      const Words zeros = load_shared<Words>(scales + kInt4ZerosAt + work_.warp * 16);
       COREX_UNROLL
       for (int i = 0; i < 4; ++i) {
-        scales_[i] =
-            load_shared<uint16_t>(group + work_.warp * 64 + lane / 4 * 2 + i * 16) * 0x10001u;
-        const uint32_t zeros =
-            has_zeros_ ? load_shared<uint32_t>(group + kZerosAt + work_.warp * 16 + i * 4)
-                       : kSymmetricZeros;
-        offsets_[i] = int4_offset<kType>(zeros >> lane / 4 * 4);
+        rows_[i].enter(load_shared<uint16_t>(scales + work_.warp * 64 + lane() / 4 * 2 + i * 16),
+                       zeros.at[i] >> lane() / 4 * 4, work_.has_zeros);
       }
     }
     uint32_t words[4];
-    load_matrices(words, ring.stage() + swizzled_narrow(work_.row(lane / 16, lane % 16), part));
+    load_matrices(words, ring.stage() + (own_ ^ part * 16));
     COREX_UNROLL
     for (int i = 0; i < 16; ++i) {
       const int row = i % 4, pair = i / 4;
-      to[pair / 2][row / 2][pair % 2 * 2 + row % 2] =
-          scale_pair<kType>(widen_int4<kType>(words[row], pair, offsets_[row]), scales_[row]);
+      to[pair / 2][row / 2][pair % 2 * 2 + row % 2] = rows_[row].widened(words[row], pair);
     }
   }
 
  private:
+  static __device__ int lane() { return threadIdx.x % kWarpSize; }
+
   const Work& work_;
-  int part_shift_;
-  bool has_zeros_;
-  uint32_t scales_[4], offsets_[4];
+  uint32_t own_;
+  Row rows_[4];
 };
+
+template <DType kType, bool kShort, typename Run>
+__device__ __forceinline__ void with_reader(Known<Format::int4, false, kShort> known,
+                                            const Work& work, Run run) {
+  const auto with_rows = [&](auto row) {
+    if (work.group_shift == 7)
+      return run(Int4Reader<kType, decltype(known), decltype(row), 4>(work));
+    run(Int4Reader<kType, decltype(known), decltype(row), 1>(work));
+  };
+  if constexpr (kType == DType::bf16) {
+    if (!work.has_zeros) return with_rows(SymmetricInt4Row{});
+  }
+  with_rows(Int4Row<kType>{});
+}
 
 }  // namespace gemm
 }  // namespace corex

@@ -3,7 +3,7 @@
 
 #include "common/mma_sm80.cuh"
 #include "common/stream_tiles_sm80.cuh"
-#include "linear/grouped_ring_sm80.cuh"
+#include "linear/grouped_params_sm80.cuh"
 
 namespace corex {
 namespace stream {
@@ -140,36 +140,41 @@ struct Lane<kType, Format::plain> {
 
 namespace gemm {
 
-// A step is read in parts, each enough for two products. A reader gives a part's left operands,
-// as [product][half], and the right ones for eight rows of x.
+// A step is read in parts, each enough for two products. These are a part's left operands, as
+// [product][half].
 using Fragments = uint32_t[2][2][4];
 
-struct InputsInOrder {
-  static __device__ void inputs(uint32_t (&to)[4], const Ring& ring, int part, int eight) {
-    const int lane = threadIdx.x % kWarpSize;
-    const uint32_t panel = ring.x() + part / 2 * ring.layout.panel_bytes;
-    load_matrices(to, panel + swizzled(lane % 8, part % 2 * 4 + lane / 8) + eight * 8 * kStepBytes);
-  }
-};
+// A quantized format has a ScaleFetch. It is made for a tile, and one warp's calls of `step` copy
+// each step's scales, in the order of the multiplying warps and their rows.
+// Its `with_reader` calls a function with a reader, which has:
+//   weights     a part, widened to kOperand. A lane's rows are numbered 2 · half + their eight
+//   kHasUnits   the scales go on the sums, by UnitChange, and not on the weights
+//   kBoost      the root of what the widened weights are short of
+template <Format kFormat>
+class ScaleFetch;
 
 // Weights and x are both in kType.
 template <DType kType>
-struct DirectReader : InputsInOrder {
+class DirectReader {
+ public:
   static constexpr DType kOperand = kType;
-  static constexpr Method kMethod = kType == DType::e4m3 ? Method::all_fp8 : Method::plain;
+  static constexpr int kParts = 2;
+  static constexpr bool kHasUnits = kType == DType::e4m3;
+  static constexpr float kBoost = 1;
 
-  const Work& work;
-
-  __device__ explicit DirectReader(const Work& work) : work(work) {}
+  __device__ explicit DirectReader(const Work& work) : work_(work) {}
 
   __device__ void weights(Fragments& to, const Ring& ring, int part) const {
     const int lane = threadIdx.x % kWarpSize;
     COREX_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int piece = part * 4 + i / 2 * 2 + lane / 16;
-      load_matrices(to[i / 2][i % 2], ring.stage() + swizzled(work.row(i % 2, lane % 16), piece));
+      load_matrices(to[i / 2][i % 2], ring.stage() + swizzled(work_.row(i % 2, lane % 16), piece));
     }
   }
+
+ private:
+  const Work& work_;
 };
 
 }  // namespace gemm

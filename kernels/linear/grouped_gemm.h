@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/device.h"
-#include "common/weight.h"
+#include "common/gemm_layout.h"
 
 namespace corex {
 
@@ -12,6 +12,10 @@ struct Product {
   Weight weight{};  // (E, N, H); gated: (E, 2N, H), gate rows then up rows
   View out{};       // (M, N), in x's format, or in fp32 if not gated
   View x_scales{};  // (rows), contiguous fp32: x is in FP8, and so is the weight
+
+  gemm::Method method(bool is_short) const {
+    return {weight.format(), static_cast<bool>(x_scales), is_short};
+  }
 };
 
 struct Products {
@@ -30,12 +34,15 @@ struct GroupedGemmArgs {
   Products second{};  // optional: each takes the output of the first of its kind as x
   // Needed for second products: `grouped_gemm_counters` int32 zeros, which the launch uses up.
   View counters{};
-  // Contiguous int32: a few groups that have rows, or -1. Their weights are fetched early.
-  View some_groups{};
   bool fills_rest = false;   // rows of no group become zeros, and all NaN if `sizes` is impossible
   bool reads_early = false;  // no kernel in flight writes `sizes`, `counters` or the weights
   bool fp8_inputs = false;   // each row of x may be rounded to FP8, to meet FP8 weights
   bool invariant = false;    // the order of a sum does not depend on the number of rows
+
+  const Product& product(int number) const {
+    const Products& products = number >= 2 ? second : first;
+    return number % 2 ? products.plain : products.grouped;
+  }
 };
 
 // For arguments that the planner has passed.

@@ -1,5 +1,5 @@
 // The grouped GEMM's kernel. A block stays on its multiprocessor and goes through tiles: one warp
-// fetches weights, three gather rows of x, and eight multiply.
+// finds them and fetches weights, three gather rows of x or one fetches them, and eight multiply.
 #pragma once
 
 #include "common/launch.cuh"
@@ -10,87 +10,102 @@
 namespace corex {
 namespace gemm {
 
-constexpr int kThreads = kWarpgroup + kMultiplyingWarps * kWarpSize;
-constexpr int kMaxStages = 8;
 static_assert(kMaxStages + 2 <= Mailbox::kPlaces);
 
 // What follows the stages in shared memory.
 struct Tail {
   char staging[kMultiplyingWarps][kStagingBytes];
-  uint64_t barriers[kMaxStages][2];
+  uint64_t barriers[kMaxStages][Ring::kBarrierBytes / 8];
   Mailbox mailbox;
 };
+static_assert(sizeof(Tail) <= kTailBytes);
+
+// Of a thread: at launch, and then for fetching and multiplying.
+struct Registers {
+  int each, fetching, multiplying;
+};
+
+template <typename Known>
+constexpr Registers kRegisters =
+    Known::kIsShort ? Registers{128, 80, 152} : Registers{168, 88, 208};
 
 #if __CUDA_ARCH__ >= 800
 
-template <DType kType, Method kMethod, int kMost>
-__device__ __forceinline__ void multiply_by_method(const Operands& of, Sums<kMost>& sums,
-                                                   Ring& ring, const Work& work) {
-  if (kMethod != Method::plain) {
-    const StageLayout& layout = of.layout;
-    ring.layout = {uniform(layout.x_at), uniform(layout.panel_bytes), uniform(layout.scales_at)};
-  }
-  if (kMethod == Method::plain || uniform(of.method == Method::plain)) {
-    multiply<kMethod>(sums, ring, work, DirectReader<kType>(work));
-  } else if constexpr (kMethod == Method::widen_fp8) {
-    multiply<kMethod>(sums, ring, work, Fp8Reader<kType>(work));
-  } else if constexpr (kMethod == Method::widen_int4) {
-    multiply<kMethod>(sums, ring, work, Int4Reader<kType>(work, uniform(of.group_shift), of.zeros));
-  } else if constexpr (kMethod == Method::all_fp8) {
-    multiply<kMethod>(sums, ring, work, DirectReader<DType::e4m3>(work));
-  }
-}
-
-template <DType kType, Method kMethod, int kMost>
+template <DType kType, typename Known, int kMost>
 __device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile, Ring& ring,
                                               int warp, char* staging) {
-  const Operands& of = p.of(tile);
+  const int product = uniform(tile.product);
+  const Operands& of = p.operands[product];
   Sums<kMost> sums;
   // mma needs this. So does ptxas, which would keep undefined sums through the other kind of tile.
-  if (kUsesMma<kMethod>) sums = {};
-  ring.at = uniform(ring.at);
-  constexpr bool kMayTakeTurns = kMost == kFewBands || kMethod == Method::widen_fp8;
-  const bool takes_turns = kMayTakeTurns && kMethod != Method::all_fp8 && p.takes_turns;
-  const Work work{takes_turns ? warp % 4 : warp, tile.rows,   uniform(of.steps),
-                  uniform(of.gated) != 0,        takes_turns, takes_turns && warp >= 4};
-  multiply_by_method<kType, kMethod>(of, sums, ring, work);
-  if (takes_turns) join_turns(sums, ring, work);
-  if (work.is_second_turn) return;
+  if (Known::kUsesMma) sums = {};
+  const bool takes_turns = !Known::kHasFp8Inputs && p.takes_turns;
+  const int turn = takes_turns ? warp / 4 : 0;
+  warp -= 4 * turn;
+  ring.at = uniform(ring.at) + turn, ring.stride = 1 + takes_turns;
+  const int steps = (uniform(tile.steps) + takes_turns - turn) >> takes_turns;
+  const Work work{warp,        uniform(tile.rows),  steps,         of.gated,
+                  p.gathers(), of.zeros != nullptr, of.group_shift};
+  if (!Known::kIsPlain) ring.layout = p.layouts[product];
+  if (Known::kIsPlain || !of.is_quantized) {
+    multiply<Known>(sums, ring, work, DirectReader<kType>(work));
+  } else if constexpr (!Known::kIsPlain) {
+    with_reader<kType>(Known{}, work,
+                       [&](auto reader) { multiply<Known>(sums, ring, work, reader); });
+  }
+  if (takes_turns) join_turns(sums, ring, tile.rows, turn);
+  if (turn) return;
   const int first = tile.column * of.tile_outputs;
   const Destination to{of.out + tile.first_row * of.out_stride + first * (p.gives_floats ? 4 : 2),
                        static_cast<uint32_t>(of.out_stride), tile.rows, of.outputs - first};
-  if (of.gated) {
-    store_gated<kType>(sums, to, warp, staging);
+  if (tile.partial >= 0) {
+    store_partial(sums, p.partials + tile.partial * (p.tiling.most_rows / 8 * kFloat4sOfEight),
+                  tile.rows, warp);
   } else if (p.gives_floats) {
     store_floats(sums, to, warp);
+  } else if (of.gated) {
+    store_gated<kType>(sums, to, warp, staging);
   } else {
     store_rounded<kType>(sums, to, warp, staging);
   }
   if (sums.input_scales) release(sums.held, ring.partners);
 }
 
-template <DType kType, Method kMethod>
-__device__ __forceinline__ void multiply_tiles(const Params& p, Tiles tiles, Queue queue, Ring ring,
-                                               int warp, char* staging) {
-  for (Tile tile; tiles.find(queue.take(), tile);) {
-    if (!kUsesMma<kMethod> || tile.rows > kFewBands * kBandRows) {
-      multiply_tile<kType, kMethod, kMostBands<kMethod>>(p, tile, ring, warp, staging);
-    } else if constexpr (kUsesMma<kMethod>) {
-      multiply_tile<kType, kMethod, kFewBands>(p, tile, ring, warp, staging);
+// A tile's stages fill only after earlier kernels have ended, so these warps need not wait too.
+template <DType kType, typename Known>
+__device__ __forceinline__ void multiply_tiles(const Params& p, Inbox inbox, Ring ring, int warp,
+                                               char* staging) {
+  while (inbox.next()) {
+    const Tile& tile = inbox.tile();
+    if (!Known::kUsesMma || uniform(tile.rows) > kFewBands * kBandRows) {
+      multiply_tile<kType, Known, Known::kMostBands>(p, tile, ring, warp, staging);
+    } else if constexpr (Known::kUsesMma) {
+      multiply_tile<kType, Known, kFewBands>(p, tile, ring, warp, staging);
     }
-    if (p.has_second && !tile.is_second) queue.report(tile);
+    if (p.has_second && !tile.is_second()) report(p, tile);
   }
 }
 
 template <DType kType>
 __device__ __forceinline__ void fill_rest(const Params& p, const Tiles& tiles) {
-  const Operands& of = p.operands[0][0];
+  const Operands& of = p.operands[0];
   const uint16_t filler = encode(tiles.is_possible() ? 0.0f : not_a_number(), kType);
   for (int row = tiles.grouped_rows() + blockIdx.x; row < p.tiling.rows; row += gridDim.x) {
     uint16_t* out = reinterpret_cast<uint16_t*>(of.out + row * of.out_stride);
     for (int i = threadIdx.x - kWarpgroup; i < of.outputs; i += kThreads - kWarpgroup)
       out[i] = filler;
   }
+}
+
+// A launch's arguments are new to every cache. Left to their first uses, the misses would follow
+// one another.
+__device__ __forceinline__ void bring_to_cache(const Params& p, int warp) {
+  constexpr int kLine = 64 / sizeof(int), kLines = sizeof(Params) / 64;
+  int all = 0;
+  COREX_UNROLL
+  for (int i = 0; i < kLines; i += kMultiplyingWarps)
+    all |= reinterpret_cast<const int*>(&p)[smaller(i + warp, kLines - 1) * kLine];
+  if (all == 0x5eed0bad) __nanosleep(0);  // A use, so that the loads stay.
 }
 
 // Neither may write to the other's shared memory before it is ready, or after it has gone.
@@ -102,65 +117,86 @@ __device__ __forceinline__ void meet_partner(const Params& p) {
 #endif
 }
 
-template <DType kType, Method kMethod>
+template <DType kType, typename Known>
 __device__ __forceinline__ void run_block(const Params& p) {
   extern __shared__ __align__(1024) char shared[];
-  Tail& tail = *reinterpret_cast<Tail*>(shared + p.stages * p.stage_bytes);
-  const Ring ring{shared_address(shared), shared_address(tail.barriers), p.stages, p.stage_bytes,
-                  p.tiling.partners,      p.operands[0][0].layout};
-  const Queue queue(p.counters, tail.mailbox, p.tiling.partners);
-  if (threadIdx.x < Mailbox::kPlaces) queue.init(threadIdx.x);
-  if (threadIdx.x < p.stages) {
+  if (threadIdx.x >= kWarpgroup) bring_to_cache(p, (threadIdx.x - kWarpgroup) / kWarpSize);
+  char* const end = shared + p.stages * p.stage_bytes;
+  Tail& tail = *reinterpret_cast<Tail*>(end);
+  Mailbox& mailbox = tail.mailbox;
+  const Ring ring{shared_address(shared), shared_address(tail.barriers),           p.stages,
+                  p.stage_bytes,          Known::kIsShort ? 1 : p.tiling.partners, p.layouts[0]};
+  if (threadIdx.x < Mailbox::kPlaces) {
+    mailbox.barrier(mailbox.has_tile, threadIdx.x).init(1);
+    mailbox.barrier(mailbox.has_number, threadIdx.x).init(1);
     Ring own = ring;
     own.at = threadIdx.x;
-    own.empty().init(p.multiplying_warps() * (kArrivingLanes + p.tiling.partners - 1));
+    if (own.at < p.stages) init_stage<Known>(p, own);
 #ifdef COREX_HAS_WGMMA
-    own.full().init((kMethod == Method::plain ? kGatherThreads : kWarpgroup) + 1);
     publish_to_async_units();
-#else
-    own.full().init(kWarpgroup);
+  } else if (threadIdx.x == kWarpSize) {
+    prefetch_map(p.operands[0].map);
+    if (!p.gathers() || p.has_second)
+      prefetch_map(p.has_second ? p.operands[2].map : p.operands[0].x_map);
 #endif
   }
   meet_partner(p);
-  if (!p.reads_early) wait_for_earlier_kernels();
-  let_next_kernel_start();
-  const int first_number = queue.is_drawer() ? queue.draw() : 0;
-  const Tiles tiles(p.tiling, reinterpret_cast<int2*>(&tail + 1));
+  __syncthreads();
+  const Tiles groups(p.tiling, reinterpret_cast<int2*>(end + kTailBytes));
 
   const int warp = uniform(threadIdx.x / kWarpSize) - kWarpgroup / kWarpSize;
   if (warp < 0) {
 #ifdef COREX_HAS_WGMMA
-    lower_registers_to<88>();
+    lower_registers_to<kRegisters<Known>.fetching>();
 #endif
+    if (warp != -kWarpgroup / kWarpSize) start(p);
     if (warp == -kWarpgroup / kWarpSize) {
-      fetch_weights<kMethod>(p, tiles, queue, ring, first_number);
-    } else {
-      wait_for_earlier_kernels();
-      gather_rows<kMethod>(p, tiles, queue, ring);
+      fetch_weights<Known>(p, Dealer(p, mailbox), groups, ring);
+    } else if (p.gathers()) {
+      gather_rows<Known>(p, Inbox(mailbox), ring);
+#ifdef COREX_HAS_WGMMA
+    } else if (warp == -1) {
+      fetch_rows<Known>(p, Inbox(mailbox), ring);
+#endif
     }
     meet_partner(p);
   } else {
 #ifdef COREX_HAS_WGMMA
-    raise_registers_to<208>();
+    raise_registers_to<kRegisters<Known>.multiplying>();
 #endif
-    wait_for_earlier_kernels();
-    if (warp == kMultiplyingWarps - 1) fetch_early_groups(p);
+    start(p);
     if (warp < p.multiplying_warps() || p.takes_turns)
-      multiply_tiles<kType, kMethod>(p, tiles, queue, ring, warp, tail.staging[warp]);
-    if (p.fills_rest) fill_rest<kType>(p, tiles);
+      multiply_tiles<kType, Known>(p, Inbox(mailbox), ring, warp, tail.staging[warp]);
+    wait_for_earlier_kernels();
+    if (p.fills_rest) fill_rest<kType>(p, groups);
     meet_partner(p);
   }
 }
 
 #endif
 
-// Each product is plain, or by kMethod.
-template <DType kType, Method kMethod>
-__global__ void __launch_bounds__(kThreads, 1)
+// Each product is plain, or by the Known method. Only Hopper has the short kernel.
+template <DType kType, typename Known>
+__global__ void __maxnreg__(kRegisters<Known>.each)
     grouped_gemm_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (kMethod != Method::all_fp8 || __CUDA_ARCH__ >= 890) run_block<kType, kMethod>(p);
+  if constexpr ((kHasWgmma || !Known::kIsShort) && (!Known::kHasFp8Inputs || __CUDA_ARCH__ >= 890))
+    run_block<kType, Known>(p);
 #endif
+}
+
+template <DType kType, bool kIsShort>
+Entry kernel_of_height(Method method) {
+  if (method.has_fp8_inputs) return grouped_gemm_kernel<kType, Known<Format::fp8, true, kIsShort>>;
+  return with_format(method.format, [](auto format) {
+    return grouped_gemm_kernel<kType, Known<format, false, kIsShort>>;
+  });
+}
+
+template <DType kType>
+Entry kernel_for(Method method) {
+  return method.is_short ? kernel_of_height<kType, true>(method)
+                         : kernel_of_height<kType, false>(method);
 }
 
 }  // namespace gemm

@@ -13,25 +13,26 @@ namespace gemm {
 template <int kEights, int kMost, typename Reader>
 __device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, const Work& work,
                                                  Reader& reader) {
-  constexpr Method kMethod = Reader::kMethod;
-  if (work.is_second_turn) ring.advance();
+  constexpr bool kHolds = Reader::kOperand == DType::e4m3;
+  const uint32_t own = swizzled(threadIdx.x % 8, threadIdx.x % kWarpSize / 8);
   COREX_NO_UNROLL
-  for (int step = work.is_second_turn; step < work.steps; ++step, ring.advance()) {
-    ring.full().wait(ring.parity);
-    if (kMethod == Method::all_fp8 || kMethod == Method::widen_fp8) {
+  for (int left = work.steps; left > 0; --left, ring.advance()) {
+    ring.wait_until_full();
+    if (Reader::kHasUnits) {
       const UnitChange<kEights * 4> change(sums, ring, work);
       change.apply(sums, 0);
       change.apply(sums, 1);
     }
     COREX_UNROLL
-    for (int part = 0; part < (widens(kMethod) ? 4 : 2); ++part) {
+    for (int part = 0; part < Reader::kParts; ++part) {
       Fragments weights;
       reader.weights(weights, ring, part);
+      const uint32_t first = ring.x() + part / 2 * ring.layout.panel_bytes + (own ^ part % 2 * 64);
       COREX_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
         if (eight > 2 * kFewBands && eight % 4 == 0 && eight * 8 >= work.rows) break;
         uint32_t x[4];
-        reader.inputs(x, ring, part, eight);
+        load_matrices(x, first + eight * 8 * kStepBytes);
         COREX_UNROLL
         for (int i = 0; i < 4; ++i) {
           float (&four)[4] = reinterpret_cast<float (&)[4]>(sums.half[i % 2][eight * 4]);
@@ -40,31 +41,25 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, 
         }
       }
     }
-    if (kMethod == Method::all_fp8) sums.hold(ring);
-    if (kMethod != Method::all_fp8 || step + 1 < work.steps) release(ring.empty(), ring.partners);
-    if (work.takes_turns) ++step, ring.advance();
-  }
-  if constexpr (kMethod == Method::widen_fp8) {
-    COREX_UNROLL
-    for (int i = 0; i < kEights * 8; ++i) sums.half[i % 2][i / 2] *= kFp8Boost<Reader::kOperand>;
-    COREX_UNROLL
-    for (float& unit : sums.units) unit *= kFp8Boost<Reader::kOperand>;
+    if (kHolds) sums.hold(ring);
+    if (!kHolds || left > 1) release(ring.empty(), ring.partners);
   }
 }
 
 // Gives the first warpgroup the sum of both. Nothing follows in the ring, so its stages are free.
 template <int kMost>
-__device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, const Work& work) {
+__device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, int rows,
+                                           bool is_second_turn) {
   const auto each_eight = [&](auto visit) {
     COREX_UNROLL
     for (int eight = 0; eight < 2 * kMost; ++eight) {
-      if (eight * 8 >= work.rows) break;
+      if (eight * 8 >= rows) break;
       visit(eight,
             ring.first_stage + (eight * kWarpgroup + threadIdx.x % kWarpgroup) * sizeof(Pack));
     }
   };
   sync_threads(1, 2 * kWarpgroup);
-  if (work.is_second_turn)
+  if (is_second_turn)
     each_eight([&](int eight, uint32_t at) { store_shared(at, sums.results(eight)); });
   sync_threads(1, 2 * kWarpgroup);
   each_eight([&](int eight, uint32_t at) {
@@ -75,20 +70,29 @@ __device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, 
   sums.units[0] = sums.units[1] = 1;
 }
 
-// kMethod is the launch's. The order in which FP8 is widened does not suit wgmma.
-template <Method kMethod, int kMost, typename Reader>
+template <typename Known, int kMost, typename Reader>
 __device__ __forceinline__ void multiply(Sums<kMost>& sums, Ring& ring, const Work& work,
                                          Reader reader) {
-  if constexpr (kMost == kFewBands) {
-    if (work.rows <= 8) return multiply_by_warp<1>(sums, ring, work, reader);
-    if (work.rows <= 16) return multiply_by_warp<2>(sums, ring, work, reader);
-    multiply_by_warp<4>(sums, ring, work, reader);
-#ifdef COREX_HAS_WGMMA
-  } else if constexpr (kMethod != Method::widen_fp8) {
-    multiply_by_warpgroup<kUsesMma<kMethod> ? kFewBands + 1 : 1>(sums, ring, work, reader);
-#endif
+  if constexpr (kMost <= kFewBands) {
+    if (work.rows <= 8) {
+      multiply_by_warp<1>(sums, ring, work, reader);
+    } else if (work.rows <= 16) {
+      multiply_by_warp<2>(sums, ring, work, reader);
+    } else {
+      multiply_by_warp<2 * kMost>(sums, ring, work, reader);
+    }
   } else {
+#ifdef COREX_HAS_WGMMA
+    multiply_by_warpgroup<Known::kUsesMma ? kFewBands + 1 : 1>(sums, ring, work, reader);
+#else
     multiply_by_warp<2 * kMost>(sums, ring, work, reader);
+#endif
+  }
+  if constexpr (Reader::kBoost != 1) {
+    COREX_UNROLL
+    for (int i = 0; i < kMost * 16; ++i) sums.half[i % 2][i / 2] *= Reader::kBoost;
+    COREX_UNROLL
+    for (float& unit : sums.units) unit *= Reader::kBoost;
   }
 }
 

@@ -23,20 +23,28 @@ __device__ __forceinline__ void with_bands(int bands, Run run) {
 template <int kBands>
 constexpr bool kOverlaps = kBands >= 7;
 
+__device__ __forceinline__ void wait_for_step(const Ring& ring, const Work& work) {
+  ring.wait_until_full();
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p fence.proxy.async.shared::cta; }" ::"r"(
+                   int{work.is_gathered})
+               : "memory");
+}
+
 // The operands of the ring's current step, if the weights need no widening.
 struct StepOperands {
   SharedOperand weights[2], x;
 
   __device__ StepOperands(const Ring& ring, const Work& work)
-      : weights{half(ring, work, 0), half(ring, work, 1)},
-        x(SharedOperand(ring.first_stage + ring.layout.x_at) + ring.at * ring.stage_bytes) {}
+      : StepOperands(uniform(ring.stage()), ring.layout, work) {}
 
  private:
-  static __device__ SharedOperand half(const Ring& ring, const Work& work, int half) {
+  __device__ StepOperands(uint32_t stage, const StageLayout& layout, const Work& work)
+      : weights{half(stage, work, 0), half(stage, work, 1)}, x(stage + layout.x_at) {}
+
+  static __device__ SharedOperand half(uint32_t stage, const Work& work, int half) {
     const int first = weight_row(work.gated, work.warp / 4 * 4, half, 0);
-    return SharedOperand(ring.first_stage + first * kStepBytes)
-               .with_eight_rows_every(weight_row(work.gated, 0, 0, 8) * kStepBytes) +
-           ring.at * ring.stage_bytes;
+    return SharedOperand(stage + first * kStepBytes)
+        .with_eight_rows_every(weight_row(work.gated, 0, 0, 8) * kStepBytes);
   }
 };
 
@@ -46,8 +54,7 @@ __device__ __forceinline__ void multiply_plain(Sums<kMost>& sums, Ring& ring, co
   COREX_NO_UNROLL
   for (int step = 0; step < work.steps; ++step, ring.advance()) {
     const StepOperands of(ring, work);
-    ring.full().wait(ring.parity);
-    publish_to_async_units();
+    wait_for_step(ring, work);
     begin_products();
     COREX_UNROLL
     for (int at = 0; at < kStepBytes; at += 32) {
@@ -75,10 +82,10 @@ __device__ __forceinline__ void multiply_plain(Sums<kMost>& sums, Ring& ring, co
 template <int kBands, int kMost>
 __device__ __forceinline__ void multiply_in_fp8(Sums<kMost>& sums, Ring& ring, const Work& work) {
   const auto arrive = [&] {
-    ring.full().wait(ring.parity);
-    publish_to_async_units();
+    wait_for_step(ring, work);
     return UnitChange<kBands * 8>(sums, ring, work);
   };
+  wait_for_product_groups<0>();  // None is in flight, but ptxas would wait in the loop to be sure.
   UnitChange<kBands * 8> change = arrive();
   const auto start_step = [&](int step) {
     const StepOperands of(ring, work);
@@ -120,29 +127,54 @@ __device__ __forceinline__ void multiply_in_fp8(Sums<kMost>& sums, Ring& ring, c
 template <int kBands, typename Reader, int kMost>
 __device__ __forceinline__ void multiply_widened(Sums<kMost>& sums, Ring& ring, const Work& work,
                                                  Reader& reader) {
+  // ptxas lets no such product stay in flight from one turn of the loop to the next. So the next
+  // step's first part is widened in this turn, unless memory is the limit and needs the stage.
+  constexpr bool kLooksAhead = !Reader::kHasUnits;
+  Fragments weights[2];
+  const auto start_step = [&] {
+    wait_for_step(ring, work);
+    reader.weights(weights[0], ring, 0);
+  };
+  if (kLooksAhead) start_step();
   COREX_NO_UNROLL
-  for (int step = 0; step < work.steps; ++step, ring.advance()) {
-    ring.full().wait(ring.parity);
-    publish_to_async_units();
+  for (int left = work.steps; left > 0; --left) {
+    if (!kLooksAhead) wait_for_step(ring, work);
+    if (Reader::kHasUnits) {
+      const UnitChange<kBands * 8> change(sums, ring, work);
+      change.apply(sums, 0);
+      change.apply(sums, 1);
+      pin<kBands * 8>(sums.half[0]);
+      pin<kBands * 8>(sums.half[1]);
+    }
+    const SharedOperand x(uniform(ring.x()));
+    const Barrier held = ring.empty();
+    if (!kLooksAhead) reader.weights(weights[0], ring, 0);
     COREX_UNROLL
-    for (int part = 0; part < 4; ++part) {
-      Fragments weights;
-      reader.weights(weights, ring, part);
-      const SharedOperand x(ring.x() + part / 2 * ring.layout.panel_bytes);
+    for (int part = 0; part < Reader::kParts; ++part) {
       begin_products();
       COREX_UNROLL
       for (int i = 0; i < 4; ++i) {
-        group_product<Reader::kOperand, kBands * kBandRows>(sums.half[i % 2], weights[i / 2][i % 2],
-                                                            x + (part % 2 * 64 + i / 2 * 32));
+        group_product<Reader::kOperand, kBands * kBandRows>(
+            sums.half[i % 2], weights[part % 2][i / 2][i % 2],
+            x + (part / 2 * ring.layout.panel_bytes + part % 2 * 64 + i / 2 * 32));
       }
       close_product_group();
       wait_for_product_groups<1>();
+      if (part + 1 < Reader::kParts) reader.weights(weights[(part + 1) % 2], ring, part + 1);
+    }
+    if (left > 1) ring.advance();
+    if (kLooksAhead) {
+      start_step();
+      COREX_UNROLL
+      for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(weights[0][i / 8][i / 4 % 2][i % 4]));
+      ring.has_x().wait(ring.parity);  // Its branch keeps ptxas from waiting before it widens.
     }
     wait_for_product_groups<0>();
     pin<kBands * 8>(sums.half[0]);
     pin<kBands * 8>(sums.half[1]);
-    release(ring.empty(), ring.partners);
+    release(held, ring.partners);
   }
+  ring.advance();
 }
 
 template <int kFewest, int kMost, typename Reader>
@@ -150,9 +182,9 @@ __device__ __forceinline__ void multiply_by_warpgroup(Sums<kMost>& sums, Ring& r
                                                       const Work& work, Reader& reader) {
   with_bands<kFewest, kMost>((work.rows + kBandRows - 1) / kBandRows, [&](auto bands) {
     constexpr int kBands = decltype(bands)::value;
-    if constexpr (Reader::kMethod == Method::all_fp8) {
+    if constexpr (Reader::kOperand == DType::e4m3) {
       multiply_in_fp8<kBands>(sums, ring, work);
-    } else if constexpr (Reader::kMethod == Method::plain) {
+    } else if constexpr (Reader::kParts == 2) {
       multiply_plain<Reader::kOperand, kBands>(sums, ring, work);
     } else {
       multiply_widened<kBands>(sums, ring, work, reader);

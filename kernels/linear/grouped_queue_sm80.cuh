@@ -1,92 +1,136 @@
-// Hands tiles' numbers to the blocks of a grouped GEMM, and lets a second product wait for the
-// first.
+// Hands tiles to the blocks of a grouped GEMM and to their warps, and lets a second product wait
+// for the first.
 #pragma once
 
-#include "common/pipeline_sm90.cuh"
+#include "linear/grouped_params_sm80.cuh"
 #include "linear/grouped_tiles_sm80.cuh"
 
 namespace corex {
 namespace gemm {
 
-// The numbers drawn, on their way to a block's warps. There are more places than stages, so the
-// ring of stages also keeps a number from being overwritten too soon.
+// There are more places than stages, so the ring of stages also keeps a place from being
+// overwritten too soon.
 struct Mailbox {
   static constexpr int kPlaces = 16;
-  uint64_t barriers[kPlaces];
-  int numbers[kPlaces];
+  Tile tiles[kPlaces];
+  uint64_t has_tile[kPlaces], has_number[kPlaces];
+  int numbers[kPlaces];  // from the partner that draws them
+
+  __device__ Barrier barrier(const uint64_t (&of)[kPlaces], uint32_t turn) const {
+    return {shared_address(&of[turn % kPlaces])};
+  }
 };
 
 #if __CUDA_ARCH__ >= 800
 
-// With counters, a block draws the next number when it is ready for it. A tile then waits only for
-// tiles that some running block holds. Without, the numbers are dealt out in turn.
-class Queue {
+// By each warp. The launch after a grouped one counts on all before that having ended.
+__device__ __forceinline__ void start(const Params& p) {
+  if (!p.reads_early) wait_for_earlier_kernels();
+  let_next_kernel_start();
+}
+
+// A warp's way through its block's tiles.
+class Inbox {
  public:
-  __device__ Queue(uint32_t* counters, Mailbox& mailbox, int partners)
-      : counters_(counters), mailbox_(mailbox), partners_(partners) {}
+  __device__ explicit Inbox(const Mailbox& mailbox) : mailbox_(mailbox) {}
 
-  __device__ void init(int place) const { barrier(place).init(1); }
+  __device__ bool next() {
+    ++turn_;
+    mailbox_.barrier(mailbox_.has_tile, turn_).wait(turn_ / Mailbox::kPlaces % 2);
+    return uniform(tile().steps) > 0;
+  }
 
-  // Called by whole warps.
-  __device__ int take() {
-    const uint32_t turn = turn_++, place = turn % Mailbox::kPlaces;
-    int number = (blockIdx.x + turn * gridDim.x) >> (partners_ - 1);
-    if (counters_) {
-      barrier(place).wait(turn / Mailbox::kPlaces % 2);
-      number = mailbox_.numbers[place];
+  __device__ const Tile& tile() const { return mailbox_.tiles[turn_ % Mailbox::kPlaces]; }
+
+ private:
+  const Mailbox& mailbox_;
+  uint32_t turn_ = UINT32_MAX;
+};
+
+// The one warp that finds a block's tiles. With counters, it draws the next number when it is ready
+// for it. A tile then waits only for tiles that some running block holds. Without, the numbers are
+// dealt out in turn.
+class Dealer {
+ public:
+  __device__ Dealer(const Params& p, Mailbox& mailbox) : p_(p), mailbox_(mailbox) {}
+
+  // Some time before `next`. The compiler would pool a plain addition over the warp, and wait for
+  // the result at once.
+  __device__ void draw() {
+    if (p_.counters && threadIdx.x == 0 && partner() == 0)
+      drawn_ = atomicInc(p_.counters, INT32_MAX);
+  }
+
+  // A grouped launch can start only once earlier kernels have ended, and memory then idles until
+  // its first tile is known. So the first turn is a rehearsal, which brings the code and the
+  // arguments to their caches.
+  __device__ bool next(const Tiles& groups, Tile& tile) {
+    const bool is_grouped = p_.tiling.sizes.data;
+    COREX_NO_UNROLL
+    for (int passes = turn_ == 0 && is_grouped ? 2 : 1; passes > 0; --passes) {
+      const bool is_rehearsal = passes > 1;
+      if (turn_ == 0 && !is_rehearsal) {
+        start(p_);
+        draw();
+      }
+      if (turn_ == 0 && is_grouped) groups.make_table(is_rehearsal);
+      const int number =
+          is_rehearsal ? p_.tiling.plain_shares * p_.tiling.columns[1] : next_number();
+      const bool is_found = is_grouped ? groups.find(number, tile)
+                                       : p_.order.find(p_.tiling, number, blockIdx.x, taken_, tile);
+      if (!is_found) tile.steps = 0;
+      asm volatile("" ::"r"(tile.steps), "r"(tile.rows), "r"(tile.column));
     }
-    __syncwarp();
-    return uniform(number);
-  }
-
-  // One thread draws, and some time later posts, the number that all take next.
-  __device__ bool is_drawer() const {
-    return counters_ && threadIdx.x == 0 && (blockIdx.x & (partners_ - 1)) == 0;
-  }
-
-  // The compiler would pool a plain addition over the warp, and wait for the result at once.
-  __device__ int draw() const { return atomicInc(counters_, INT32_MAX); }
-
-  __device__ void post(int number) const {
-    const int place = turn_ % Mailbox::kPlaces;
-    mailbox_.numbers[place] = number;
-    barrier(place).arrive();
-#ifdef COREX_HAS_WGMMA
-    if (partners_ > 1) {
-      send_to_block(1, shared_address(&mailbox_.numbers[place]), number, barrier(place));
+    if (threadIdx.x == 0) {
+      mailbox_.tiles[turn_ % Mailbox::kPlaces] = tile;
+      mailbox_.barrier(mailbox_.has_tile, turn_).arrive();
     }
-#endif
-  }
-
-  // By each warp that has stored its part of a first product's tile.
-  __device__ void report(const Tile& tile) const {
-    __syncwarp();
-    asm volatile(
-        "{ .reg .pred first; setp.eq.b32 first, %1, 0; @first red.release.gpu.global.add.u32 [%0], "
-        "1; }" ::"l"(counters_ + 1 + tile.share),
-        "r"(threadIdx.x % kWarpSize)
-        : "memory");
-  }
-
-  __device__ void wait_for_reports(const Tile& tile, uint32_t count) const {
-    for (uint32_t reports = 0; reports < count;) {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-                   : "=r"(reports)
-                   : "l"(counters_ + 1 + tile.share)
-                   : "memory");
-    }
+    ++turn_;
+    return uniform(tile.steps) > 0;
   }
 
  private:
-  __device__ Barrier barrier(int place) const {
-    return {shared_address(&mailbox_.barriers[place])};
+  __device__ int partner() const { return blockIdx.x & (p_.tiling.partners - 1); }
+
+  __device__ int next_number() const {
+    if (!p_.counters) return (blockIdx.x + turn_ * gridDim.x) >> (p_.tiling.partners - 1);
+#ifdef COREX_HAS_WGMMA
+    if (p_.tiling.partners > 1) {
+      const int& place = mailbox_.numbers[turn_ % Mailbox::kPlaces];
+      const Barrier arrival = mailbox_.barrier(mailbox_.has_number, turn_);
+      if (partner() == 1) return arrival.wait(turn_ / Mailbox::kPlaces % 2), uniform(place);
+      if (threadIdx.x == 0) send_to_block(1, shared_address(&place), drawn_, arrival);
+    }
+#endif
+    return uniform(drawn_);
   }
 
-  uint32_t* counters_;  // the next number, and then the reports of each share
+  const Params& p_;
   Mailbox& mailbox_;
-  int partners_;
   uint32_t turn_ = 0;
+  int drawn_ = 0, taken_ = 0;  // steps of this block's span
 };
+
+// `counters` holds the next number, and then the reports of each share. Each warp that has stored
+// its part of a first product's tile reports.
+__device__ __forceinline__ void report(const Params& p, const Tile& tile) {
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred first; setp.eq.b32 first, %1, 0; @first red.release.gpu.global.add.u32 [%0], "
+      "1; }" ::"l"(p.counters + 1 + tile.share),
+      "r"(threadIdx.x % kWarpSize)
+      : "memory");
+}
+
+__device__ __forceinline__ void wait_for_reports(const Params& p, const Tile& tile) {
+  const int blocks = p.tiling.columns[tile.is_plain()] * p.tiling.partners;
+  for (uint32_t reports = 0; reports < blocks * p.multiplying_warps();) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                 : "=r"(reports)
+                 : "l"(p.counters + 1 + tile.share)
+                 : "memory");
+  }
+}
 
 #endif
 

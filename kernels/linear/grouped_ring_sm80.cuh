@@ -2,26 +2,14 @@
 // are whose.
 #pragma once
 
+#include "common/gemm_layout.h"
 #include "common/wgmma_sm90.cuh"
-#include "linear/grouped_tiles_sm80.cuh"
 
 namespace corex {
 namespace gemm {
 
-constexpr int kMultiplyingWarps = 8, kBoxRows = 128, kStepBytes = 128;
-
-// How weights meet x: as they are, both in FP8, or widened to x's format in registers.
-enum class Method : int32_t { plain, all_fp8, widen_fp8, widen_int4 };
-
-COREX_INLINE constexpr bool widens(Method method) { return method >= Method::widen_fp8; }
-
 // Up to here a step of wgmma takes as long as its waits, and mma is quicker.
 constexpr int kFewBands = 2;
-
-// As many as leave registers for the rest.
-COREX_INLINE constexpr int most_bands(Method method, bool has_wgmma) {
-  return !has_wgmma || method == Method::widen_fp8 ? 6 : widens(method) ? 8 : 10;
-}
 
 #ifdef COREX_HAS_WGMMA
 constexpr bool kHasWgmma = true;
@@ -29,49 +17,72 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-template <Method kMethod>
-constexpr int kMostBands = most_bands(kMethod, kHasWgmma);
-
-// Hopper's mma has no FP8 of its own.
-template <Method kMethod>
-constexpr bool kUsesMma = !kHasWgmma || kMethod != Method::all_fp8;
-
-// A quantized step is 128 elements of each row.
-COREX_INLINE int weight_step_bytes(Method method) {
-  return method == Method::widen_int4 ? kStepBytes / 2 : kStepBytes;
-}
-
-// A stage holds a step of one or two boxes of weight rows, then of the rows of x, then any scales.
-// Beside widened weights, x takes two panels of 128 bytes a row.
-struct StageLayout {
-  int x_at, panel_bytes, scales_at;
+// A kernel's Method, as constants.
+template <Format kWeights, bool kInFp8, bool kShort>
+struct Known {
+  static constexpr Format kFormat = kWeights;
+  static constexpr bool kHasFp8Inputs = kInFp8, kIsShort = kShort;
+  static constexpr Method kMethod{kFormat, kInFp8, kShort};
+  static constexpr bool kIsPlain = kFormat == Format::plain, kWidens = kMethod.widens();
+  static constexpr int kPanels = kMethod.panels(), kWeightBytes = kMethod.step_bytes();
+  static constexpr int kStep = kMethod.step_elements(), kMostBands = kMethod.most_bands(kHasWgmma);
+  static constexpr bool kUsesMma = !kHasWgmma || !kInFp8;  // Hopper's mma has no FP8 of its own.
 };
 
-// Scales lie in the order of the multiplying warps and their rows.
-// FP8: one for each half, then one for each row of x, in a tile's last step only.
-constexpr int kHalfRows = 16, kInputScalesAt = 2 * kMultiplyingWarps * sizeof(float);
-// Four bits, for each group of the step: one for each weight row, then their zero points.
-constexpr int kZerosAt = 2 * kBoxRows * 2, kGroupBytes = kZerosAt + kBoxRows;
+template <int kRowBytes>
+__device__ __forceinline__ uint32_t weight_place(int row, int piece) {
+  return kRowBytes == kStepBytes ? swizzled(row, piece) : swizzled_narrow(row, piece);
+}
 
-__device__ __forceinline__ uint32_t weight_place(Method method, int row, int piece) {
-  return method == Method::widen_int4 ? swizzled_narrow(row, piece) : swizzled(row, piece);
+// Tells the compiler that the whole warp agrees, so that it may use the warp's own registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Keeps a value in a register. The compiler would load or compute it again in each turn of a loop,
+// and a lone warp waits for every such instruction.
+template <typename T>
+__device__ __forceinline__ T kept(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+// With FP8 inputs, a tile's last step has a scale for each row of x after those of the weights.
+constexpr int kInputScalesAt = Layout<Format::fp8>::kTraits.group_bytes;
+constexpr int kHalfRows = 16;
+
+__device__ __forceinline__ int weight_row(bool gated, int warp, int half, int row) {
+  return gated ? half * kBoxRows + warp * 16 + row : warp * 32 + row / 8 * 16 + half * 8 + row % 8;
 }
 
 // The stages through which a tile's steps pass.
 struct Ring {
+  static constexpr int kBarrierBytes = 24;  // of a stage
   uint32_t first_stage, barriers;
   int stages, stage_bytes, partners;
   StageLayout layout;
-  int at = 0, parity = 0;
+  int at = 0, parity = 0, stride = 1;
 
   __device__ uint32_t stage() const { return first_stage + at * stage_bytes; }
   __device__ uint32_t x() const { return stage() + layout.x_at; }
   __device__ uint32_t scales() const { return stage() + layout.scales_at; }
-  __device__ Barrier full() const { return {barriers + at * 16}; }
-  __device__ Barrier empty() const { return {barriers + at * 16 + 8}; }
+  __device__ Barrier has_weights() const { return {barriers + at * kBarrierBytes}; }
+  __device__ Barrier has_x() const { return {barriers + at * kBarrierBytes + 8}; }
+  __device__ Barrier empty() const { return {barriers + at * kBarrierBytes + 16}; }
+
+  __device__ void wait_until_full() const { has_weights().wait(parity), has_x().wait(parity); }
+  __device__ void wait_until_empty() const { empty().wait(parity ^ 1); }
+
+  // For those of an earlier step, up to `stages` back. Before the first step, all have come.
+  __device__ void wait_for_weights(int back) const {
+    const bool wraps = at < back;
+    Barrier{barriers + (at - back + wraps * stages) * kBarrierBytes}.wait(parity ^ wraps);
+  }
 
   __device__ void advance() {
-    if (++at == stages) at = 0, parity ^= 1;
+    if ((at += stride) >= stages) at -= stages, parity ^= 1;
   }
 };
 
@@ -104,15 +115,13 @@ struct Sums {
   }
 };
 
-__device__ __forceinline__ int weight_row(bool gated, int warp, int half, int row) {
-  return gated ? half * kBoxRows + warp * 16 + row : warp * 32 + row / 8 * 16 + half * 8 + row % 8;
-}
-
 // A multiplying warp's part in a tile.
 struct Work {
   int warp, rows, steps;  // rows of x
   bool gated;
-  bool takes_turns, is_second_turn;  // the warpgroups have the same rows, and every other step
+  bool is_gathered;  // x comes by cp.async, and not by TMA
+  bool has_zeros;
+  int group_shift;
 
   __device__ int row(int half, int row) const { return weight_row(gated, warp, half, row); }
 };

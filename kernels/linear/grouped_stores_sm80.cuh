@@ -1,7 +1,7 @@
 // Writes the sums of a grouped GEMM's tile, which lie transposed, as rows of the output.
 #pragma once
 
-#include "linear/grouped_ring_sm80.cuh"
+#include "linear/grouped_params_sm80.cuh"
 
 namespace corex {
 namespace gemm {
@@ -115,6 +115,20 @@ __device__ __forceinline__ void store_floats(const Sums<kMost>& sums, const Dest
     for (int i = 0; i < 8; ++i)
       own.from(0, i / 2 % 2 * 16 + i / 4 * 8, sizeof(float))
           .store(eight * 8 + i % 2, results.at[i]);
+  }
+}
+
+template <int kMost>
+__device__ __forceinline__ void store_partial(const Sums<kMost>& sums, float4* to, int rows,
+                                              int warp) {
+  const int lane = threadIdx.x % kWarpSize;
+  to += warp * 2 * kWarpSize + lane;
+  COREX_UNROLL
+  for (int eight = 0; eight < 2 * kMost; ++eight, to += kFloat4sOfEight) {
+    if (eight * 8 + lane % 4 * 2 >= rows) break;
+    const Pack results = sums.results(eight);
+    to[0] = {results.at[0], results.at[1], results.at[4], results.at[5]};
+    to[kWarpSize] = {results.at[2], results.at[3], results.at[6], results.at[7]};
   }
 }
 

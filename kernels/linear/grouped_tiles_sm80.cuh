@@ -3,108 +3,113 @@
 #pragma once
 
 #include "common/running_sum.cuh"
+#include "linear/grouped_ring_sm80.cuh"
 
 namespace corex {
 namespace gemm {
 
-constexpr int kBandRows = 16;  // a tile multiplies this many rows of x at a time
-
-// Tells the compiler that the whole warp agrees, so that it may use the warp's own registers.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-struct Tile {
-  bool is_second, is_plain, is_whole_group;
-  int group, column;
-  int share;            // counted over the plain product and then all groups
-  int first_row, rows;  // this block's part of it, which may be empty
-};
-
-struct Tiling {
-  Row sizes;  // no data: one group of all the rows
-  int groups, rows, plain_rows;
-  int columns[2][2];  // [is_second][is_plain]
-  int most_rows;      // of a block's part of a share, a multiple of kBandRows
-  int partners;       // how many blocks divide a share: 1, or a cluster of 2
-  int lead;           // how many shares the first products stay ahead of the second
-
-  COREX_INLINE int shares(int count) const {
-    return (count + partners * most_rows - 1) / (partners * most_rows);
-  }
-  int most_grouped_shares() const {
-    return sizes.data ? rows / (partners * most_rows) + smaller(groups, rows) : shares(rows);
-  }
-  int table_bytes() const { return (groups + 1) * sizeof(int2); }
-};
-
 // The order of the numbers: the plain first product; the grouped ones, share by share, with the
-// second trailing the first; the plain second product. Tiles that read the same rows or the same
-// weights are neighbours, so that they run together and each byte comes from memory once.
+// second trailing the first; and among the last of those, the plain second product. Tiles that read
+// the same rows or the same weights are neighbours, so that each byte comes from memory once.
 class Tiles {
  public:
-  // Called by the whole block. `table` gets the first row (x) and first share (y) of each group.
-  __device__ Tiles(const Tiling& tiling, int2* table) : tiling_(tiling), table_(table) {
+  __device__ Tiles(const Tiling& tiling, int2* table) : tiling_(tiling), table_(table) {}
+
+  // By one warp. The table gets the first row (x) and first share (y) of each group. A rehearsal
+  // takes each group for one row.
+  __device__ void make_table(bool is_rehearsal) const {
+    constexpr int kOwn = 8;  // groups of a lane
+    const int lane = threadIdx.x % kWarpSize;
+    int64_t rows_before = 0;
+    uint32_t shares_before = 0;
     bool is_wrong = false;
-    for (int g = threadIdx.x; g < tiling.groups; g += blockDim.x) {
-      const int64_t size = tiling.sizes.data ? tiling.sizes.integer(g) : tiling.rows;
-      is_wrong |= size < 0 || size > tiling.rows;
-      table[g + 1] = {static_cast<int>(size), tiling.shares(size)};
+    // As __syncwarp, which ptxas would drop and racecheck then miss.
+    const auto meet = [] { sync_threads(2, kWarpSize); };
+    meet();
+    COREX_NO_UNROLL
+    for (int first = lane * kOwn; first - lane * kOwn < tiling_.groups; first += kOwn * kWarpSize) {
+      int64_t sizes[kOwn], rows = 0;
+      uint32_t shares[kOwn], all_shares = 0;
+      COREX_UNROLL
+      for (int i = 0; i < kOwn; ++i)
+        sizes[i] = tiling_.sizes.integer(smaller(first + i, tiling_.groups - 1));
+      COREX_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        sizes[i] = first + i >= tiling_.groups ? 0 : is_rehearsal ? 1 : sizes[i];
+        is_wrong |= sizes[i] < 0 || sizes[i] > tiling_.rows;
+        rows += sizes[i], all_shares += shares[i] = tiling_.shares(sizes[i]);
+      }
+      rows_before += running_sum(rows), shares_before += running_sum(all_shares);
+      int2 total = {static_cast<int>(rows_before - rows),
+                    static_cast<int>(shares_before - all_shares)};
+      COREX_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        total.x += sizes[i], total.y += shares[i];
+        if (first + i < tiling_.groups) table_[first + i + 1] = total;
+      }
+      rows_before = __shfl_sync(~0u, rows_before, kWarpSize - 1);
+      shares_before = __shfl_sync(~0u, shares_before, kWarpSize - 1);
     }
-    is_wrong = __syncthreads_or(is_wrong);
-    if (!is_wrong && threadIdx.x < kWarpSize) is_wrong = !accumulate(table);
-    is_possible_ = uniform(!__syncthreads_or(is_wrong));
+    is_wrong = __any_sync(~0u, !is_rehearsal && (is_wrong || rows_before > tiling_.rows));
+    meet();
+    if (lane == 0) table_[0] = {-is_wrong, 0};
+    if (lane == 0 && is_wrong) table_[tiling_.groups] = {};
+    meet();
   }
 
-  __device__ bool is_possible() const { return is_possible_; }
-  __device__ int grouped_rows() const { return is_possible_ ? table_[tiling_.groups].x : 0; }
+  __device__ bool is_possible() const { return table_[0].x == 0; }
+  __device__ int grouped_rows() const { return table_[tiling_.groups].x; }
 
-  // Called by whole warps. False if there is no such tile.
+  // Called by a whole warp. False if there is no such tile.
   __device__ bool find(int number, Tile& tile) const {
-    const int plain_shares = tiling_.shares(tiling_.plain_rows);
-    if (!place(number, plain_shares, tile)) return false;
-    int share = tile.share, first = 0, size = tiling_.plain_rows;
+    if (!place(number, tile)) return false;
+    int share = tile.share, first = 0, size = tiling_.plain_rows, shares = tiling_.plain_shares;
     tile.group = 0;
-    if (!tile.is_plain) {
-      tile.share += plain_shares;
+    if (!tile.is_plain()) {
+      tile.share += tiling_.plain_shares;
       tile.group = group_of(share);
-      first = table_[tile.group].x;
-      size = table_[tile.group + 1].x - first;
-      share -= table_[tile.group].y;
+      const int2 start = table_[tile.group], end = table_[tile.group + 1];
+      first = start.x, size = end.x - first, share -= start.y, shares = end.y - start.y;
     }
-    const int shares = tiling_.shares(size), parts = shares * tiling_.partners;
-    const int part = share * tiling_.partners + blockIdx.x % 2 * (tiling_.partners - 1);
-    const int rows = ((size + parts - 1) / parts + kBandRows - 1) / kBandRows * kBandRows;
-    const int before = smaller(part * rows, size);
     tile.is_whole_group = shares == 1;
-    tile.first_row = first + before;
-    tile.rows = uniform(smaller(rows, size - before));
+    tile.first_row = first, tile.rows = size;
+    if (const uint32_t parts = shares * tiling_.partners; parts > 1) {
+      const int part = share * tiling_.partners + blockIdx.x % 2 * (tiling_.partners - 1);
+      const int rows = ((size + parts - 1) / parts + kBandRows - 1) / kBandRows * kBandRows;
+      const int before = smaller(part * rows, size);
+      tile.first_row += before, tile.rows = smaller(rows, size - before);
+    }
+    tile.first_step = 0, tile.partial = -1;
+    tile.steps = tiling_.steps[tile.product];
     return true;
   }
 
  private:
   // Gives the tile its product, column, and share within the product.
-  __device__ bool place(int number, int plain_shares, Tile& tile) const {
-    const auto(&columns)[2][2] = tiling_.columns;
-    const int shares = is_possible_ ? uniform(table_[tiling_.groups].y) : 0;
+  __device__ bool place(int number, Tile& tile) const {
+    const auto(&columns)[kProducts] = tiling_.columns;
+    const int shares = table_[tiling_.groups].y, plain_shares = tiling_.plain_shares;
     const int lead = smaller(tiling_.lead, shares);
     int first_columns, width;
     const auto lies_in = [&](int first_share, int count, int firsts, int seconds, bool is_plain) {
       first_columns = firsts, width = firsts + seconds;
-      tile.share = first_share, tile.is_plain = is_plain;
+      tile.share = first_share, tile.product = is_plain;
       if (number < count * width) return true;
       number -= count * width;
       return false;
     };
-    if (!(lies_in(0, plain_shares, columns[0][1], 0, true) ||
-          lies_in(0, lead, columns[0][0], 0, false) ||
-          lies_in(lead, shares - lead, columns[0][0], columns[1][0], false) ||
-          lies_in(shares, lead, 0, columns[1][0], false) ||
-          lies_in(lead, plain_shares, 0, columns[1][1], true))) {
+    if (!(lies_in(0, plain_shares, columns[1], 0, true) || lies_in(0, lead, columns[0], 0, false) ||
+          lies_in(lead, shares - lead, columns[0], columns[2], false) ||
+          lies_in(shares, lead / 2, 0, columns[2], false) ||
+          lies_in(lead, plain_shares, 0, columns[3], true) ||
+          lies_in(shares + lead / 2, lead - lead / 2, 0, columns[2], false))) {
       return false;
     }
     const int passed = static_cast<uint32_t>(number) / width, column = number - passed * width;
-    tile.is_second = column >= first_columns;
-    tile.share += passed - (tile.is_second ? lead : 0);
-    tile.column = column - (tile.is_second ? first_columns : 0);
+    const bool is_second = column >= first_columns;
+    tile.product += 2 * is_second;
+    tile.share += passed - (is_second ? lead : 0);
+    tile.column = column - (is_second ? first_columns : 0);
     return true;
   }
 
@@ -118,26 +123,8 @@ class Tiles {
     return first + count_passed(first + lane + 1);
   }
 
-  // Turns counts into running totals. False if they come to more rows than there are.
-  __device__ bool accumulate(int2* table) const {
-    const int lane = threadIdx.x, span = (tiling_.groups + kWarpSize - 1) / kWarpSize;
-    const int first = 1 + lane * span, end = smaller(first + span, tiling_.groups + 1);
-    int64_t own_rows = 0;
-    uint32_t own_shares = 0;
-    for (int g = first; g < end; ++g) own_rows += table[g].x, own_shares += table[g].y;
-    const int64_t rows = running_sum(own_rows);
-    const uint32_t shares = running_sum(own_shares);
-    if (rows > tiling_.rows) return false;
-    int2 total = {static_cast<int>(rows - own_rows), static_cast<int>(shares - own_shares)};
-    if (lane == 0) table[0] = total;
-    for (int g = first; g < end; ++g)
-      table[g] = total = {total.x + table[g].x, total.y + table[g].y};
-    return true;
-  }
-
   const Tiling& tiling_;
-  const int2* table_;
-  bool is_possible_;
+  int2* table_;
 };
 
 }  // namespace gemm

@@ -82,8 +82,13 @@ Why why_no_gemm(const FusedMoeArgs& a, const Chip& chip) {
 }
 
 bool groups_tokens(const FusedMoeArgs& a, const Chip& chip) {
-  return a.x.size[0] > (a.invariant ? 0 : tuning_for(chip).most_direct_moe_tokens) &&
-         why_no_gemm(a, chip).empty();
+  const auto is_too_narrow = [&](const Weight& w2) {
+    Format format = Format::plain;
+    return w2.format() != Format::plain && !why_not_streamed(w2, a.x.dtype, format).empty();
+  };
+  const bool is_always = a.invariant || is_too_narrow(a.w2) || is_too_narrow(a.shared_w2);
+  const int most_direct = is_always ? 0 : tuning_for(chip).most_direct_moe_tokens;
+  return a.x.size[0] > most_direct && why_no_gemm(a, chip).empty();
 }
 
 }  // namespace corex

@@ -26,14 +26,18 @@ struct Totals {
   int64_t jobs() const { return tiles[0] * chunks[0] + tiles[1] * chunks[1]; }
 };
 
-bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Tuning& tuning) {
+bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Chip& chip) {
+  const Tuning& tuning = tuning_for(chip);
   const int64_t tokens = a.x.size[0];
   if (a.invariant) return totals.outputs >= tuning.fewest_invariant_gemm_outputs;
-  // With plain weights, a library's GEMM serves gated projections of many tokens.
-  const bool is_plain = a.projections[0].weight.format() == Format::plain;
-  if ((a.projections[0].gated && is_plain) || tokens < tuning.fewest_gemm_tokens) return false;
-  return ceil_div(tokens, kMaxTokens) * totals.outputs >= tuning.fewest_gemm_outputs ||
-         (!is_plain && tokens > kMaxTokens);
+  const Format format = a.projections[0].weight.format();
+  const int64_t row = a.x.size[1], weights = totals.rows * row;
+  if (tokens < tuning.fewest_gemm_tokens) {
+    return format != Format::plain && weights >= tuning.fewest_large_weights &&
+           (traits_of(format).is_packed || (chip.has_wgmma && row >= tuning.shortest_gemm_row));
+  }
+  return tokens > kMaxTokens ||
+         weights * ceil_div(tokens, 2 * kQuad) >= 2 * tuning.fewest_gemm_weights;
 }
 
 // For the GEMV and the weight stream alike.
@@ -124,8 +128,11 @@ void plan_stream(Plan& plan, const LinearArgs& a, const Totals& totals, const Ch
 
 Plan plan_for(const LinearArgs& a, const Chip& chip) {
   const Totals totals(a);
-  if (prefers_gemm(a, totals, tuning_for(chip)) && why_no_gemm(a, chip).empty())
-    return {Kernel::gemm};
+  LinearArgs after_norm = a;
+  after_norm.norm = {};
+  const auto has_gemm = [&] { return why_no_gemm(after_norm, chip).empty(); };
+  const Plan gemm{a.norm.weight ? Kernel::portable : Kernel::gemm};
+  if (prefers_gemm(a, totals, chip) && has_gemm()) return gemm;
   Plan plan;
   plan.why_portable = why_not_read(a, totals, chip, plan.format);
   if (plan.why_portable.empty()) {
@@ -135,14 +142,10 @@ Plan plan_for(const LinearArgs& a, const Chip& chip) {
     }
     plan_stream(plan, a, totals, chip);
   }
-  // No library takes quantized weights, so where long rows leave the stream no room for the tokens
-  // the GEMM takes over early.
+  // Long rows may leave the stream no room for the tokens. A norm's own limit is no such case.
   const bool is_one_pass = plan.kernel == Kernel::stream && plan.stream.tokens == a.x.size[0];
-  const bool is_quantized = a.projections[0].weight.format() != Format::plain;
-  const bool lacks_room = plan.stream.tokens > 0 && !is_one_pass;
-  if (is_quantized && lacks_room && !a.invariant && why_no_gemm(a, chip).empty())
-    return {Kernel::gemm};
-  return plan;
+  const bool lacks_room = plan.stream.tokens > 0 && !is_one_pass && !a.norm.weight;
+  return lacks_room && !a.invariant && has_gemm() ? gemm : plan;
 }
 
 }  // namespace corex

@@ -76,25 +76,18 @@ Switches of_projection(const Layer& layer, const Chip& chip) {
       ++s.most_direct;
   }
   s.why_no_gemm = why_no_gemm(call(s.most_direct + 1), chip);
-  const bool is_wide = rows >= tuning.fewest_gemm_outputs;
+  const int64_t weights = rows * layer.weights[0].columns();
   if (is_quantized(layer)) {
-    // No library takes these, so our kernels keep them until the op's GEMM does.
-    const auto is_gemm = [&](int64_t n) { return plan_for(call(n), chip).kernel == Kernel::gemm; };
-    while (s.why_no_gemm.empty() && s.most_direct < tuning.fewest_fp8_tokens - 1 &&
-           !is_gemm(s.most_direct + 1)) {
-      ++s.most_direct;
-    }
     s.most_gemm = kNoLimit;
-    if (may_round_inputs(layer, chip)) s.fewest_fp8 = tuning.fewest_fp8_tokens;
-  } else if (layer.gated) {
-    if (is_wide) s.most_direct = smaller<int64_t>(s.most_direct, tuning.fewest_gemm_tokens - 1);
+    if (may_round_inputs(layer, chip)) {
+      s.fewest_fp8 = weights >= tuning.fewest_large_weights ? tuning.fewest_large_fp8_tokens
+                                                            : tuning.fewest_fp8_tokens;
+    }
   } else {
-    const bool is_head = rows >= tuning.fewest_head_outputs;
-    s.most_gemm = is_head ? tuning.most_head_gemm_tokens : tuning.most_gemm_tokens;
-    if (!is_wide)
-      s.why_no_gemm = "under " + std::to_string(tuning.fewest_gemm_outputs) + " outputs";
-    if (is_wide && s.why_no_gemm.empty())
-      s.most_direct = larger<int64_t>(s.most_direct, tuning.fewest_gemm_tokens - 1);
+    s.most_gemm =
+        layer.weights.size() > 1 ? tuning.most_joint_gemm_tokens : tuning.most_gemm_tokens;
+    if (weights < tuning.fewest_gemm_weights)
+      s.why_no_gemm = "under " + std::to_string(tuning.fewest_gemm_weights) + " weights";
   }
   return s;
 }
@@ -131,6 +124,7 @@ Switches of_experts(const Layer& layer, const Chip& chip) {
                            weight(4), shared_w2, layer.top_k, false, false};
   s.why_no_gemm = why_no_gemm(block, chip);
   if (s.why_no_gemm.empty() && router) s.why_no_gemm = why_misaligned(router, type);
+  if (router && groups_tokens(block, chip)) s.most_direct = 0;
   // Tokens share few experts, so splitting them over passes costs the experts little.
   if (!s.why_no_gemm.empty())
     s.most_direct = s.why_portable.empty() ? stream::kMaxTokens : tuning.most_portable_tokens;

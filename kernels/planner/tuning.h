@@ -5,16 +5,31 @@
 
 namespace corex {
 
+// A dense GEMM's time in nanoseconds, fitted to 2,700 tilings of eight shapes.
+struct GemmCosts {
+  float product = 3.3f;          // of a row of x, for a panel of a whole tile
+  float lone_warpgroup = 0.62f;  // its share of a whole tile's time, for half the tile
+  float step = 170, tile = 2200, stored_row = 10, sum = 2650;
+  // Bytes in a nanosecond: from memory, into one block, and of partial sums.
+  float memory = 3700, fetch = 82, partials = 2000;
+  float overload = 175;    // of a block that has more to fetch than the others
+  float rereading = 0.4f;  // of the weights, by shares that are out of step
+};
+
 struct Tuning {
-  // The weight stream makes a pass for each 16 tokens, and slows before that. The GEMM makes one,
-  // but in tiles so large that it fills the chip only if there are many.
-  int fewest_gemm_tokens = 5, fewest_gemm_outputs = 8192, fewest_invariant_gemm_outputs = 2048;
-  // Beyond these cuBLAS is ahead on plain weights. It catches up sooner at an LM head.
-  int most_gemm_tokens = 128, most_head_gemm_tokens = 64, fewest_head_outputs = 65536;
+  // The weight stream starts and ends sooner than the GEMM, and takes the norm too, but slows with
+  // each token. Up to 8 tokens the GEMM needs twice these weights in a launch.
+  int fewest_gemm_tokens = 5, fewest_gemm_weights = 8 << 20;
+  // It takes fewer tokens too if quantized weights are this many, and packed, or with TMA in long
+  // rows.
+  int fewest_large_weights = 28 << 20, shortest_gemm_row = 5120;
+  int fewest_invariant_gemm_outputs = 2048;
+  // Beyond these cuBLAS is ahead on plain weights. For two of them it needs two launches.
+  int most_gemm_tokens = 64, most_joint_gemm_tokens = 128;
   int most_direct_moe_tokens = 4;  // beyond, sorting them by expert pays
   int most_portable_tokens = 4;    // beyond, a library's GEMM beats the portable kernel
   // From here FP8 tensor cores gain more than rounding the inputs costs.
-  int fewest_fp8_tokens = 129, fewest_fp8_moe_tokens = 513;
+  int fewest_fp8_tokens = 65, fewest_large_fp8_tokens = 33, fewest_fp8_moe_tokens = 513;
   // Each cluster reads the whole router. Rows of over 2048 halve its tokens.
   int most_cluster_tokens = 512, most_tuned_norm_tokens = 512;
   // Memory idles during the routing, so these fetch the GEMM's first weights into L2: the shared
@@ -26,6 +41,11 @@ struct Tuning {
   int small_tile_bytes = 32 << 10, large_tile_bytes = 64 << 10;
   // Small blocks multiply as their weights arrive, and leave room for the next kernel's.
   int expert_gemv_threads = 128;
+
+  // Of the GEMM's weights on their way to a block, and until earlier kernels end.
+  int bytes_in_flight = 64 << 10, first_bytes_in_flight = 32 << 10;
+  int stripe_rows = 1536, most_partials = 16;
+  GemmCosts costs{};
 };
 
 inline constexpr Tuning kHopper{};  // measured on an H100

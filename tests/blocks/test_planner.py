@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from corex_ops import planner
 from corex_ops.planner import Matrix
 from corex_ops.support import KNOWN_CHIPS, AbsentGpu
-from model_patches import path_table, paths
+from model_patches import paths
 from model_patches.checkpoints import text_config
 from model_patches.dispatch import table
 from model_patches.dispatch.config import ConfigError, require_split
@@ -61,10 +61,7 @@ def test_no_quantized_matrix_is_dequantized_whole(size, form, gpu):
             path, passed = explain(step, site._replace(tokens=tokens))
             where = step, ranks, slices, tokens, site.switches
             assert form in site.formats and path not in (*DEQUANTIZING, table.STEPS), where
-            is_portable = table.TENSOR_CORES in [miss.path for miss in passed]
-            # In 4 bits the weight stream needs rows of 128, and the log says so.
-            is_too_narrow = (step, size, form, ranks) == ("MoE block", "35B-A3B", "int4", 8)
-            assert is_portable == (is_too_narrow and tokens <= 4), where
+            assert table.TENSOR_CORES not in [miss.path for miss in passed], where
             walked += 1
     assert walked >= 2 * 4 * len(TOKENS)
 
@@ -72,9 +69,25 @@ def test_no_quantized_matrix_is_dequantized_whole(size, form, gpu):
 @pytest.mark.parametrize("form", SECTIONS)
 @pytest.mark.parametrize(("arch", "most_direct"), [(89, 1), (120, 1), (80, 3), (90, 4)])
 def test_the_gemm_takes_rows_that_leave_the_stream_no_room(form, arch, most_direct):
-    down = Matrix((5120, 17408), form)
-    switches = planner.switches(AbsentGpu(arch), torch.bfloat16, [down])
+    switches = planner.switches(AbsentGpu(arch), torch.bfloat16, [Matrix((256, 17408), form)])
     assert most_direct - 1 <= switches.most_direct <= most_direct + 1 and not switches.why_no_gemm
+
+
+@pytest.mark.parametrize(
+    ("shape", "form", "most_direct", "fewest_fp8"),
+    [
+        ((5120, 6144), "int4", 0, planner.NO_LIMIT),
+        ((5120, 6144), "fp8", 0, 33),
+        ((5120, 6144), "plain", 4, planner.NO_LIMIT),
+        ((20480, 3072), "fp8", 4, 33),
+        ((12288, 2048), "fp8", 4, 65),
+        ((2048, 4096), "fp8", 8, 65),
+        ((1024, 2048), "fp8", 16, 65),
+    ],
+)
+def test_larger_weights_take_the_gemm_sooner(shape, form, most_direct, fewest_fp8):
+    switches = planner.switches(AbsentGpu(90), torch.bfloat16, [Matrix(shape, form)])
+    assert (switches.most_direct, switches.fewest_fp8) == (most_direct, fewest_fp8)
 
 
 @pytest.mark.parametrize(
@@ -114,15 +127,6 @@ def test_a_weight_is_not_dequantized_in_silence(warned):
     assert paths.choose("projections", site) == table.LINEAR
     (warning,) = warned
     assert "dequantized in each step" in warning and "multiple of 16" in warning
-
-
-def test_a_gated_projection_counts_its_outputs_and_not_its_rows():
-    text = text_config("27B")
-    model = model_in_engine(
-        text, 4, AbsentGpu(90), torch.bfloat16, plan=Plan(SECTIONS["fp8"], text, 4)
-    )
-    taken = [{c.layer: c.path for c in path_table.choices(model, n)} for n in (8, 17)]
-    assert [each["gate and up"] for each in taken] == [table.STREAMED_LINEAR, table.TILED_GATED]
 
 
 @pytest.mark.parametrize(

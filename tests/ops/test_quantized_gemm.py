@@ -1,5 +1,7 @@
 """Quantized weights and many tokens, at sizes that take the grouped GEMM."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -103,6 +105,7 @@ def test_fused_moe(form, tokens, sizes, experts, has_plain_shared, dtype):
 @given(st.integers(17, 700), SIXTEENS, SIXTEENS, st.sampled_from([None, PLAIN, FP8]), HALVES)
 @example(2100, 2048, 4096, PLAIN, torch.bfloat16)
 @example(130, 9232, 16, None, torch.float16)
+@example(33, 8192, 16, PLAIN, torch.bfloat16)
 def test_projections_of_fp8_inputs(tokens, hidden, extra, second, dtype):
     make = Maker("cuda", dtype, "padded")
     x, sizes = make(tokens, hidden), 2.0 ** make.ids(6, tokens, 1, low=-6)
@@ -197,12 +200,23 @@ def test_the_tuned_kernels_run(form, tokens, kernel):
 
 
 @pytest.mark.profiled
+@pytest.mark.parametrize("tokens", [1, 2, 4])
+@pytest.mark.parametrize(("width", "shared"), [(64, 0), (128, 64)])
+def test_experts_too_narrow_for_the_stream_are_grouped(tokens, width, shared):
+    make = Maker("cuda", torch.bfloat16)
+    x, weights = make(tokens, 256), moe_weights(make, INT4_FORMATS[2], 256, width, 16, shared)
+    run = partial(corex_ops.fused_moe, x, *weights.given, 4, True)
+    assert_close(run(), reference.fused_moe(x.double(), *weights.exact, 4, True))
+    assert "grouped_gemm_kernel" in kernels_of(run)
+
+
+@pytest.mark.profiled
 @pytest.mark.parametrize(
-    ("tokens", "outputs"), [(4, 8192), (5, 8192), (16, 2048), (17, 64), (200, 2048)]
+    ("tokens", "outputs"), [(4, 8192), (5, 8192), (16, 2048), (17, 64), (64, 2048), (65, 2048)]
 )
 def test_projections_take_tiles_where_the_path_table_says(tokens, outputs):
     make = Maker("cuda", torch.bfloat16)
-    x, weights = make(tokens, 128), [weight(make, FP8, outputs, 128).given]
+    x, weights = make(tokens, 2048), [weight(make, FP8, outputs, 2048).given]
     path, _ = explain("projections", site_with(x, weights))
     names = kernels_of(lambda: corex_ops.linear(x, weights, fp8_inputs=path is table.FP8_LINEAR))
     assert ("grouped_gemm_kernel" in names) == (path is not table.STREAMED_LINEAR)

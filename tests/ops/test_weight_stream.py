@@ -45,14 +45,14 @@ def test_each_quad_of_tokens_has_its_own_norm(form, tokens, groups, tiles, has_r
 
 
 @pytest.mark.profiled
-@pytest.mark.parametrize(("outputs", "is_fused"), [(32, True), (4096, False)])
+@pytest.mark.parametrize(("outputs", "is_fused"), [(32, True), (4088, False)])
 def test_a_small_projection_of_many_tokens_needs_no_launch_for_its_norm(outputs, is_fused):
     if _library.describe_chip(0)[0] < 80:
         pytest.skip("needs Ampere")
     make = Maker("cuda", torch.bfloat16)
     x, norm, matrix = make(16, 2048), input_norm(make, 16, 2048), make.matrix(outputs, 2048)
     names = kernels_of(lambda: corex_ops.norm_linear(x, *norm.values(), [matrix]))
-    assert "linear_kernel" in names and ("normalize" not in names) == is_fused
+    assert "linear_kernel" in names and ("token_norm_kernel" not in names) == is_fused
 
 
 @each_form
