@@ -19,6 +19,8 @@ from corex_ops.ops.gdn import (
     gdn_prefill,
     gdn_qk_map,
     gdn_recurrence,
+    gdn_replay,
+    gdn_settle,
     gdn_verify,
 )
 from corex_ops.ops.kv_cache import gather_kv, pack_blocks, scatter_blocks, write_kv
@@ -59,6 +61,8 @@ __all__ = [
     "gdn_prefill",
     "gdn_qk_map",
     "gdn_recurrence",
+    "gdn_replay",
+    "gdn_settle",
     "gdn_verify",
     "grouped_linear",
     "linear",

@@ -99,6 +99,61 @@ def gdn_verify(
     return kernels.gdn_verify(qkv, gate, b, a, *weights, conv_state, state, *batch, static_weights)
 
 
+def gdn_replay(
+    qkv: Tensor,
+    gate: Tensor,
+    b: Tensor,
+    a: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    conv_state: Tensor,
+    state: Tensor,
+    writes: Tensor,
+    keys: Tensor,
+    decays: Tensor,
+    counts: Tensor,
+    slots: Tensor,
+    starts: Tensor | None = None,
+    accepted: Tensor | None = None,
+    null_slot: int = -1,
+    static_weights: bool = False,
+) -> Tensor:
+    """`gdn_decode`, or with `starts` and `accepted` `gdn_verify`, that rarely writes the state.
+
+    Each token adds an entry to a ring: `writes` (slots, Hv, L, Dv) and `decays` (slots, Hv, L) in
+    fp32, and `keys` (slots, Hv, L, Dk) in qkv's dtype. The true state is the stored one, which is
+    fp32, after `S = decay * S + outer(write, key)` for each entry. A step that would not fit first
+    does that in place. `counts` (slots, Hv, S), int32, has the ring's length after each of the last
+    step's tokens, so `slots` is (B,) even with drafts. With counts of zero the state is plain.
+    """
+    weights = conv_weight, a_log, dt_bias, norm_weight, eps
+    pools = conv_state, state, writes, keys, decays, counts
+    batch = slots, starts, accepted, null_slot
+    return kernels.gdn_replay(qkv, gate, b, a, *weights, *pools, *batch, static_weights)
+
+
+def gdn_settle(
+    state: Tensor,
+    writes: Tensor,
+    keys: Tensor,
+    decays: Tensor,
+    counts: Tensor,
+    slots: Tensor,
+    has_state: Tensor | None = None,
+    null_slot: int = -1,
+    checkpoint_slots: Tensor | None = None,
+) -> None:
+    """Makes `gdn_replay`'s states plain, as of the last step's first token, for any other op.
+
+    The rings of `checkpoint_slots` (B,), whose states are about to be overwritten, are emptied too.
+    """
+    ring = writes, keys, decays, counts
+    kernels.gdn_settle(state, *ring, slots, has_state, null_slot, checkpoint_slots)
+
+
 def gdn_prefill(
     out: Tensor,
     qkv: Tensor,
@@ -201,11 +256,13 @@ def _(
 
 
 @fake("gdn_prefill")
+@fake("gdn_settle")
 def _(*_: object) -> None:
     return None
 
 
 @fake("gdn_decode")
+@fake("gdn_replay")
 @fake("gdn_verify")
 def _(qkv: Tensor, gate: Tensor, *_: object) -> Tensor:
     return gate.new_empty(gate.shape)

@@ -16,6 +16,7 @@ from corex_ops.reference.gdn import (
     gdn_recurrence,
     gdn_verify,
 )
+from corex_ops.reference.gdn_ring import gdn_replay, gdn_settle
 from corex_ops.reference.kv_cache import gather_kv, pack_blocks, scatter_blocks, write_kv
 from corex_ops.reference.linear import linear, norm_linear, sigmoid_gate, silu_gate
 from corex_ops.reference.moe import (
@@ -54,6 +55,8 @@ __all__ = [
     "gdn_prefill",
     "gdn_qk_map",
     "gdn_recurrence",
+    "gdn_replay",
+    "gdn_settle",
     "gdn_verify",
     "grouped_linear",
     "linear",

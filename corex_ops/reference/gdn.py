@@ -1,5 +1,7 @@
 """Gated DeltaNet."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -184,6 +186,40 @@ def gdn_decode(
     return out if slots is None else rows_where(is_live(slots, null_slot), out, 0)
 
 
+def drafts_kept(accepted: Tensor) -> Tensor:
+    return (accepted.long() - 1).clamp(min=0)[:, None]
+
+
+def through_drafts(
+    advance: Callable[[int, Tensor, Tensor, Tensor], Tensor],
+    gate: Tensor,
+    conv_state: Tensor,
+    most: int,
+    places: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    accepted: Tensor,
+) -> Tensor:
+    """The outputs of `advance` for each of `most` steps, with the convolution's inputs kept.
+
+    It takes the step, each sequence's token, whether that is real, and the histories to move on.
+    """
+    tokens, history = gate.shape[0], conv_state.shape[2] - most + 1
+    out = gate.new_zeros((tokens + 1, *gate.shape[1:]))  # The last row takes what is no token.
+    if tokens == 0 or places.shape[0] == 0:
+        return out[:tokens]
+    inputs = conv_state[places]
+    columns = drafts_kept(accepted) + torch.arange(history, device=gate.device)
+    window = inputs.gather(2, columns[:, None].expand(-1, inputs.shape[1], -1))
+    for step in range(most):
+        is_real, at = step < lengths, (starts[:-1].long() + step).clamp(max=tokens - 1)
+        out[torch.where(is_real, at, tokens)] = advance(step, at, is_real, window)
+        latest = inputs[:, :, step : step + history]
+        latest.copy_(rows_where(is_real, window, latest))
+    write_slots(conv_state, places, inputs, lengths > 0)
+    return out[:tokens]
+
+
 def gdn_verify(
     qkv: Tensor,
     gate: Tensor,
@@ -201,26 +237,18 @@ def gdn_verify(
     accepted: Tensor,
     null_slot: int = -1,
 ) -> Tensor:
-    tokens, history = qkv.shape[0], conv_weight.shape[1] - 1
-    out = gate.new_zeros((tokens + 1, *gate.shape[1:]))  # The last row takes what is no token.
-    if tokens == 0 or slots.shape[0] == 0:
-        return out[:tokens]
-    lengths = torch.where(is_live(slots[:, 0], null_slot), starts.diff(), 0)
-    kept_drafts, places = (accepted.long() - 1).clamp(min=0)[:, None], slots.long().clamp(min=0)
-    inputs = conv_state[places[:, 0]]
-    columns = kept_drafts + torch.arange(history, device=qkv.device)
-    window = inputs.gather(2, columns[:, None].expand(-1, qkv.shape[1], -1))
-    current = state[places.gather(1, kept_drafts)[:, 0]]
+    places = slots.long().clamp(min=0)
+    current = state[places.gather(1, drafts_kept(accepted))[:, 0]]
     weights = conv_weight, a_log, dt_bias, norm_weight, eps
-    for step in range(slots.shape[1]):
-        is_real, at = step < lengths, (starts[:-1].long() + step).clamp(max=tokens - 1)
+
+    def advance(step: int, at: Tensor, is_real: Tensor, window: Tensor) -> Tensor:
         result = gdn_decode(qkv[at], gate[at], b[at], a[at], *weights, window, current)
-        out[torch.where(is_real, at, tokens)] = result
         write_slots(state, places[:, step], current, is_real & is_live(slots[:, step], null_slot))
-        latest = inputs[:, :, step : step + history]
-        latest.copy_(rows_where(is_real, window, latest))
-    write_slots(conv_state, places[:, 0], inputs, lengths > 0)
-    return out[:tokens]
+        return result
+
+    lengths = torch.where(is_live(slots[:, 0], null_slot), starts.diff(), 0)
+    batch = places[:, 0], starts, lengths, accepted
+    return through_drafts(advance, gate, conv_state, slots.shape[1], *batch)
 
 
 def gdn_prefill(

@@ -58,7 +58,20 @@ Sequences check_sequences(Call& call, const OptionalTensor& slots, const Optiona
   return s;
 }
 
-// The same for sequences of a token and its drafts, with a slot for each.
+// Makes each sequence a token and its drafts, "S" in all at most.
+void check_accepted(Call& call, Sequences& s, const Tensor& accepted) {
+  s.accepted = call.integers("accepted", accepted, "B");
+  s.most_tokens = call["S"];
+  call.check_range("accepted", s.accepted, INT64_MIN, s.most_tokens + 1);
+  for (int64_t b = 0; call.on_cpu() && b < s.count; ++b) {
+    const Sequence sequence = s[b];
+    const int64_t length = sequence.end - sequence.first;
+    call.require(s.is_padding(sequence.slot) || length <= s.most_tokens, "starts gives a sequence ",
+                 length, " tokens; expected at most S=", s.most_tokens);
+  }
+}
+
+// Such sequences, with a slot for each token.
 Sequences check_drafts(Call& call, const Tensor& slots, const Tensor& starts,
                        const Tensor& accepted, int64_t null_slot) {
   const View table = call.integers("slots", slots, "B S");
@@ -70,18 +83,14 @@ Sequences check_drafts(Call& call, const Tensor& slots, const Tensor& starts,
   s.null_slot = null_slot;
   s.stepwise = true;
   s.draft_slots = table;
-  s.accepted = call.integers("accepted", accepted, "B");
-  if (!call.on_cpu()) return s;
   call.check_range("slots", table, INT64_MIN, s.pool_size);
-  call.check_range("accepted", s.accepted, INT64_MIN, most + 1);
+  check_accepted(call, s, accepted);
+  if (!call.on_cpu()) return s;
   check_sequence_values(call, s);
   std::unordered_set<int64_t> seen;
   for (int64_t b = 0; b < s.count; ++b) {
     const Sequence sequence = s[b];
-    const int64_t length = sequence.end - sequence.first;
-    if (s.is_padding(sequence.slot) || length == 0) continue;
-    call.require(length <= most, "starts gives a sequence ", length,
-                 " tokens; expected at most S=", most);
+    if (s.is_padding(sequence.slot) || sequence.first == sequence.end) continue;
     call.require(sequence.is_live, "accepted holds ", sequence.kept_drafts + 1,
                  ", whose slot is padding; expected a token of the last step");
     for (int64_t t = 0; t < most; ++t) {
@@ -127,6 +136,32 @@ void check_conv_and_norm(Call& call, GdnArgs& args, const Tensor& conv_weight,
   args.gate = call.floats("gate", gate, "T Hv Dv");
   args.norm_weight = call.floats("norm_weight", norm_weight, "Dv");
   args.eps = eps;
+}
+
+// The state has been checked.
+Ring check_ring(Call& call, const View& state, const Tensor& writes, const Tensor& keys,
+                const Tensor& decays, const Tensor& counts) {
+  call.require(state.dtype == DType::f32, "state is not float32; expected that beside a ring");
+  const Ring ring{
+      call.writable("writes", call.floats("writes", writes, "slots Hv L Dv", DType::f32)),
+      call.writable("keys", call.floats("keys", keys, "slots Hv L Dk")),
+      call.writable("decays", call.floats("decays", decays, "slots Hv L", DType::f32)),
+      call.writable("counts", call.checked("counts", counts, "slots Hv S", {DType::i32}))};
+  call.require(call["S"] >= 1 && call["S"] <= call["L"], "counts has ", call["S"],
+               " columns; expected one more than the most drafts, and at most L=", call["L"]);
+  call.check_scratch("twice the ring's length", 2 * call["L"]);
+  return ring;
+}
+
+void check_counts(const Call& call, const Ring& ring, const Sequences& s) {
+  for (int64_t b = 0; call.on_cpu() && b < s.count; ++b) {
+    const Sequence sequence = s[b];
+    for (int64_t head = 0; sequence.is_live && sequence.has_state && head < call["Hv"]; ++head) {
+      const int count = ring.count(sequence.slot, head, sequence.kept_drafts);
+      call.require(count == ring.held(sequence, head), "counts holds ", count,
+                   "; expected 0 to L=", call["L"]);
+    }
+  }
 }
 
 Tensor run_gdn(Call& call, GdnArgs args, DType out_type) {
@@ -180,6 +215,41 @@ Tensor gdn_verify_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_we
   check_conv_and_norm(call, args, conv_weight, conv_state, gate, norm_weight, eps, call["S"] - 1);
   args.static_weights = static_weights;
   return run_gdn(call, args, args.gate.dtype);
+}
+
+Tensor gdn_replay_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_weight, Tensor a_log,
+                     Tensor dt_bias, Tensor norm_weight, double eps, Tensor conv_state,
+                     Tensor state, Tensor writes, Tensor keys, Tensor decays, Tensor counts,
+                     Tensor slots, OptionalTensor starts, OptionalTensor accepted,
+                     int64_t null_slot, bool static_weights) {
+  Call call("gdn_replay", qkv);
+  GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
+  args.ring = check_ring(call, args.state, writes, keys, decays, counts);
+  call.require(args.ring.keys.dtype == args.qkv.dtype, "keys and qkv differ in dtype; expected one");
+  call.require(starts.has_value() == accepted.has_value(),
+               "one of starts and accepted is None; expected both or neither");
+  args.sequences = check_sequences(call, slots, starts, std::nullopt, null_slot);
+  if (accepted) check_accepted(call, args.sequences, *accepted);
+  check_counts(call, args.ring, args.sequences);
+  check_conv_and_norm(call, args, conv_weight, conv_state, gate, norm_weight, eps,
+                      args.sequences.most_tokens - 1);
+  args.static_weights = static_weights;
+  return run_gdn(call, args, args.gate.dtype);
+}
+
+void gdn_settle_op(Tensor state, Tensor writes, Tensor keys, Tensor decays, Tensor counts,
+                   Tensor slots, OptionalTensor has_state, int64_t null_slot,
+                   OptionalTensor checkpoint_slots) {
+  Call call("gdn_settle", state);
+  SettleArgs args{};
+  args.state = call.writable("state", call.floats("state", state, "slots Hv Dv Dk"));
+  args.ring = check_ring(call, args.state, writes, keys, decays, counts);
+  call.define("T", call.integers("slots", slots, "B").size[0]);
+  args.sequences = check_sequences(call, slots, std::nullopt, has_state, null_slot);
+  args.checkpoint_slots = call.integers("checkpoint_slots", checkpoint_slots, "B");
+  call.check_range("checkpoint_slots", args.checkpoint_slots, INT64_MIN, call["slots"]);
+  check_counts(call, args.ring, args.sequences);
+  call.run([&](const auto& device) { settle_rings(args, device); });
 }
 
 // The caller supplies the output, since a piecewise graph needs it at a fixed address.
@@ -287,6 +357,14 @@ COREX_OP(gdn_decode, "(" COREX_LAYER
 COREX_OP(gdn_verify, "(" COREX_LAYER
                      "Tensor slots, Tensor starts, Tensor accepted, int null_slot=-1, "
                      "bool static_weights=False) -> Tensor")
+COREX_OP(gdn_replay, "(" COREX_LAYER
+                     "Tensor(w!) writes, Tensor(k!) keys, Tensor(d!) decays, Tensor(n!) counts, "
+                     "Tensor slots, Tensor? starts=None, Tensor? accepted=None, int null_slot=-1, "
+                     "bool static_weights=False) -> Tensor")
+COREX_OP(gdn_settle,
+         "(Tensor(s!) state, Tensor writes, Tensor keys, Tensor decays, Tensor(n!) counts, "
+         "Tensor slots, Tensor? has_state=None, int null_slot=-1, Tensor? checkpoint_slots=None) "
+         "-> ()")
 COREX_OP(gdn_prefill, "(Tensor(o!) out, " COREX_LAYER COREX_SEQUENCES
                       ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None, "
                       "bool invariant=False) -> ()")

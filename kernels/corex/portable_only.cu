@@ -12,6 +12,7 @@ bool convolve_four_taps(const CausalConvArgs&, const Cuda&) { return false; }
 bool gdn_decode_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_prefill_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_recurrence_head128(const RecurrenceArgs&, const Cuda&) { return false; }
+bool gdn_replay_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_steps_head128(const GdnArgs&, const Cuda&) { return false; }
 bool grouped_moe(const FusedMoeArgs&, const Cuda&) { return false; }
 bool sort_by_scanning(const SortRoutesArgs&, const Cuda&) { return false; }

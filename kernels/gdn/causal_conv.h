@@ -49,7 +49,7 @@ COREX_INLINE float input_at(const CausalConvArgs& a, const Sequence& sequence, i
 template <typename Keep>
 COREX_INLINE void for_each_kept_input(const CausalConvArgs& a, const Sequence& sequence,
                                       Keep keep) {
-  const bool keeps_drafts = a.sequences.draft_slots && a.history() > 0;
+  const bool keeps_drafts = a.sequences.accepted && a.history() > 0;
   const int64_t count = a.history() + (keeps_drafts ? sequence.end - sequence.first - 1 : 0);
   const auto write = [&](int64_t slot, int64_t end) {
     for (int64_t age = 0; age < count; ++age) keep(slot, age, end - count + age);

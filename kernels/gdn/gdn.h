@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gdn/causal_conv.h"
-#include "gdn/delta_rule.h"
+#include "gdn/ring.h"
 #include "norm/rms_norm.h"
 
 namespace corex {
@@ -20,6 +20,7 @@ struct GdnArgs {
   View conv_weight{}, conv_state{};
   View gate{}, norm_weight{};  // (T, Hv, Dv), (Dv)
   float eps = 0;
+  Ring ring{};  // optional, for the whole layer on a token and its drafts
 
   // As the tuned kernels need it.
   bool has_dense_heads() const {
@@ -45,6 +46,10 @@ inline bool gdn_decode_head128(const GdnArgs&, const Cpu&) { return false; }
 bool gdn_steps_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_steps_head128(const GdnArgs&, const Cpu&) { return false; }
 
+// Likewise with rings, on tensor cores at nearly the precision of fp32.
+bool gdn_replay_head128(const GdnArgs& args, const Cuda& device);
+inline bool gdn_replay_head128(const GdnArgs&, const Cpu&) { return false; }
+
 // Likewise for sequences of any length in half precision, in chunks on tensor cores. Their factors
 // have 16 bits, so this takes only the whole layer, whose output has no more.
 bool gdn_prefill_head128(const GdnArgs& args, const Cuda& device);
@@ -57,8 +62,10 @@ template <typename Device>
 void gdn(const GdnArgs& a, const Device& device) {
   const int64_t tokens = a.qkv.size[0], heads = a.state.size[1];
   const int64_t value_size = a.state.size[2], key_size = a.state.size[3];
-  if (tokens == 0 || gdn_decode_head128(a, device) || gdn_steps_head128(a, device) ||
-      gdn_prefill_head128(a, device))
+  if (tokens == 0) return;
+  if (a.ring ? gdn_replay_head128(a, device)
+             : gdn_decode_head128(a, device) || gdn_steps_head128(a, device) ||
+                   gdn_prefill_head128(a, device))
     return;
   Host& host = device.host;
   if (a.conv_weight) {
@@ -79,7 +86,13 @@ void gdn(const GdnArgs& a, const Device& device) {
 
   // Before the norm the output can exceed the range of fp16.
   const View core = a.gate ? host.scratch(DType::f32, {tokens, heads, value_size}) : a.out;
-  gdn_recurrence({query, key, a.value(), core, beta, decay, a.state, a.sequences}, device);
+  const RecurrenceArgs recurrence{query, key, a.value(), core, beta, decay, a.state, a.sequences};
+  if (a.ring) {
+    settle_rings({a.state, a.ring, a.sequences, {}, true}, device);
+    recur_in_rings(recurrence, a.ring, a.key(), device);
+  } else {
+    gdn_recurrence(recurrence, device);
+  }
   if (a.gate) rms_norm({core, a.out, a.norm_weight, 0.0f, a.eps, {}, {}, a.gate}, device);
   fill_idle_tokens(a.out, a.sequences, device);
 }

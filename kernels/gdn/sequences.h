@@ -31,9 +31,13 @@ struct Sequences {
   View checkpoint_offsets{}, checkpoint_slots{};  // (B), optional
   // Token by token, with the state rounded to its format in between, so that cuts change no bit.
   bool stepwise = false;
-  // (B, S) and (B), optional, with `stepwise`: the state after token t goes to draft_slots[b, t],
-  // and the last step had accepted[b] tokens that stand. `slots` is the first column.
-  View draft_slots{}, accepted{};
+  // (B), optional. Sequences are then a token and its drafts, `most_tokens` in all at most, and the
+  // last step had accepted[b] tokens that stand.
+  View accepted{};
+  int64_t most_tokens = 1;
+  // (B, most_tokens), optional, with `accepted` and `stepwise`: the state after token t goes to
+  // draft_slots[b, t]. `slots` is the first column.
+  View draft_slots{};
 
   COREX_INLINE bool is_padding(int64_t slot) const { return slot < 0 || slot == null_slot; }
 
@@ -57,13 +61,13 @@ struct Sequences {
                             sequence.checkpoint_slot < pool_size;
       }
     }
-    if (draft_slots) {
-      const int64_t most = draft_slots.size[1];
+    if (accepted) {
       sequence.kept_drafts = larger<int64_t>(accepted.row().integer(b), 1) - 1;
-      sequence.is_live &= sequence.end - sequence.first <= most && sequence.kept_drafts < most &&
+      sequence.is_live &= sequence.end - sequence.first <= most_tokens &&
+                          sequence.kept_drafts < most_tokens &&
                           !is_padding(slot_before(b, sequence));
       COREX_NO_UNROLL
-      for (int64_t t = 0; t < most; ++t)
+      for (int64_t t = 0; t < draft_slots.size[1]; ++t)
         sequence.is_live &= draft_slots.row(b).integer(t) < pool_size;
     }
     return sequence;

@@ -1,18 +1,14 @@
 // gdn.h for stepwise sequences, with heads of 128: drafts, and prompts under batch invariance. Only
 // the recurrence must go token by token, so what comes before and after it takes four at a time.
-// The sums in those parts are spelled out, since a token's bits must not depend on its place there.
-#include "gdn/head128.cuh"
+#include "gdn/steps_head128.cuh"
 
 namespace corex {
 namespace {
 
 using namespace head128;
 
-constexpr int kGroup = kThreads / kHead, kWarpsOfRole = kHead / kWarpSize;
-
-struct StepsParams : RaggedParams {
-  bool writes_history;
-};
+constexpr int kWarpsOfRole = kHead / kWarpSize;
+static_assert(kGroup == kThreads / kHead);
 
 struct Group {
   alignas(16) float vectors[kGroup][3][kHead], outputs[kGroup][kHead];
@@ -23,82 +19,42 @@ struct Group {
   bool writes_history[3];
 };
 
-// A thread's constants and last inputs, in shared memory to leave the registers to the state. The
-// gates' threads hold a_log and dt_bias as their taps.
-struct alignas(16) Channel {
-  float taps[kTaps], window[kTaps - 1];
-  float norm_weight;
-};
-
-__device__ void fill_idle_tokens(const StepsParams& p) {
-  let_next_kernel_start();
-  for (int64_t token = threadIdx.x; token < p.sequences.tokens; token += kThreads) {
-    const Sequence sequence = p.sequences.holding(token);
-    if (sequence.is_live) continue;
-    wait_for_earlier_kernels();
-    COREX_NO_UNROLL
-    for (int i = 0; i < kHead; ++i) p.out.row(token).set(blockIdx.x * kHead + i, sequence.filler);
-  }
-  wait_for_earlier_kernels();
-}
-
-// With the format as a constant, a thread's loads travel together.
-template <DType kType>
-__device__ Row typed(Row row) {
-  row.dtype = kType;
-  return row;
-}
-
 __device__ Row history_in(const Params& p, int64_t slot, int channel) {
   Matrix histories = p.conv_state;
   histories.data += slot * p.conv_slot_stride;
   return histories.row(channel);
 }
 
-// `inputs` are the three before the group, and then its own. A checkpoint ends a group.
+// A checkpoint ends a group.
+template <DType kType>
 __device__ void write_history(const StepsParams& p, const Sequence& sequence, int first, int count,
-                              int channel, const float (&inputs)[kTaps - 1 + kGroup]) {
+                              int channel, const Inputs<kType, kGroup>& inputs) {
   static_assert(kChunk % kGroup == 0);
-  const bool has_drafts = static_cast<bool>(p.sequences.draft_slots);
+  const bool has_drafts = static_cast<bool>(p.sequences.accepted);
   const int64_t slot =
       has_drafts ? sequence.slot : p.sequences.slot_after(blockIdx.y, sequence, first + count - 1);
   if (slot < 0) return;
   const int oldest = has_drafts ? 1 : count, place = has_drafts ? first - sequence.first : 0;
-  const Row history = history_in(p, slot, channel).slice(place - oldest, 0);
-  const auto write = [&](const Row& row) {
-    COREX_UNROLL
-    for (int i = 1; i < kTaps - 1 + kGroup; ++i) {
-      if (i >= oldest && i < kTaps - 1 + count) row.set(i, inputs[i]);
-    }
-  };
+  const Row history = history_in(p, slot, channel).slice(place, 0);
+  const auto write = [&](const Row& row) { inputs.keep(row, oldest, count); };
   if (history.dtype == DType::bf16) return write(typed<DType::bf16>(history));
   write(history.dtype == DType::f16 ? typed<DType::f16>(history) : typed<DType::f32>(history));
 }
 
-// For the threads of q, k and v. The last token stands in for those that the group lacks.
+// For the threads of q, k and v.
 template <DType kType>
 __device__ void convolve(const StepsParams& p, const Sequence& sequence, int first, int count,
                          Channel& own, Group& group) {
   const int role = threadIdx.x / kHead, element = threadIdx.x % kHead;
   const int channel = group.first_channels[role] + element;
   const Row tokens{typed<kType>(p.qkv.row(first)).address(channel), count, p.qkv.row_stride, kType};
-  float inputs[kTaps - 1 + kGroup];
-  COREX_UNROLL
-  for (int t = 0; t < kGroup; ++t) inputs[kTaps - 1 + t] = tokens[smaller(t, count - 1)];
-  const Channel before = own;
-  COREX_UNROLL
-  for (int age = 0; age < kTaps - 1; ++age) {
-    inputs[age] = before.window[age];
-    own.window[age] = inputs[kGroup + age];
-  }
+  Inputs<kType, kGroup> inputs;
+  inputs.read(tokens, count, own);
+  const Channel constants = own;
   float values[kGroup];
   COREX_UNROLL
-  for (int t = 0; t < kGroup; ++t) {
-    float sum = 0;
-    COREX_UNROLL
-    for (int tap = 0; tap < kTaps; ++tap) sum = fmaf(before.taps[tap], inputs[t + tap], sum);
-    values[t] = group.vectors[t][role][element] = activate_convolution(sum, kType);
-  }
+  for (int t = 0; t < kGroup; ++t)
+    values[t] = group.vectors[t][role][element] = inputs.convolved(t, constants);
   if (role != kValue) {
     COREX_UNROLL
     for (int t = 0; t < kGroup; ++t) {
@@ -107,16 +63,6 @@ __device__ void convolve(const StepsParams& p, const Sequence& sequence, int fir
     }
   }
   if (group.writes_history[role]) write_history(p, sequence, first, count, channel, inputs);
-}
-
-// For the other threads. Each of three warps has a job, and a lane for each token.
-__device__ void read_gates(const StepsParams& p, const Sequence& sequence, int first, int count,
-                           const Channel& own, Group& group) {
-  const int job = threadIdx.x % kHead / kWarpSize, t = this_warp().lane;
-  if (t >= count) return;
-  if (job == 0) group.beta[t] = sigmoid(p.b.row(first + t)[blockIdx.x]);
-  if (job == 1) group.decay[t] = decay_of(p.a.row(first + t)[blockIdx.x], own.taps[0], own.taps[1]);
-  if (job == 2) group.slots[t] = p.sequences.slot_after(blockIdx.y, sequence, first + t);
 }
 
 // A thread's part of a head's state.
@@ -188,11 +134,10 @@ struct StateRows {
   }
 };
 
-// The last row of blocks has no sequence.
 template <DType kState, DType kType>
 __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constant__ StepsParams p) {
   __shared__ Group group;
-  __shared__ Channel channels[kThreads];
+  __shared__ Channel channels[kThreads];  // here, to leave the registers to the state
   // For one sequence, the next kernel's weights would only delay this one's state.
   if (gridDim.y > 2) let_next_kernel_start();
   if (blockIdx.y == p.sequences.count) return fill_idle_tokens(p);
@@ -202,10 +147,8 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
   if (threadIdx.x == 0) sequence = p.sequences[blockIdx.y];
   if (role != kGate && element == kWarpSize) {
     const int key_head = blockIdx.x / p.heads_per_key;
-    group.first_channels[role] =
-        (role * p.key_heads + (role == kValue ? blockIdx.x : key_head)) * kHead;
-    group.writes_history[role] =
-        p.writes_history && (role == kValue || blockIdx.x == key_head * p.heads_per_key);
+    group.first_channels[role] = p.first_channel(role, key_head);
+    group.writes_history[role] = p.owns_history(role, key_head);
   }
   __syncthreads();
   if (!sequence.is_live) return wait_for_earlier_kernels();
@@ -217,21 +160,11 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
     own = {{p.a_log[blockIdx.x], p.dt_bias[blockIdx.x]}};
   } else {
     const int channel = group.first_channels[role] + element;
-    const Row history = history_in(p, sequence.slot, channel);
-    Channel loaded{};
-    COREX_UNROLL
-    for (int tap = 0; tap < kTaps; ++tap) {
-      loaded.taps[tap] = p.conv_weight.row(channel)[tap];
-      if (tap < kTaps - 1 && sequence.has_state)
-        loaded.window[tap] = history[sequence.kept_drafts + tap];
-    }
-    own = loaded;
+    const Row history = history_in(p, sequence.slot, channel).slice(sequence.kept_drafts, 0);
+    own = load_channel(p.conv_weight.row(channel), history, sequence.has_state);
   }
   own.norm_weight = p.norm_weight[element];
-#if __CUDA_ARCH__ >= 900
-  // All blocks of a key head have read its history, and stored it, before one overwrites it.
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-#endif
+  wait_for_readers_of_history();
 
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -243,7 +176,9 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
     gates.data += (first + smaller(role, count - 1)) * p.gate_token_stride;
     const float gate = typed<kType>(gates.row(blockIdx.x))[element];
     if (role == kGate) {
-      read_gates(p, sequence, first, count, own, group);
+      read_gates(p, first, count, own, group.beta, group.decay);
+      if (const int t = element - 2 * kWarpSize; t >= 0 && t < count)
+        group.slots[t] = p.sequences.slot_after(blockIdx.y, sequence, first + t);
     } else {
       convolve<kType>(p, sequence, first, count, own, group);
     }
@@ -274,21 +209,12 @@ auto kernel_for(DType type) {
 }  // namespace
 
 bool gdn_steps_head128(const GdnArgs& a, const Cuda& device) {
-  const Sequences& sequences = a.sequences;
-  if (!sequences.stepwise || !takes(a) || !a.conv_weight || !a.gate ||
-      a.gate.dtype != a.qkv.dtype || sequences.tokens > INT32_MAX - kGroup) {
-    return false;
-  }
-  const StepsParams params{{params_of(a), sequences}, may_write_history(a, device.chip)};
+  if (!a.sequences.stepwise || !takes_steps(a)) return false;
+  const StepsParams params{{params_of(a), a.sequences}, may_write_history(a, device.chip)};
   const auto kernel = a.state.dtype == DType::f32    ? kernel_for<DType::f32>(a.qkv.dtype)
                       : a.state.dtype == DType::bf16 ? kernel_for<DType::bf16>(a.qkv.dtype)
                                                      : kernel_for<DType::f16>(a.qkv.dtype);
-  prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
-  const dim3 blocks(a.state.size[1], sequences.count + 1);
-  const int cluster = params.writes_history ? params.heads_per_key : 1;
-  launch(device, {blocks, kThreads, 0, a.static_weights, cluster}, kernel, params);
-  if (!params.writes_history)
-    advance_conv_states({a.qkv, {}, a.conv_weight, a.conv_state, sequences}, device);
+  launch_steps(a, params, kernel, kThreads, a.sequences.count + 1, device);
   return true;
 }
 

@@ -54,6 +54,17 @@ def draft_arguments(make, lengths, most, **sizes):
     }
 
 
+def ring_arguments(make, state, entries, most=1):
+    """Rings of every length, beside the pool `state`."""
+    slots, heads, value_size, key_size = state.shape
+    return {
+        "writes": make(slots, heads, entries, value_size, dtype=torch.float32),
+        "keys": make.matrix(slots, heads, entries, key_size),
+        "decays": make(slots, heads, entries, dtype=torch.float32).sigmoid_(),
+        "counts": make.ids(entries + 1, slots, heads, most),
+    }
+
+
 def delta_rule_arguments(gdn):
     return {name: gdn[name] for name in ("qkv", "b", "a", "a_log", "dt_bias", "state")}
 
@@ -72,6 +83,7 @@ def every_op(make, tokens):
     gdn = gdn_arguments(make, tokens, tokens + 2)
     slots = {"slots": make.ints(list(range(tokens + 1, 1, -1))), "null_slot": 0}
     ragged = {"slots": make.ints([1, 0]), "starts": make.ints([0, min(tokens, 1), tokens])}
+    ring = ring_arguments(make, gdn["state"], 4)
     heads = {"x": make(tokens, 4, 128), "gate": make(tokens, 4, 128)}
     weights = {"weights": [make.matrix(96, hidden), make.matrix(7, hidden)]}
     keys = {"query": make.matrix(tokens, 2, 128), "key": make.matrix(tokens, 2, 128)}
@@ -122,6 +134,8 @@ def every_op(make, tokens):
         "gdn_delta_rule": delta_rule_arguments(gdn) | slots,
         "gdn_decode": gdn | slots,
         "gdn_verify": draft_arguments(make, [2] * (tokens // 2) + [1] * (tokens % 2), 2),
+        "gdn_replay": gdn | ring | slots,
+        "gdn_settle": {"state": gdn["state"]} | ring | slots,
         "gdn_prefill": {"out": make(tokens, 4, 128)} | gdn | ragged,
         **cache_ops(make, tokens),
         "qk_norm_rope": {
