@@ -12,7 +12,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ROUTING_OPS = ("topk_softmax", "fused_moe", "norm_fused_moe")
-_STATE_OPS = ("gdn_delta_rule", "gdn_decode", "gdn_prefill", "gdn_recurrence", "gdn_verify")
+_STATE_OPS = (
+    "gdn_delta_rule",
+    "gdn_decode",
+    "gdn_prefill",
+    "gdn_recurrence",
+    "gdn_replay",
+    "gdn_verify",
+)
 
 
 class Chip(NamedTuple):

@@ -78,6 +78,9 @@ _USE_NAIVE_BATCHED_MOE = _flag(
 _USE_COREX_MOE_EXACT_REDUCE = _flag("_USE_COREX_MOE_EXACT_REDUCE", "The ordered sum of experts")
 _USE_COREX_GDN_CAUSAL_CONV = _flag("_USE_COREX_GDN_CAUSAL_CONV", "The GDN convolution")
 _USE_COREX_GDN_PACKED_DECODE = _flag("_USE_COREX_GDN_PACKED_DECODE", "A GDN decode step as one op")
+_USE_COREX_GDN_REPLAY = _flag(
+    "_USE_COREX_GDN_REPLAY", "GDN states are written rarely, with a ring of updates beside each"
+)
 _USE_COREX_GDN_BETA_DECAY = _flag(
     "_USE_COREX_GDN_BETA_DECAY", "The GDN gates, as an op of their own"
 )

@@ -67,10 +67,12 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
             if experts.path == GROUPED_GEMM:
                 yield choice("sorting", mlp)
 
-    yield (block := choice("GDN block", gdn))
+    yield (block := choice("GDN rings" if model.keeps_rings else "GDN block", gdn))
     if block.path == STEPS:
         yield choice("GDN decode", gdn)
-    if model.verifies_drafts:
+    if model.keeps_rings:
+        yield choice("GDN settling", gdn)
+    elif model.verifies_drafts:
         yield choice("GDN drafts", gdn)
     yield (prefill := choice("GDN prefill", gdn))
     is_fused = block.path != STEPS and prefill.path.op == GDN_PREFILL.op

@@ -24,6 +24,7 @@ class ModelOnRank(NamedTuple):
     routed: Switches  # of the routed experts alone
     engine_attends: str | None  # why vLLM's backend attends, if it does
     verifies_drafts: bool = False
+    keeps_rings: bool = False  # beside the GDN states
 
 
 def first_expert_of_rank(experts: int, rank: int, ranks: int) -> int:

@@ -11,6 +11,7 @@ from corex_ops.reference.gdn import split_heads
 from model_patches import flags
 from model_patches.blocks import torch_loops
 from model_patches.blocks.projection import InputNorm, Weight, ops_for, project, site_of
+from model_patches.dispatch.steps import InvarianceError
 from model_patches.dispatch.table import GDN_IN_PARTS, GDN_PREFILL, STEPS, TORCH, Path, Site
 from model_patches.paths import choose
 
@@ -44,6 +45,15 @@ class GdnState(NamedTuple):
     @property
     def is_decode(self) -> bool:
         return self.starts is None and self.has_state is None
+
+
+class GdnRing(NamedTuple):
+    """The pools of updates that the recurrent states have yet to take, as `gdn_replay` has them."""
+
+    writes: Tensor  # (slots, Hv, L, Dv)
+    keys: Tensor  # (slots, Hv, L, Dk)
+    decays: Tensor  # (slots, Hv, L)
+    counts: Tensor  # (slots, Hv, 1 + drafts)
 
 
 class GdnInputs(NamedTuple):
@@ -103,10 +113,7 @@ def _in_steps(path: Path, inputs: GdnInputs, w: GdnWeights, state: GdnState) -> 
     return gated_norm(core, gate, w)
 
 
-def decode(
-    inputs: GdnInputs, w: GdnWeights, state: GdnState, static_weights: bool = False
-) -> Tensor:
-    """All between the projections, for one token a sequence."""
+def _decode(inputs: GdnInputs, w: GdnWeights, state: GdnState, static_weights: bool) -> Tensor:
     site = _site(inputs, state)
     if choose("GDN block", site) == STEPS:
         return _in_steps(choose("GDN decode", site), inputs, w, state)
@@ -119,10 +126,7 @@ def decode(
     return out
 
 
-def verify(
-    inputs: GdnInputs, w: GdnWeights, state: GdnState, static_weights: bool = False
-) -> Tensor:
-    """The same for a token and its drafts."""
+def _verify(inputs: GdnInputs, w: GdnWeights, state: GdnState, static_weights: bool) -> Tensor:
     if state.slots is None or state.starts is None or state.accepted is None:
         raise ValueError("the state lacks slots, starts or accepted; drafts need all three")
     batch = state.conv, state.recurrent, state.slots, state.starts, state.accepted, state.null_slot
@@ -131,8 +135,39 @@ def verify(
     return corex_ops.gdn_verify(*_arguments(inputs, w, *batch, static_weights))
 
 
-def prefill_into(out: Tensor, inputs: GdnInputs, w: GdnWeights, state: GdnState) -> None:
-    """The same for sequences of any length."""
+def _slots_of_rings(state: GdnState) -> Tensor:
+    if flags._BATCH_INVARIANT:
+        raise InvarianceError("VLLM_BATCH_INVARIANT needs plain GDN states, but they have rings")
+    if state.slots is None:
+        raise ValueError("the state lacks slots; rings need them")
+    return state.slots
+
+
+def decode(
+    inputs: GdnInputs,
+    w: GdnWeights,
+    state: GdnState,
+    ring: GdnRing | None = None,
+    static_weights: bool = False,
+) -> Tensor:
+    """All between the projections, for one token a sequence and any drafts."""
+    if ring is None:
+        return (_decode if state.accepted is None else _verify)(inputs, w, state, static_weights)
+    batch = _slots_of_rings(state), state.starts, state.accepted, state.null_slot
+    arguments = _arguments(inputs, w, state.conv, state.recurrent, *ring, *batch)
+    if choose("GDN rings", _site(inputs, state)) == TORCH:
+        return reference.gdn_replay(*arguments)
+    return corex_ops.gdn_replay(*arguments, static_weights)
+
+
+def prefill_into(
+    out: Tensor, inputs: GdnInputs, w: GdnWeights, state: GdnState, ring: GdnRing | None = None
+) -> None:
+    """The same for sequences of any length. It leaves their rings empty."""
+    if ring is not None:
+        batch = _slots_of_rings(state), state.has_state, state.null_slot, state.checkpoint_slots
+        ops = reference if choose("GDN settling", site_of(inputs.qkv)) == TORCH else corex_ops
+        ops.gdn_settle(state.recurrent, *ring, *batch)
     path = choose("GDN prefill", _site(inputs, state))
     if path.op == GDN_PREFILL.op:
         corex_ops.gdn_prefill(out, *_arguments(inputs, w, *state[:8], flags._BATCH_INVARIANT))
@@ -149,17 +184,19 @@ def gdn_block(
     norm: InputNorm | None = None,
     *,
     static_weights: bool = False,
+    ring: GdnRing | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The mixer's output for x (T, H), and the residual stream."""
+    """The mixer's output for x (T, H), and the residual stream.
+
+    With `ring` the recurrent states are written rarely, and `state.slots` is (B,) even with drafts.
+    """
     inputs, residual = project_inputs(x, weights, norm, static_weights=static_weights)
     if not isinstance(state, GdnState):
         mixed = gated_norm(state(inputs.qkv, inputs.b, inputs.a), inputs.gate, weights)
-    elif state.accepted is not None:
-        mixed = verify(inputs, weights, state, static_weights)
-    elif state.is_decode:
-        mixed = decode(inputs, weights, state, static_weights)
+    elif state.accepted is not None or state.is_decode:
+        mixed = decode(inputs, weights, state, ring, static_weights)
     else:
         mixed = inputs.gate.new_empty(inputs.gate.shape)
-        prefill_into(mixed, inputs, weights, state)
+        prefill_into(mixed, inputs, weights, state, ring)
     (out,), _ = project(mixed.flatten(1), [weights.out], static_weights=static_weights)
     return out, residual

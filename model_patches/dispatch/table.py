@@ -85,6 +85,7 @@ _GDN_STEP = (
     "_USE_COREX_GDN_PACKED_DECODE",
     "_USE_COREX_GDN_GATED_NORM",
 )
+GDN_REPLAY = _ours("gdn_replay", "_USE_COREX_GDN_REPLAY", *_GDN_STEP)
 TENSOR_CORES = Path("its tensor-core kernel")  # passed over within an op, for the portable one
 EXPERT_LOOP = Path("F.linear per expert")
 PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
@@ -107,6 +108,8 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "reduction": (_ours("reduce_experts", "_USE_COREX_MOE_EXACT_REDUCE"), TORCH),
     "GDN block": (_ours("gdn_decode", *_GDN_STEP), STEPS),
     "GDN drafts": (_ours("gdn_verify", *_GDN_STEP), TORCH),
+    "GDN rings": (GDN_REPLAY, TORCH),
+    "GDN settling": (_ours("gdn_settle", "_USE_COREX_GDN_REPLAY"), TORCH),
     "GDN convolution": (_ours("gdn_conv", "_USE_COREX_GDN_CAUSAL_CONV"), TORCH),
     "GDN decode": (_ours("gdn_delta_rule", "_USE_COREX_GDN_PACKED_DECODE"), GDN_IN_PARTS, TORCH),
     "GDN prefill": (GDN_PREFILL, ENGINE, GDN_PREFILL_IN_STEPS, TORCH),

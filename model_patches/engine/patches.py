@@ -146,6 +146,25 @@ GDN_PROMPT_CUTS = Patch(
     until=_PER_LAYER,
 )
 
+# On each GDN layer whose states have rings.
+_OWN_PAGE = "a model can choose the class of its GDN layers"
+GDN_SHAPES = Patch(_GDN, "get_state_shape", why="a page also holds a ring", until=_OWN_PAGE)
+GDN_DTYPES = GDN_SHAPES._replace(name="get_state_dtype")
+GDN_VIEWS = Patch(
+    _GDN, "bind_kv_cache", why="a state and its ring are one state to vLLM", until=_OWN_PAGE
+)
+GDN_DRAFT_SLOTS = Patch(
+    _GDN, "get_kv_cache_config", why="a draft needs no state of its own", until=_OWN_PAGE
+)
+
+# On the config of an engine that our layers serve.
+REPLAY_SSM = Patch(
+    "vllm.config:CacheConfig",
+    "use_replayssm",
+    why="our layers have rings of their own, and vLLM's would bring its Triton kernels",
+    until="vLLM asks the layers, and not its config, whether they replay",
+)
+
 # While a decode step is recorded.
 STEP_OUTPUT = Patch(
     _RUNNER,
@@ -207,6 +226,10 @@ MIRRORED = {
     "qwen3_5.gdn_backend": [
         "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.update_block_table",
         "vllm.v1.worker.gpu.attn_utils:build_attn_metadata",
+    ],
+    "qwen3_5.gdn_rings": [
+        "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext",
+        "vllm.v1.core.single_type_kv_cache_manager:MambaManager",
     ],
     "qwen3_5.loading": [
         "vllm.model_executor.models.utils:AutoWeightsLoader",

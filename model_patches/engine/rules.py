@@ -1,13 +1,20 @@
 """The settings of an engine that keep a part of it vLLM's own. Asked before the model is built."""
 
+import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.expert_substitution import get_expert_substitution_spec
+from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.platforms import current_platform
 from vllm.v1.attention.selector import get_attn_backend
 
 from model_patches import flags
 from model_patches.dispatch.attention import why_engine_attends
 from model_patches.dispatch.model import model_reasons
+from model_patches.dispatch.steps import explain
+from model_patches.dispatch.switches import why_unchunked
+from model_patches.dispatch.table import ENGINE
+from model_patches.engine.qwen3_5.gdn_rings import MOST_DRAFTS
+from model_patches.sites import gdn_site
 
 _DRAFTING_METHODS = ("mtp", "ngram")
 # These fill the parameters directly, from files in the layout of vLLM's own kernels.
@@ -51,7 +58,6 @@ def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
         f"the drafts come from {drafts and drafts.method}": drafts
         and drafts.method not in _DRAFTING_METHODS,
         "verification is adaptive": drafts and drafts.enable_adaptive_verification,
-        "ReplaySSM is enabled": config.cache_config.use_replayssm,
         "weights are offloaded to the CPU": on_gpu
         and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
         "another process lays out the weights (ipc_cache)": config.load_config.load_format
@@ -106,6 +112,34 @@ def why_attention_stays_stock(config: VllmConfig) -> str | None:
         return backend.get_name() in ("FLASH_ATTN", "FLASHINFER")
 
     return why_engine_attends(device, model.dtype, head_size, engine_has_tuned_kernel)
+
+
+def why_states_stay_plain(config: VllmConfig) -> str | None:
+    """Why our GDN layers keep no rings, and so write their states on every step. Or None."""
+    model, cache, device = config.model_config, config.cache_config, config.device_config.device
+    text, drafts = model.hf_text_config, config.num_speculative_tokens
+    sizes = text.linear_key_head_dim, text.linear_value_head_dim, text.linear_conv_kernel_dim
+    site = gdn_site(device, model.dtype, text.hidden_size, *sizes)
+    if flags._BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is on"
+    if passed := explain("GDN rings", site)[1]:
+        return passed[0].reason
+    dtypes = mamba_utils.MambaStateDtypeCalculator.gated_delta_net_state_dtype(
+        model.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+    )
+    # The tuned kernel needs what the prefill's need, but takes float32 too.
+    untuned = device.type == "cuda" and why_unchunked(site._replace(dtype=torch.bfloat16))
+    conditions = {
+        "a KV connector is enabled": config.kv_transfer_config,
+        f"there is no tuned kernel for rings, since {untuned}": untuned,
+        "vLLM's GDN prefill runs": explain("GDN prefill", site)[0] == ENGINE,
+        "the convolution's state is not in the model's dtype": dtypes[0] != model.dtype,
+        "the recurrent state is not float32": dtypes[1] != torch.float32,
+        f"there are over {MOST_DRAFTS} drafts": drafts > MOST_DRAFTS,
+        "this vLLM cannot move a ring beside drafts": drafts
+        and not hasattr(mamba_utils, "get_positional_copy_spec"),
+    }
+    return next((reason for reason, holds in conditions.items() if holds), None)
 
 
 def why_head_stays_stock(config: VllmConfig) -> str | None:

@@ -15,6 +15,7 @@ from model_patches.engine.rules import (
     reasons_to_stay_stock,
     why_attention_stays_stock,
     why_head_stays_stock,
+    why_states_stay_plain,
 )
 from model_patches.engine.steady.rules import why_steps_are_not_recorded
 from model_patches.quantization.formats import UnsupportedVariant
@@ -57,6 +58,7 @@ def sites_of(config: VllmConfig, quantized: CorexQuantConfig | None) -> ModelOnR
     text, ranks = model.hf_text_config.to_dict(), parallel.tensor_parallel_size
     sites = model_in_engine(text, ranks, device, model.dtype, expert_slices(parallel), plan)
     sites = sites._replace(verifies_drafts=config.speculative_config is not None)
+    sites = sites._replace(keeps_rings=not why_states_stay_plain(config))
     if parallel.data_parallel_size > 1:
         sites = sites._replace(mlp=sites.mlp._replace(engine_has_kernel=False))
     if device.type == "cuda":
@@ -76,12 +78,18 @@ def why_not_recorded(config: VllmConfig) -> str | None:
     return why_steps_are_not_recorded(config, backend)
 
 
+def plain_states(config: VllmConfig) -> str | None:
+    reason = why_states_stay_plain(config)
+    return reason and f"GDN states are written on every step: {reason}"
+
+
 def shortfalls(config: VllmConfig) -> list[str]:
     """What an engine on our layers goes without, beyond what its paths show."""
     head, recording = why_head_stays_stock(config), why_not_recorded(config)
     parts = [
         head and f"the LM head runs on vLLM's kernels: {head}",
         config.lora_config and LORA_TARGETS,
+        plain_states(config),
         recording and f"a decode step is not played from a recording: {recording}",
     ]
     return list(filter(None, parts))

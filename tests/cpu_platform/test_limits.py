@@ -20,6 +20,7 @@ def engine_config(folder, model=None, **options):
         ({"enable_lora": True}, "LoRA on experts"),
         ({"kv_cache_dtype": "fp8"}, "a KV cache of type fp8"),
         ({"kv_offloading_size": 1}, "KV offloading"),
+        ({"use_replayssm": True, "model": {"hidden_act": "gelu"}}, "ReplaySSM outside our"),
         (
             {
                 "model": {

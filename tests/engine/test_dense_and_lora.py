@@ -36,7 +36,7 @@ def test_a_dense_model_with_tied_embeddings_under_its_published_name(tmp_path):
     options = FLOAT32 | {"language_model_only": True}
     (together, alone, taken), (ops,), _ = run_engine(folder, [*calls, PATHS], **options)
     assert steps(taken, "corex.linear") == {"projections", "gate and up", "LM head"}
-    assert ops >= {"corex.silu_gate", "corex.gdn_decode", "corex.gdn_prefill", "corex.qk_norm_rope"}
+    assert ops >= {"corex.silu_gate", "corex.gdn_replay", "corex.gdn_prefill", "corex.qk_norm_rope"}
     assert Truth(folder).of_scores(PROMPTS + PROMPTS[:1], together + alone).max() < 1e-4
 
 
@@ -63,5 +63,5 @@ def test_lora_skipped_by_reading_weight(tmp_path, config, targets, wrapped, mlp,
     assert Truth(base).of_answers(mixed[2:] + plain).max() < 1e-4
     assert Truth(base).of_answers(mixed[:2]).max() > 0.1
     assert "projections" in steps(with_adapter, "vLLM") and "LoRA's targets" in log
-    assert steps(with_adapter, "corex.gdn_decode") and steps(with_adapter, mlp or "corex.silu_gate")
+    assert steps(with_adapter, "corex.gdn_replay") and steps(with_adapter, mlp or "corex.silu_gate")
     assert not steps(without, "vLLM") and "projections" in steps(without, "corex.linear")

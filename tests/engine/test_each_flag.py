@@ -51,7 +51,10 @@ def runs(tmp_path_factory):
         )
         calls += [("score", {"sequences": BATCH, "new": 4}), ("paths_taken", {})]
     # A CUDA graph would keep the paths of its capture.
-    results, _, _ = run_engine(folder, calls, dtype="float32", enforce_eager=True)
+    plain = {"VLLM_USE_COREX_GDN_REPLAY": "0"}  # Rings are settled at load, with the cache.
+    results, _, _ = run_engine(
+        folder, calls, dtype="float32", enforce_eager=True, environment=plain
+    )
     truth = Truth(folder)
     return {
         setting: (truth.of_scores(BATCH, scores).max(), {(step, path) for step, path, _ in taken})

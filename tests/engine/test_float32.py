@@ -15,6 +15,7 @@ from tests.engine.harness import (
     IMAGE_PROMPT,
     MODEST,
     ON_GPU,
+    PLAIN_STATE_OPS,
     Truth,
     run_engine,
     sequences,
@@ -31,6 +32,7 @@ CALLS = [
     ("score", {"sequences": MIXED[:1], "new": NEW}),
 ]
 FLOAT32 = {"dtype": "float32", "max_num_batched_tokens": 200}
+ODD_OPS = PLAIN_STATE_OPS if ON_GPU else FUSED_OPS  # A GPU keeps rings only for heads of 128.
 
 
 def assert_scores_match(folder, results, limit=1e-4):
@@ -48,7 +50,7 @@ def test_with_the_flags_on(odd):
     (long,) = sequences(700, seed=1)
     again = [("answer", {"prompt": prompt, "new": 4}) for prompt in (long, [*long[:690], 1, 2, 3])]
     results, (ops,), log = run_engine(odd, [*CALLS, *again, ("describe", {})], **FLOAT32)
-    assert ops >= FUSED_OPS | {"corex.gdn_prefill", "corex.add_rms_norm"}
+    assert ops >= ODD_OPS | {"corex.gdn_prefill", "corex.add_rms_norm"}
     assert_scores_match(odd, results)
     assert results[3]["cached"] > 0
     assert Truth(odd).of_answer(results[3]).max() < 1e-4
@@ -80,7 +82,7 @@ def test_an_image_with_yarn_eagerly_in_the_other_conv_layout(tmp_path):
         limit_mm_per_prompt={"video": 0},
         **FLOAT32 | {"max_num_batched_tokens": 300},
     )
-    assert ops >= FUSED_OPS
+    assert ops >= ODD_OPS
     assert_scores_match(folder, results)
     assert Truth(folder).of_answer(results[-1], image).max() < 1e-4
 
@@ -90,7 +92,7 @@ def test_a_bf16_gdn_state_rounds_as_stock_does(odd):
     options = FLOAT32 | {"mamba_ssm_cache_dtype": "bfloat16", "cpu_offload_gb": 1}
     ours, (ops,), _ = run_engine(odd, CALLS, **options)
     stock, (stock_ops,), _ = run_engine(odd, CALLS, side="stock", **options)
-    assert ops >= FUSED_OPS and not stock_ops
+    assert ops >= PLAIN_STATE_OPS and not stock_ops
     errors, stock_errors = (Truth(odd).of_scores(MIXED, side[0]).mean() for side in (ours, stock))
     assert 1e-5 < errors <= 1.25 * stock_errors
 

@@ -7,7 +7,7 @@ from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.dispatch import table
 from model_patches.tools.compare.process import run_side
-from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST, Truth, sequences
+from tests.engine.harness import ENVIRONMENT, MODEST, PLAIN_STATE_OPS, Truth, sequences
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -61,6 +61,6 @@ def test_a_prompt_comes_back_from_host_memory(run):
     # The connector asks for another order of heads and tokens in a page, which only this checks.
     assert errors["from the host"] < 0.1
 
-    assert ops >= FUSED_OPS | {table.GDN_PREFILL.name}
+    assert ops >= PLAIN_STATE_OPS | {table.GDN_PREFILL.name}
     if chip_of(torch.device("cuda")).has_wgmma:
         assert table.PAGED_ATTENTION.name in ops

@@ -48,7 +48,7 @@ def test_narrow_fp8_experts_with_an_image_and_a_reload(tmp_path):
         limit_mm_per_prompt={"video": 0, "image": {"count": 1, "width": 192, "height": 128}},
         **FLOAT32,
     )
-    assert ops >= {"corex.linear [fp8]", "corex.fused_moe [fp8]", "corex.gdn_decode"}
+    assert ops >= {"corex.linear [fp8]", "corex.fused_moe [fp8]", "corex.gdn_replay"}
     assert Truth(first_twin).of_answer(answer, image).max() < 1e-4
     assert largest_error(second_twin, *scores) < 1e-4
 

@@ -136,6 +136,6 @@ def test_a_variant_that_we_lack_stays_on_stock_layers(runs):
 def test_a_quantized_drafter(runs):
     (answers, (drafted, accepted)), ops, log, truth = runs("mtp")
     assert "the MTP drafter runs on our layers" in log
-    assert ops >= {"corex.gdn_verify", "corex.fused_moe [fp8]"}
+    assert ops >= {"corex.gdn_replay", "corex.fused_moe [fp8]"}
     assert 20 < accepted < drafted - 20
     assert truth.of_answers(answers).mean() < 0.1  # `corex-ops verify`'s limit in half precision

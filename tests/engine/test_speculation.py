@@ -1,6 +1,7 @@
 """Speculative decoding on our layers. vLLM's CPU runner refuses it, so this needs a GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from typing import NamedTuple
 
 import pytest
@@ -35,9 +36,11 @@ FLOAT32 = {"dtype": "float32", "model": "float32"}
 # As published: with a vision tower, and so with M-RoPE positions.
 DENSE = {"dtype": "float32", "model": "dense", "limit_mm_per_prompt": {"video": 0}}
 INVARIANT = {"environment": {"VLLM_BATCH_INVARIANT": "1"}}
+MOVES_RINGS = not version("vllm").startswith("0.35.")
 ENGINES = {
     "float32": FLOAT32,
     "float32 mtp": FLOAT32 | MTP,
+    "float32 plain mtp": FLOAT32 | MTP | {"environment": {"VLLM_USE_COREX_GDN_REPLAY": "0"}},
     "float32 ngram": FLOAT32 | {"speculative_config": NGRAM},
     "dense": DENSE,
     "dense mtp": DENSE | MTP,
@@ -78,7 +81,9 @@ def runs(tmp_path_factory):
             for drafted, accepted in drafts:
                 print(f"{name}: {accepted} of {drafted} drafts accepted")
                 assert 20 < accepted < drafted - 20, "drafts must be both accepted and rejected"
-                assert "corex.gdn_verify" in ops
+                is_plain = "GDN states are written on every step" in log
+                assert is_plain == ("environment" in ENGINES[name] or not MOVES_RINGS)
+                assert ("corex.gdn_verify" if is_plain else "corex.gdn_replay") in ops
             assert ("the MTP drafter runs on our layers" in log) == ("mtp" in name)
             truth = truths[ENGINES[name].get("model", "tiny")]
             return Run(batch + alone, truth.of_answers(batch + alone))
@@ -86,7 +91,7 @@ def runs(tmp_path_factory):
         yield finished
 
 
-@pytest.mark.parametrize("name", ["float32 mtp", "float32 ngram", "dense mtp"])
+@pytest.mark.parametrize("name", ["float32 mtp", "float32 plain mtp", "float32 ngram", "dense mtp"])
 def test_rejected_drafts(runs, name):
     drafted, plain = runs(name), runs(ENGINES[name]["model"])
     assert [a["tokens"] for a in drafted.answers] == [a["tokens"] for a in plain.answers]

@@ -98,7 +98,7 @@ def test_our_kernels_read_the_same_memory(stages, name):
     assert stage.addresses == stages["start"].addresses
     assert stage.calls_from_python("corex.gdn_prefill") > 0
     # A GPU decodes by replaying the graphs that it captured with the first weights.
-    assert (stage.calls_from_python("corex.gdn_decode") == 0) == ON_GPU
+    assert (stage.calls_from_python("corex.gdn_replay") == 0) == ON_GPU
 
 
 def test_the_checkpoints_can_be_told_apart(stages):

@@ -24,7 +24,8 @@ def _why_not_our_kernels(config: "VllmConfig") -> str:
     from model_patches.engine.rules import reasons_to_stay_stock
 
     try:
-        plan_of(config.model_config, config.parallel_config)
+        if config.model_config.quantization is not None:
+            plan_of(config.model_config, config.parallel_config)
     except UnsupportedVariant as reason:
         return str(reason)
     return "; ".join(reasons_to_stay_stock(config))
@@ -49,7 +50,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
         yield f"a KV cache of type {cache.cache_dtype} (use auto)"
     if cache.cache_dtype == "auto" and getattr(config.quant_config, "kv_cache_scheme", None):
         yield "the FP8 KV cache that this checkpoint asks for (use --kv-cache-dtype bfloat16)"
-    if cache.use_replayssm:
-        yield "ReplaySSM (its kernels need Triton)"
+    if cache.use_replayssm and (not is_ours or _why_not_our_kernels(config)):
+        yield "ReplaySSM outside our Qwen3.5 layers (its kernels need Triton)"
     if cache.kv_offloading_size is not None:
         yield "KV offloading (the cache is already in host memory)"

@@ -18,11 +18,15 @@ from model_patches.dispatch import table
 from model_patches.dispatch.steps import explain
 from model_patches.engine.qwen3_5.adapters import weight_of
 from model_patches.engine.qwen3_5.gdn_backend import use_our_backend
+from model_patches.engine.qwen3_5.gdn_rings import add_rings, state_and_ring
+from model_patches.engine.rules import why_states_stay_plain
 from model_patches.sites import gdn_site
+
+_Batch = tuple[blocks.GdnState, blocks.GdnRing | None]
 
 
 class GdnMixer:
-    """Whether vLLM's kernels or ours prefill is settled at load, since the caches depend on it."""
+    """Whose kernels prefill, and whether states have rings, is settled at load with the caches."""
 
     def __init__(self, layer: Any, config: VllmConfig) -> None:
         self._layer = layer
@@ -33,10 +37,13 @@ class GdnMixer:
         self._engine_prefills = path == table.ENGINE
         self._has_workspace = path.op == table.GDN_PREFILL.op
         self._most_sequences = config.scheduler_config.max_num_seqs
+        self._has_rings = not why_states_stay_plain(config)
         if self._engine_prefills:
             return
         promises = self._has_workspace and config.cache_config.enable_prefix_caching
         use_our_backend(layer, writes_checkpoints=promises)
+        if self._has_rings:
+            add_rings(layer, config)
 
     def __call__(self, x: Tensor, norm: blocks.InputNorm) -> tuple[Tensor, Tensor]:
         weights, metadata = self._weights(), self._metadata()
@@ -45,8 +52,8 @@ class GdnMixer:
         if not is_piecewise and metadata is not None and metadata.num_prefills == 0:
             verifies, slots = metadata.num_spec_decodes > 0, metadata.non_spec_state_indices_tensor
             if verifies or metadata.num_actual_tokens == len(x) <= len(slots):
-                state = self._drafts(metadata) if verifies else self._state(metadata)
-                return blocks.gdn_block(x, weights, state, norm, static_weights=True)
+                state, ring = self._drafts(metadata) if verifies else self._decodes(metadata)
+                return blocks.gdn_block(x, weights, state, norm, static_weights=True, ring=ring)
         inputs, residual = gdn.project_inputs(x, weights, norm, static_weights=True)
         mixed = x.new_empty(inputs.gate.shape)
         self._mix_any_batch(mixed, *inputs, weights)
@@ -71,31 +78,32 @@ class GdnMixer:
         by_layer = get_forward_context().attn_metadata
         return by_layer.get(self._layer.prefix) if isinstance(by_layer, dict) else None
 
-    def _pools(self, drafts: int) -> tuple[Tensor, Tensor]:
-        conv, recurrent = self._layer.kv_cache
+    def _batch(self, drafts: int, *batch: Any, accepted: Tensor | None = None) -> _Batch:
+        conv = self._layer.kv_cache[0]
         conv = conv if is_conv_state_dim_first() else conv.transpose(1, 2)
         inputs = self._layer.conv_kernel_size - 1 + drafts
-        return conv if conv.shape[2] == inputs else conv[:, :, :inputs], recurrent
+        conv = conv if conv.shape[2] == inputs else conv[:, :, :inputs]
+        recurrent, ring = state_and_ring(self._layer)
+        return blocks.GdnState(conv, recurrent, *batch, accepted=accepted), ring
 
-    def _drafts(self, metadata: Any) -> blocks.GdnState:
+    def _drafts(self, metadata: Any) -> _Batch:
         """Of the sequences that verify drafts. With speculation that is every decoding one."""
         slots, starts = metadata.spec_state_indices_tensor, metadata.spec_query_start_loc
-        batch = slots, starts, None, NULL_BLOCK_ID
-        accepted = metadata.num_accepted_tokens
-        return blocks.GdnState(*self._pools(slots.shape[1] - 1), *batch, accepted=accepted)
+        batch = slots[:, 0] if self._has_rings else slots, starts, None, NULL_BLOCK_ID
+        return self._batch(self._layer.num_spec, *batch, accepted=metadata.num_accepted_tokens)
 
-    def _state(self, metadata: Any) -> blocks.GdnState:
-        """Of the other sequences."""
-        conv, recurrent = self._pools(0)
-        slots = metadata.non_spec_state_indices_tensor
-        if metadata.num_prefills == 0:
-            slots = slots[: metadata.num_actual_tokens]
-            return blocks.GdnState(conv, recurrent, slots, null_slot=NULL_BLOCK_ID)
-        starts, has_state = metadata.non_spec_query_start_loc, metadata.has_initial_state
-        wanted = metadata.checkpoint
-        checkpoints = (wanted.checkpoint_offsets, wanted.state_indices) if wanted else ()
-        batch = slots[: starts.shape[0] - 1], starts, has_state, NULL_BLOCK_ID
-        return blocks.GdnState(conv, recurrent, *batch, *checkpoints)
+    def _decodes(self, metadata: Any, count: int | None = None) -> _Batch:
+        slots = metadata.non_spec_state_indices_tensor[: count or metadata.num_actual_tokens]
+        return self._batch(0, slots, None, None, NULL_BLOCK_ID)
+
+    def _prompts(self, metadata: Any, first: int = 0) -> _Batch:
+        """Of the sequences with no drafts. `first` is zero, or the number of decodes among them."""
+        starts = metadata.prefill_query_start_loc if first else metadata.non_spec_query_start_loc
+        slots = metadata.non_spec_state_indices_tensor[first : first + starts.shape[0] - 1]
+        wanted, each = metadata.checkpoint, [metadata.has_initial_state]
+        each += (wanted.checkpoint_offsets, wanted.state_indices) if wanted else ()
+        has_state, *checkpoints = [values[first:] for values in each] if first else each
+        return self._batch(0, slots, starts, has_state, NULL_BLOCK_ID, *checkpoints)
 
     def _mix_padding(self, out: Tensor, inputs: gdn.GdnInputs, w: blocks.GdnWeights) -> None:
         """Gives zeros, and shows vLLM's measure of memory the largest batch's workspace."""
@@ -117,15 +125,17 @@ class GdnMixer:
         """vLLM describes the two kinds as batches of their own, and lists each one's tokens."""
         drafts, count = self._drafts(metadata), metadata.num_spec_decode_tokens
         if metadata.spec_sequence_masks_cpu[: metadata.num_spec_decodes].all():
-            out[:count] = gdn.verify(inputs.of(slice(count)), w, drafts)
-            gdn.prefill_into(out[count:], inputs.of(slice(count, None)), w, self._state(metadata))
+            out[:count] = gdn.decode(inputs.of(slice(count)), w, *drafts)
+            gdn.prefill_into(
+                out[count:], inputs.of(slice(count, None)), w, *self._prompts(metadata)
+            )
             return
         prompts = inputs.of(metadata.non_spec_token_indx)
         prefilled = out.new_empty(prompts.gate.shape)
-        gdn.prefill_into(prefilled, prompts, w, self._state(metadata))
+        gdn.prefill_into(prefilled, prompts, w, *self._prompts(metadata))
         out.zero_()
         out[metadata.non_spec_token_indx] = prefilled
-        out[metadata.spec_token_indx] = gdn.verify(inputs.of(metadata.spec_token_indx), w, drafts)
+        out[metadata.spec_token_indx] = gdn.decode(inputs.of(metadata.spec_token_indx), w, *drafts)
 
     @eager_break_during_capture
     def _mix_any_batch(
@@ -143,10 +153,16 @@ class GdnMixer:
         elif metadata.num_spec_decodes and metadata.num_prefills:
             self._mix_drafts_and_prompts(out, inputs, w, metadata)
         elif metadata.num_spec_decodes:
-            out.copy_(gdn.verify(inputs, w, self._drafts(metadata)))
+            out.copy_(gdn.decode(inputs, w, *self._drafts(metadata)))
+        elif metadata.num_prefills and metadata.num_decodes and self._has_rings:
+            # Beside the prompts, the decodes' states would all be settled and written.
+            count = metadata.num_decodes
+            out[:count] = gdn.decode(inputs.of(slice(count)), w, *self._decodes(metadata, count))
+            prompts = inputs.of(slice(count, None))
+            gdn.prefill_into(out[count:], prompts, w, *self._prompts(metadata, count))
         elif metadata.num_prefills > 0:
-            gdn.prefill_into(out, inputs, w, self._state(metadata))
+            gdn.prefill_into(out, inputs, w, *self._prompts(metadata))
         else:
             count = min(metadata.num_actual_tokens, len(metadata.non_spec_state_indices_tensor))
-            out[:count] = gdn.decode(inputs.of(slice(count)), w, self._state(metadata))
+            out[:count] = gdn.decode(inputs.of(slice(count)), w, *self._decodes(metadata))
             out[count:] = 0

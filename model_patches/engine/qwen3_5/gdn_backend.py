@@ -14,6 +14,14 @@ from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from corex_ops.planner import CHECKPOINT_ALIGNMENT
 from model_patches.engine import patches
+from model_patches.engine.qwen3_5.gdn_rings import has_rings
+
+
+def _leading_decodes(batch: CommonAttentionMetadata) -> int:
+    """The sequences at the front that have one token, and a state to start from."""
+    lengths = batch.query_start_loc_cpu.diff()
+    decodes = (lengths == 1) & (batch.seq_lens_cpu_upper_bound[: len(lengths)] > 1)
+    return int(decodes.cumprod(0).sum())
 
 
 class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
@@ -24,6 +32,9 @@ class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.plan_flashinfer_checkpoints = False
+        self._has_rings = has_rings(self.kv_cache_spec)
+        if self._has_rings:
+            self.num_speculative_blocks = 0
         if self.device.type == "cuda":
             # Stock lets the cache groups share one build, but denies that to any subclass.
             self.supports_update_block_table = True
@@ -54,19 +65,23 @@ class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
                 self.vllm_config.cache_config.enable_prefix_caching,
                 self.num_speculative_blocks,
             )
-        # One op takes the whole batch, so its decodes count as prefills.
+        # Without rings one op takes the whole batch, so its decodes count as prefills.
+        decodes = _leading_decodes(batch) if self._has_rings else 0
+        starts, slots = batch.query_start_loc, table[: batch.num_reqs, 0]
+        has_state = batch.compute_num_computed_tokens() > 0
         return GDNAttentionMetadata(
-            num_prefills=batch.num_reqs,
-            num_prefill_tokens=batch.num_actual_tokens,
-            num_decodes=0,
-            num_decode_tokens=0,
+            num_prefills=batch.num_reqs - decodes,
+            num_prefill_tokens=batch.num_actual_tokens - decodes,
+            num_decodes=decodes,
+            num_decode_tokens=decodes,
             num_spec_decodes=0,
             num_spec_decode_tokens=0,
             num_actual_tokens=batch.num_actual_tokens,
             checkpoint=self.checkpoint_builder.build(batch, list(range(batch.num_reqs))),
-            has_initial_state=batch.compute_num_computed_tokens() > 0,
-            non_spec_query_start_loc=batch.query_start_loc,
-            non_spec_state_indices_tensor=table[: batch.num_reqs, 0],
+            has_initial_state=has_state,
+            non_spec_query_start_loc=starts,
+            non_spec_state_indices_tensor=slots,
+            prefill_query_start_loc=starts[decodes:] - decodes if decodes else starts,
         )
 
 

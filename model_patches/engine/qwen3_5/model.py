@@ -1,4 +1,4 @@
-"""The architectures that the plugin overrides. Loading, vision and caches are stock's."""
+"""The architectures that the plugin overrides. Loading and vision are stock's."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,11 +16,12 @@ from model_patches.dispatch.config import ConfigError
 from model_patches.engine import patches, verdict
 from model_patches.engine.config import metrics_folder
 from model_patches.engine.quantization.vllm_config import CorexQuantConfig
+from model_patches.engine.qwen3_5 import gdn_rings
 from model_patches.engine.qwen3_5.attention import CorexAttention
 from model_patches.engine.qwen3_5.head import CorexLogitsProcessor
 from model_patches.engine.qwen3_5.layer import STOCK_MODULE, CorexDecoderLayer, CorexRmsNorm
 from model_patches.engine.qwen3_5.loading import CheckedLoad
-from model_patches.engine.rules import why_attention_stays_stock
+from model_patches.engine.rules import why_attention_stays_stock, why_states_stay_plain
 from model_patches.engine.steady.rules import say_not_recorded
 from model_patches.paths import report_fallback
 from model_patches.quantization.stream import Tensors
@@ -69,6 +70,8 @@ def _report_target(config: VllmConfig, found: verdict.Verdict) -> None:
     log.logger.info("%s", path_table.render(verdict.sites_of(config, found.quantized)))
     if config.lora_config:
         log.say_once(verdict.LORA_TARGETS)
+    if plain := verdict.plain_states(config):
+        log.say_once(plain)
     if reason := verdict.why_not_recorded(config):
         say_not_recorded("a decode step", reason)
 
@@ -102,6 +105,8 @@ class _WithOurLayers:
         is_drafter = isinstance(self, stock.Qwen3_5MTP)
         found = verdict.judge(vllm_config, is_drafter)
         (_report_drafter if is_drafter else _report_target)(vllm_config, found)
+        if not found.reasons and not is_drafter:
+            patches.REPLAY_SSM.install(False, on=vllm_config.cache_config)
         with ExitStack() if found.reasons else _our_parts(vllm_config, found.quantized):
             super().__init__(**arguments)
         self._checked_load = CheckedLoad(vllm_config, is_drafter)
@@ -134,11 +139,38 @@ class _WithOurLayers:
         self._checked_load.is_starting = False
 
 
-class Qwen3_5MoeForCausalLM(_WithOurLayers, stock.Qwen3_5MoeForCausalLM):
+def _keeps_rings(config: VllmConfig) -> bool:
+    return not why_states_stay_plain(config) and not verdict.judge(config).reasons
+
+
+class _WithGdnPages(_WithOurLayers):
+    """vLLM asks the model for the size of a GDN layer's page, and for how to copy one."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str | None = None) -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._page_copies = _keeps_rings(vllm_config) and gdn_rings.page_copies(vllm_config)
+
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> Any:
+        plain = super().get_mamba_state_shape_from_config(vllm_config)  # type: ignore[misc]
+        return gdn_rings.page_shapes(vllm_config, *plain) if _keeps_rings(vllm_config) else plain
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> Any:
+        plain = super().get_mamba_state_dtype_from_config(vllm_config)  # type: ignore[misc]
+        return gdn_rings.page_dtypes(*plain) if _keeps_rings(vllm_config) else plain
+
+    def get_mamba_state_copy_funcs(self, mamba_types: set[Any]) -> Any:
+        if self._page_copies:
+            return dict.fromkeys(mamba_types, self._page_copies)
+        return super().get_mamba_state_copy_funcs(mamba_types)  # type: ignore[misc]
+
+
+class Qwen3_5MoeForCausalLM(_WithGdnPages, stock.Qwen3_5MoeForCausalLM):
     pass
 
 
-class Qwen3_5MoeForConditionalGeneration(_WithOurLayers, stock.Qwen3_5MoeForConditionalGeneration):
+class Qwen3_5MoeForConditionalGeneration(_WithGdnPages, stock.Qwen3_5MoeForConditionalGeneration):
     pass
 
 
@@ -146,11 +178,11 @@ class Qwen3_5MoeMTP(_WithOurLayers, stock.Qwen3_5MoeMTP):
     pass
 
 
-class Qwen3_5ForCausalLM(_WithOurLayers, stock.Qwen3_5ForCausalLM):
+class Qwen3_5ForCausalLM(_WithGdnPages, stock.Qwen3_5ForCausalLM):
     pass
 
 
-class Qwen3_5ForConditionalGeneration(_WithOurLayers, stock.Qwen3_5ForConditionalGeneration):
+class Qwen3_5ForConditionalGeneration(_WithGdnPages, stock.Qwen3_5ForConditionalGeneration):
     pass
 
 
