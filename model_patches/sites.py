@@ -8,6 +8,7 @@ from corex_ops import planner
 from corex_ops.planner import Matrix, Switches
 from corex_ops.support import Device
 from model_patches.dispatch.attention import why_engine_attends
+from model_patches.dispatch.gdn import why_no_rings
 from model_patches.dispatch.table import Site
 from model_patches.quantization.plan import Plan
 from model_patches.shapes import weight_shapes
@@ -23,8 +24,8 @@ class ModelOnRank(NamedTuple):
     attention: Site
     routed: Switches  # of the routed experts alone
     engine_attends: str | None  # why vLLM's backend attends, if it does
+    keeps_rings: bool  # beside the GDN states
     verifies_drafts: bool = False
-    keeps_rings: bool = False  # beside the GDN states
 
 
 def first_expert_of_rank(experts: int, rank: int, ranks: int) -> int:
@@ -92,13 +93,15 @@ def model_in_engine(
         routed = _site_with(site, experts, top_k=top_k)
     else:
         mlp = routed = _site_with(site, [held["mlp.gate_up_proj.weight"]], gated=True)
-    gdn = [config[f"linear_{size}_dim"] for size in ("key_head", "value_head", "conv_kernel")]
+    sizes = [config[f"linear_{size}_dim"] for size in ("key_head", "value_head", "conv_kernel")]
+    gdn = gdn_site(device, dtype, site.row, *sizes)
     return ModelOnRank(
         _site_with(site, [held[f"linear_attn.in_proj_{part}.weight"] for part in ("qkvz", "ba")]),
         mlp,
-        gdn_site(device, dtype, site.row, *gdn),
+        gdn,
         _site_with(site, [held["lm_head.weight"]]),
         site._replace(row=config["head_dim"]),
         routed.switches,
         why_engine_attends(device, dtype, config["head_dim"]),
+        not why_no_rings(gdn),
     )

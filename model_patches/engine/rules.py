@@ -9,10 +9,8 @@ from vllm.v1.attention.selector import get_attn_backend
 
 from model_patches import flags
 from model_patches.dispatch.attention import why_engine_attends
+from model_patches.dispatch.gdn import why_no_rings
 from model_patches.dispatch.model import model_reasons
-from model_patches.dispatch.steps import explain
-from model_patches.dispatch.switches import why_unchunked
-from model_patches.dispatch.table import ENGINE
 from model_patches.engine.qwen3_5.gdn_rings import MOST_DRAFTS
 from model_patches.sites import gdn_site
 
@@ -120,26 +118,19 @@ def why_states_stay_plain(config: VllmConfig) -> str | None:
     text, drafts = model.hf_text_config, config.num_speculative_tokens
     sizes = text.linear_key_head_dim, text.linear_value_head_dim, text.linear_conv_kernel_dim
     site = gdn_site(device, model.dtype, text.hidden_size, *sizes)
-    if flags._BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is on"
-    if passed := explain("GDN rings", site)[1]:
-        return passed[0].reason
     dtypes = mamba_utils.MambaStateDtypeCalculator.gated_delta_net_state_dtype(
         model.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
     )
-    # The tuned kernel needs what the prefill's need, but takes float32 too.
-    untuned = device.type == "cuda" and why_unchunked(site._replace(dtype=torch.bfloat16))
     conditions = {
         "a KV connector is enabled": config.kv_transfer_config,
-        f"there is no tuned kernel for rings, since {untuned}": untuned,
-        "vLLM's GDN prefill runs": explain("GDN prefill", site)[0] == ENGINE,
         "the convolution's state is not in the model's dtype": dtypes[0] != model.dtype,
         "the recurrent state is not float32": dtypes[1] != torch.float32,
         f"there are over {MOST_DRAFTS} drafts": drafts > MOST_DRAFTS,
         "this vLLM cannot move a ring beside drafts": drafts
         and not hasattr(mamba_utils, "get_positional_copy_spec"),
     }
-    return next((reason for reason, holds in conditions.items() if holds), None)
+    reasons = (reason for reason, holds in conditions.items() if holds)
+    return why_no_rings(site) or next(reasons, None)
 
 
 def why_head_stays_stock(config: VllmConfig) -> str | None:

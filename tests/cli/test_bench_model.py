@@ -29,9 +29,9 @@ def bytes_of_a_step(keys):
         p.numel() * (share if ".experts." in n else 1) for n, p in model.named_parameters()
     )
     gdn = model.layers[0].linear_attn
-    states = 4 * gdn.num_v_heads * gdn.head_v_dim * gdn.head_k_dim + 2 * 3 * gdn.conv_dim
-    cached = 2 * keys * config.num_key_value_heads * config.head_dim
-    return 2 * weights + 2 * sum(states if "linear" in t else cached for t in config.layer_types)
+    states = 4 * gdn.num_v_heads * gdn.head_v_dim * gdn.head_k_dim + 4 * 3 * gdn.conv_dim
+    cached = 4 * keys * config.num_key_value_heads * config.head_dim
+    return 2 * weights + sum(states if "linear" in t else cached for t in config.layer_types)
 
 
 @pytest.mark.engine

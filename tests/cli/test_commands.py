@@ -28,7 +28,7 @@ def test_verify_passes_and_then_fails_past_its_tolerance(tmp_path, capsys, monke
 
     assert main([*command, "--batches=1", "--tolerance=1e-12"]) == 1
     out = capsys.readouterr().out
-    assert "FAIL" in out and "corex.gdn_decode" in out
+    assert "FAIL" in out and "corex.gdn_replay" in out
 
 
 def test_verify_counts_nan_as_an_error():

@@ -99,7 +99,7 @@ def test_a_dense_model(write):
     report, _ = check(write({"model_type": "qwen3_5", "text_config": {}}))
     assert report["weight_shapes"] == weight_shapes(defaults, 1)
     assert report["weight_shapes"]["mlp.down_proj.weight"] == (4096, 12288)
-    assert {row["layer"] for row in report["paths"]} >= {"gate and up", "GDN block"}
+    assert {row["layer"] for row in report["paths"]} >= {"gate and up", "GDN rings"}
 
 
 def test_batch_invariance_with_a_flag_off_is_a_fault(write, monkeypatch, capsys):

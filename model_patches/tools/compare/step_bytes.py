@@ -20,15 +20,13 @@ def weight_bytes(model: torch.nn.Module, share_of_experts: float) -> float:
 
 
 def cache_bytes(model: Any, config: Any, keys: int) -> int:
-    """For one sequence: its GDN states read and written, and its keys and values read."""
-    states = zip(
-        model.get_mamba_state_shape_from_config(config),
-        model.get_mamba_state_dtype_from_config(config),
-        strict=True,
-    )
-    state = sum(prod(shape) * dtype.itemsize for shape, dtype in states)
+    """For one sequence: its states, keys and values read, and its convolutions' inputs written."""
+    conv_shape = model.get_mamba_state_shape_from_config(config)[0]
+    conv, recurrent = model.get_mamba_state_dtype_from_config(config)[:2]
     text = config.model_config.hf_text_config
+    values = text.linear_num_value_heads * text.linear_value_head_dim * text.linear_key_head_dim
+    state = 2 * prod(conv_shape) * conv.itemsize + values * recurrent.itemsize
     size = 1 if "fp8" in config.cache_config.cache_dtype else config.model_config.dtype.itemsize
     head_row = text.num_key_value_heads * text.head_dim * size
     layers = text.layer_types[: text.num_hidden_layers]
-    return 2 * sum(state if kind == "linear_attention" else keys * head_row for kind in layers)
+    return sum(state if kind == "linear_attention" else 2 * keys * head_row for kind in layers)

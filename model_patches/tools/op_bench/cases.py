@@ -98,6 +98,8 @@ def applies(name: str, tokens: int) -> bool:
         "gdn_decode",
         "gdn_delta_rule",
         "gdn_recurrence",
+        "gdn_replay",
+        "gdn_settle",
     )
 
 
@@ -293,6 +295,30 @@ def gdn_verify(m: Inputs, tokens: int) -> Case:
     state = _state(m, tokens)
     traffic = [(conv, 2 / len(conv))]
     return Case((*_gdn_inputs(m, tokens), conv, state, *batch), traffic, _STATIC)
+
+
+def _ring(m: Inputs, tokens: int) -> tuple[Tensor, ...]:
+    """Each length is as common as any other, so one sequence in eight writes its state."""
+    shape = tokens + 1, m.value_heads, 8
+    lengths = m.ints([1 + (slot + 2) % 8 for slot in range(tokens + 1)])
+    entries = m.floats(*shape, m.value_size), m.random(*shape, m.key_size) / m.key_size
+    return *entries, m.floats(*shape).sigmoid(), lengths[:, None, None].repeat(1, shape[1], 1)
+
+
+@_case
+def gdn_replay(m: Inputs, tokens: int) -> Case:
+    """The floor is one read of the states."""
+    conv, state, ring = _conv_state(m, tokens), _state(m, tokens), _ring(m, tokens)
+    traffic = [*_updated(conv), (state, tokens / len(state)), (ring, 0)]
+    return Case((*_gdn_inputs(m, tokens), conv, state, *ring, _slots(m, tokens)), traffic, _STATIC)
+
+
+@_case
+def gdn_settle(m: Inputs, tokens: int) -> Case:
+    """As before a prompt, whose ring is empty."""
+    pools = _state(m, tokens), *_ring(m, tokens)
+    pools[-1].zero_()
+    return Case((*pools, _slots(m, tokens)), [(pools[:-1], 0)])
 
 
 @_case

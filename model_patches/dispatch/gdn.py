@@ -1,0 +1,19 @@
+"""Whether an engine's GDN states get rings, as far as the flags, the device and the sizes say."""
+
+import torch
+
+from model_patches import flags
+from model_patches.dispatch.steps import explain
+from model_patches.dispatch.switches import why_unchunked
+from model_patches.dispatch.table import ENGINE, Site
+
+
+def why_no_rings(site: Site) -> str | None:
+    if flags._BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is on"
+    if passed := explain("GDN rings", site)[1]:
+        return passed[0].reason
+    # The tuned kernel needs what the prefill's need, but takes float32 too.
+    if site.device.type == "cuda" and (cause := why_unchunked(site._replace(dtype=torch.bfloat16))):
+        return f"rings have no tuned kernel, since {cause}"
+    return "vLLM's GDN prefill runs" if explain("GDN prefill", site)[0] == ENGINE else None
