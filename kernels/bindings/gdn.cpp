@@ -225,7 +225,8 @@ Tensor gdn_replay_op(Tensor qkv, Tensor gate, Tensor b, Tensor a, Tensor conv_we
   Call call("gdn_replay", qkv);
   GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
   args.ring = check_ring(call, args.state, writes, keys, decays, counts);
-  call.require(args.ring.keys.dtype == args.qkv.dtype, "keys and qkv differ in dtype; expected one");
+  call.require(args.ring.keys.dtype == args.qkv.dtype,
+               "keys and qkv differ in dtype; expected one");
   call.require(starts.has_value() == accepted.has_value(),
                "one of starts and accepted is None; expected both or neither");
   args.sequences = check_sequences(call, slots, starts, std::nullopt, null_slot);

@@ -29,6 +29,7 @@ struct ReplayParams : StepsParams {
   Divisor by_heads_per_key;
   bool replays_early;  // before the wait, which is idle time only if all blocks run at once
   int ahead;
+  int done = 0;  // of each sequence's tokens, by earlier launches
 };
 
 template <DType kType, int kCount>
@@ -111,7 +112,9 @@ struct Head {
   const ReplayParams& p;
   Shared<kType, kCount>& shared;
   int slot;
-  float4 quads[2][kRowQuads];
+  static constexpr int kParts = kMode == 6 ? 4 : kMode >= 4 ? 2 : 1, kQuads = kRowQuads / kParts;
+  static constexpr bool kStaged = kMode == 1 || kMode == 4;
+  float4 quads[2][kQuads];
 
   __device__ float4* address(int row, int quad) const {
     const int first = ((blockIdx.x * kHead + first_row()) * kHead + 4 * lane_t()) * sizeof(float);
@@ -125,47 +128,51 @@ struct Head {
     return at<T>(view.data, slot, view.stride[0], place * kSize + element);
   }
 
-  __device__ void load() {
-    if constexpr (kMode == 1) {
-      extern __shared__ float4 staged[];
-      COREX_UNROLL
-      for (int i = 0; i < 2 * kRowQuads; ++i)
-        quads[i % 2][i / 2] = staged[(first_row() + i % 2) * 32 + ((i / 2 * 4 + lane_t()) ^ (lane_g() & 1) * 4)];
-    } else {
+  __device__ void load(int first) {
+    extern __shared__ float4 staged[];
     COREX_UNROLL
-    for (int i = 0; i < 2 * kRowQuads; ++i) quads[i % 2][i / 2] = __ldcs(address(i % 2, i / 2));
+    for (int i = 0; i < 2 * kQuads; ++i) {
+      if constexpr (kStaged) {
+        quads[i % 2][i / 2] = staged[(first_row() + i % 2) * 32 + first * 4 +
+                                     ((i / 2 * 4 + lane_t()) ^ (lane_g() & 1) * 4)];
+      } else {
+        quads[i % 2][i / 2] = __ldcs(address(i % 2, first + i / 2));
+      }
     }
   }
 
   __device__ void stage() const {
     extern __shared__ float4 staged[];
     const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16;
-    const char* rows = p.state + slot * p.slot_stride + blockIdx.x * p.head_stride + row * 512 + lane * 16;
+    const char* rows =
+        p.state + slot * p.slot_stride + blockIdx.x * p.head_stride + row * 512 + lane * 16;
     COREX_UNROLL
     for (int r = 0; r < 16; ++r)
-      copy_async(shared_address(staged + (row + r) * 32 + (lane ^ (r >> 1 & 1) * 4)), rows + r * 512);
+      copy_async(shared_address(staged + (row + r) * 32 + (lane ^ (r >> 1 & 1) * 4)),
+                 rows + r * 512);
   }
 
   __device__ void prefetch(int64_t other) const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x % 32 != 0 || other < 0 || other >= p.pool_size) return;
-    const char* from = p.state + other * p.slot_stride + blockIdx.x * p.head_stride + threadIdx.x * 256;
+    const char* from =
+        p.state + other * p.slot_stride + blockIdx.x * p.head_stride + threadIdx.x * 256;
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], 8192;" ::"l"(from) : "memory");
 #endif
   }
 
-  __device__ void store() const {
+  __device__ void store(int first) const {
     COREX_UNROLL
-    for (int i = 0; i < 2 * kRowQuads; ++i) __stcs(address(i % 2, i / 2), quads[i % 2][i / 2]);
+    for (int i = 0; i < 2 * kQuads; ++i) __stcs(address(i % 2, first + i / 2), quads[i % 2][i / 2]);
   }
 
   // Starts to copy entries to shared memory, with zeros up to a whole product.
-  __device__ void fetch(int first, int count) const {
+  __device__ void fetch(int count) const {
     constexpr int kKeysAPiece = 16 / sizeof(Key);
     const int lane = threadIdx.x % kWarpSize;
     COREX_NO_UNROLL
     for (int i = threadIdx.x / kWarpSize; i / kDepth * kDepth < count; i += kWarps) {
-      const int entry = first + smaller(i, count - 1);
+      const int entry = smaller(i, count - 1);
       copy_async(shared_address(shared.writes[i] + 4 * lane),
                  in_ring<float>(p.ring.writes, entry, 4 * lane), i < count);
       if (const int column = lane * kKeysAPiece; column < kHead) {
@@ -173,13 +180,14 @@ struct Head {
                    in_ring<Key>(p.ring.keys, entry, column), i < count);
       }
       if (lane == 0)
-        copy_few_async<4>(shared_address(shared.decays + i), in_ring<float, 1>(p.ring.decays, entry));
+        copy_few_async<4>(shared_address(shared.decays + i),
+                          in_ring<float, 1>(p.ring.decays, entry));
     }
   }
 
   // The entries' sum is formed apart from the state, since tensor cores round towards zero.
-  __device__ void replay(int count) {
-    const int t = lane_t(), column = lane_g() / 2 * 4 + lane_g() % 2;
+  __device__ void replay(int quad, int count) {
+    const int t = lane_t(), column = 16 * quad + lane_g() / 2 * 4 + lane_g() % 2;
     COREX_NO_UNROLL
     for (int first = 0; first < count; first += kDepth) {
       float decay = 1, since[2] = {1, 1};
@@ -204,7 +212,7 @@ struct Head {
         c = fmaf(decay, c, sums[2]), d = fmaf(decay, d, sums[3]);
       };
       COREX_UNROLL
-      for (int i = 0; i < kRowQuads; ++i) {
+      for (int i = 0; i < kQuads; ++i) {
         float4 &upper = quads[0][i], &lower = quads[1][i];
         add(16 * i, upper.x, upper.y, lower.x, lower.y);
         add(16 * i + 2, upper.z, upper.w, lower.z, lower.w);
@@ -212,11 +220,11 @@ struct Head {
     }
   }
 
-  // This lane's token's write and output before the norm, in its two rows.
-  __device__ void advance(int count, float2& write, float2& output) const {
-    // Columns 2t and 2t + 1 are token t's q and k. Row g of `among` is column g's vector.
-    float large[4] = {}, small[4] = {}, among[4] = {};
-    const float* vector = shared.vectors[lane_g() / 2 % kCount][lane_g() % 2] + 4 * lane_t();
+  // Columns 2t and 2t + 1 are token t's q and k. Row g of `among` is column g's vector.
+  __device__ void add_products_to(int quad, float (&large)[4], float (&small)[4],
+                                  float (&among)[4]) const {
+    const float* vector =
+        shared.vectors[lane_g() / 2 % kCount][lane_g() % 2] + 4 * lane_t() + 16 * quad;
     const auto add = [&](const Split& state, float b0, float b1) {
       multiply<kType>(large, small, state, b0, b1);
       if constexpr (kType == DType::f32) {
@@ -228,12 +236,17 @@ struct Head {
       }
     };
     COREX_UNROLL
-    for (int i = 0; i < kRowQuads; ++i) {
+    for (int i = 0; i < kQuads; ++i) {
       const float4 b = *reinterpret_cast<const float4*>(vector + 16 * i);
       const float4 &upper = quads[0][i], &lower = quads[1][i];
       add({upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
       add({upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
     }
+  }
+
+  // This lane's token's write and output before the norm, in its two rows.
+  __device__ void advance(int count, const float (&large)[4], const float (&small)[4],
+                          const float (&among)[4], float2& write, float2& output) const {
     const int t = lane_t() % kCount;
     const auto product = [&](int token, int role, int own_role) {
       const float sum = among[own_role] + among[2 + own_role];
@@ -280,57 +293,62 @@ struct Head {
 // With kCount = 1, for a batch without `starts`. A thread convolves a channel of q or k, and then
 // one of v or else reads the gates.
 template <DType kType, int kCount, int kMode>
-__global__ void __launch_bounds__(kBlock, resident_blocks(2))
+__global__ void __launch_bounds__(kBlock, resident_blocks(kMode == 6   ? 4
+                                                          : kMode >= 4 ? 3
+                                                                       : 2))
     replay_kernel(const __grid_constant__ ReplayParams p) {
 #if __CUDA_ARCH__ >= 800
   __shared__ Shared<kType, kCount> shared;
   // For one sequence with drafts, the next kernel's weights would only delay this one's state.
   if (kCount == 1 || gridDim.y > 2) let_next_kernel_start();
   if (kCount > 1 && blockIdx.y == p.sequences.count) return fill_idle_tokens(p);
-  const Sequence sequence = own_sequence<kCount>(p.sequences);
+  const int done = kCount == 1 ? 0 : p.done;
+  Sequence sequence = own_sequence<kCount>(p.sequences);
+  if (done > 0) sequence.first += done, sequence.kept_drafts = done - 1;
   const int role = threadIdx.x / kHead, element = threadIdx.x % kHead, t = lane_t();
   const int in_heads = blockIdx.x * kHead + element;
   const bool has_value = role == kQuery;
-  if (!sequence.is_live) {
+  if (!sequence.is_live || sequence.first >= sequence.end) {
     wait_for_earlier_kernels();
-    if (kCount == 1 && has_value) typed<kType>(p.out.row(blockIdx.y)).set(in_heads, sequence.filler);
+    if (kCount == 1 && has_value)
+      typed<kType>(p.out.row(blockIdx.y)).set(in_heads, sequence.filler);
     return;
   }
 
   using Element = Bits<kType>;
-  const int slot = sequence.slot, start = sequence.first, end = sequence.end;
-  const int held = p.ring.held(sequence, blockIdx.x), key_head = p.by_heads_per_key.quotient(blockIdx.x);
+  const int slot = sequence.slot, first = sequence.first;
+  const int count = kCount == 1 ? 1 : smaller<int>(sequence.end - first, kCount);
+  const int held = p.ring.held(sequence, blockIdx.x),
+            key_head = p.by_heads_per_key.quotient(blockIdx.x);
   const int channels[2] = {p.first_channel(role, key_head) + element,
                            p.first_channel(kValue, key_head) + element};
   const auto history = [&](int i, int age) {
     const int ages = p.conv_state.column_stride;
     const int place = channels[i] * static_cast<int>(p.conv_state.row_stride) + age * ages;
-    return row_at<kType>(at<char>(p.conv_state.data, slot, p.conv_slot_stride, place * sizeof(Element)), ages);
+    return row_at<kType>(
+        at<char>(p.conv_state.data, slot, p.conv_slot_stride, place * sizeof(Element)), ages);
   };
   const auto tokens = [&](int i, int first) {
-    return row_at<kType>(at<Element>(p.qkv.data, first, p.qkv.row_stride, channels[i]), p.qkv.row_stride);
-  };
-  Channel own[2];
-  const auto load_channels = [&](auto window) {
-    COREX_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const Row taps = row_at<kType>(at<Element>(p.conv_weight.data, channels[i], kTaps, 0), 1);
-      own[i] = load_channel(taps, window(i), true);
-    }
-  };
-  const auto load_gates = [&] {
-    if (!has_value) own[1] = {{p.a_log[blockIdx.x], p.dt_bias[blockIdx.x], p.norm_weight[element]}};
+    return row_at<kType>(at<Element>(p.qkv.data, first, p.qkv.row_stride, channels[i]),
+                         p.qkv.row_stride);
   };
   // The small loads go first, so as not to queue behind the state.
-  load_channels([&](int i) { return history(i, sequence.kept_drafts); });
+  Channel own[2];
+  COREX_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const Row taps = row_at<kType>(at<Element>(p.conv_weight.data, channels[i], kTaps, 0), 1);
+    const Row window = done > 0 ? tokens(i, first - (kTaps - 1)) : history(i, sequence.kept_drafts);
+    own[i] = load_channel(taps, typed<kType>(window), true);
+  }
   Head<kType, kCount, kMode> head{p, shared, slot};
-  if (kMode == 0 || kMode == 3) head.load();
-  if (kMode == 1) head.stage();
-  if (kMode == 2 && (p.ahead == 0 || blockIdx.y < p.ahead)) head.prefetch(sequence.slot);
+  if (kMode == 0 || kMode == 3) head.load(0);
+  if (head.kStaged) head.stage();
+  constexpr bool kLate = kMode == 2 || kMode >= 5;
+  if (kLate && (p.ahead == 0 || blockIdx.y < p.ahead)) head.prefetch(sequence.slot);
   if (p.ahead > 0 && blockIdx.y + p.ahead < p.sequences.count)
     head.prefetch(p.slots.data ? p.slots.integer(blockIdx.y + p.ahead) : blockIdx.y + p.ahead);
-  head.fetch(0, held);
-  load_gates();
+  head.fetch(held);
+  if (!has_value) own[1] = {{p.a_log[blockIdx.x], p.dt_bias[blockIdx.x], p.norm_weight[element]}};
   *static_cast<volatile float*>(&shared.vectors[0][role][element]) =
       own[0].window[0] + own[0].window[1] + own[0].window[2];
   wait_for_readers_of_history();
@@ -338,75 +356,70 @@ __global__ void __launch_bounds__(kBlock, resident_blocks(2))
   if ((kMode == 0 || kMode == 3) && p.replays_early) {
     wait_for_copies();
     __syncthreads();
-    head.replay(held);
+    head.replay(0, held);
     pending = 0;
   }
 
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  bool stores = p.ring.overflows(sequence, held);
-  int entry = stores ? 0 : held;
+  const bool stores = p.ring.overflows(sequence, held);
+  const int entry = stores ? 0 : held;
+  Inputs<kType, kCount> inputs[2];
+  inputs[0].read(tokens(0, first), count, own[0]);
+  if (has_value) {
+    inputs[1].read(tokens(1, first), count, own[1]);
+    COREX_UNROLL
+    for (int i = 0; i < kCount; ++i) shared.values[i][element] = inputs[1].convolved(i, own[1]);
+    if (p.writes_history) inputs[1].keep(history(1, done), 1, count);
+  } else {
+    float gates[kCount];
+    COREX_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int token = first + smaller(i, count - 1);
+      gates[i] = row_at<kType>(at<char>(p.gate.data, token, p.gate_token_stride, 0), 1)[in_heads];
+    }
+    read_gates(p, first, count, own[1], shared.beta, shared.decay);
+    COREX_UNROLL
+    for (int i = 0; i < kCount; ++i) shared.gates[i][element] = own[1].taps[2] * silu(gates[i]);
+  }
+  COREX_UNROLL
+  for (int i = 0; i < kCount; ++i)
+    shared.vectors[i][role][element] = inputs[0].convolved(i, own[0]);
+  if (kLate) head.load(0);
+  if (p.owns_history(role, key_head)) inputs[0].keep(history(0, done), 1, count);
+  wait_for_copies();
+  __syncthreads();
+
+  float large[4] = {}, small[4] = {}, among[4] = {};
   COREX_NO_UNROLL
-  for (int first = start;; first += kCount, entry += kCount) {
-    const int count = kCount == 1 ? 1 : smaller(end - first, kCount);
-    Inputs<kType, kCount> inputs[2];
-    inputs[0].read(tokens(0, first), count, own[0]);
-    if (has_value) {
-      inputs[1].read(tokens(1, first), count, own[1]);
-      COREX_UNROLL
-      for (int i = 0; i < kCount; ++i) shared.values[i][element] = inputs[1].convolved(i, own[1]);
-      if (p.writes_history) inputs[1].keep(history(1, first - start), 1, count);
-    } else {
-      float gates[kCount];
-      COREX_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const int token = first + smaller(i, count - 1);
-        gates[i] = row_at<kType>(at<char>(p.gate.data, token, p.gate_token_stride, 0), 1)[in_heads];
-      }
-      read_gates(p, first, count, own[1], shared.beta, shared.decay);
-      COREX_UNROLL
-      for (int i = 0; i < kCount; ++i) shared.gates[i][element] = own[1].taps[2] * silu(gates[i]);
-    }
-    COREX_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      shared.vectors[i][role][element] = inputs[0].convolved(i, own[0]);
-    if (kMode == 2 && first == start) head.load();
-    if (p.owns_history(role, key_head)) inputs[0].keep(history(0, first - start), 1, count);
-    wait_for_copies();
-    __syncthreads();
+  for (int quad = 0; quad < kRowQuads; quad += head.kQuads) {
+    if (head.kStaged || quad > 0) head.load(quad);
+    head.replay(quad, pending);
+    if (stores) head.store(quad);
+    head.add_products_to(quad, large, small, among);
+  }
+  float2 write{}, output;
+  head.advance(count, large, small, among, write, output);
+  float squares = output.x * output.x + output.y * output.y;
+  COREX_UNROLL
+  for (int gap = 4; gap < kWarpSize; gap *= 2) squares += __shfl_xor_sync(~0u, squares, gap);
+  const float2 gate = *reinterpret_cast<const float2*>(shared.gates[t % kCount] + first_row());
+  if (t < count) {
+    if (lane_g() == 0) shared.squares[t][threadIdx.x / kWarpSize] = squares;
+    head.append(entry + t, write);
+    if (first_row() == 0) p.ring.count(slot, blockIdx.x, done + t) = entry + t + 1;
+  }
+  __syncthreads();
 
-    if (kMode == 1 && first == start) head.load();
-    head.replay(pending);
-    if (stores) head.store();
-    float2 write{}, output;
-    head.advance(count, write, output);
-    float squares = output.x * output.x + output.y * output.y;
-    COREX_UNROLL
-    for (int gap = 4; gap < kWarpSize; gap *= 2) squares += __shfl_xor_sync(~0u, squares, gap);
-    const float2 gate = *reinterpret_cast<const float2*>(shared.gates[t % kCount] + first_row());
-    if (t < count) {
-      if (lane_g() == 0) shared.squares[t][threadIdx.x / kWarpSize] = squares;
-      head.append(entry + t, write);
-      if (first_row() == 0) p.ring.count(slot, blockIdx.x, first - start + t) = entry + t + 1;
-    }
-    __syncthreads();
-
-    if (t < count) {
-      const float4* parts = reinterpret_cast<const float4*>(shared.squares[t]);
-      const float4 ones{1, 1, 1, 1};
-      const float total = add_products(0, parts[0], ones) + add_products(0, parts[1], ones);
-      const float inverse = inverse_sqrt(total / kHead + p.eps);
-      const int place = blockIdx.x * kHead + first_row();
-      const Row out = row_at<kType>(at<Element>(p.out.data, first + t, p.out.row_stride, place), 1);
-      out.set(0, output.x * (gate.x * inverse));
-      out.set(1, output.y * (gate.y * inverse));
-    }
-    if (kCount == 1 || first + kCount >= end) return;
-    // Further drafts are rare, so all that they need is read again, and holds no register till now.
-    head.fetch(entry, kCount);
-    load_channels([&](int i) { return tokens(i, first + kCount - (kTaps - 1)); });
-    load_gates();
-    pending = kCount, stores = false;
+  if (t < count) {
+    const float4* parts = reinterpret_cast<const float4*>(shared.squares[t]);
+    const float4 ones{1, 1, 1, 1};
+    const float total = add_products(0, parts[0], ones) + add_products(0, parts[1], ones);
+    const float inverse = inverse_sqrt(total / kHead + p.eps);
+    const int place = blockIdx.x * kHead + first_row();
+    const Row out = row_at<kType>(at<Element>(p.out.data, first + t, p.out.row_stride, place), 1);
+    out.set(0, output.x * (gate.x * inverse));
+    out.set(1, output.y * (gate.y * inverse));
   }
 #endif
 }
@@ -415,6 +428,9 @@ template <int kCount>
 auto kernel_for(DType type, int mode) {
   if (mode == 1) return replay_kernel<DType::bf16, kCount, 1>;
   if (mode == 2) return replay_kernel<DType::bf16, kCount, 2>;
+  if (mode == 4) return replay_kernel<DType::bf16, kCount, 4>;
+  if (mode == 5) return replay_kernel<DType::bf16, kCount, 5>;
+  if (mode == 6) return replay_kernel<DType::bf16, kCount, 6>;
   if (mode == 3) return replay_kernel<DType::bf16, kCount, 3>;
   return type == DType::f32    ? replay_kernel<DType::f32, kCount, 0>
          : type == DType::bf16 ? replay_kernel<DType::bf16, kCount, 0>
@@ -449,7 +465,8 @@ bool takes_replay(const GdnArgs& a) {
          a.conv_weight.dtype == a.qkv.dtype && is_dense_from(0, a.conv_weight) &&
          history.dtype == a.qkv.dtype &&
          history.stride_bytes(0) + history.stride_bytes(1) * history.size[1] +
-                 history.stride_bytes(2) * history.size[2] <= INT32_MAX;
+                 history.stride_bytes(2) * history.size[2] <=
+             INT32_MAX;
 }
 
 }  // namespace
@@ -461,11 +478,23 @@ bool gdn_replay_head128(const GdnArgs& a, const Cuda& device) {
   const DType type = a.qkv.dtype;
   const bool is_one_wave = sequences.count * a.state.size[1] <= 2 * device.chip.multiprocessors;
   ReplayParams params{
-      {{params_of(a), sequences}, may_write_history(a, device.chip) && knob("R_CLUSTER", 1)}, a.ring, Divisor(a.state.size[1] / a.key_heads), bool(knob("R_EARLY", is_one_wave)), knob("R_AHEAD", 0)};
+      {{params_of(a), sequences}, may_write_history(a, device.chip) && knob("R_CLUSTER", 1)},
+      a.ring,
+      Divisor(a.state.size[1] / a.key_heads),
+      bool(knob("R_EARLY", is_one_wave)),
+      knob("R_AHEAD", 0)};
   const bool is_single = !sequences.starts && entries <= kMostEntries<1>;
-  const int mode = knob("R_MODE", 0);
-  launch_steps(a, params, is_single ? kernel_for<1>(type, mode) : kernel_for<kGroup>(type, mode), kBlock,
-               sequences.count + !is_single, device, mode == 1 ? 65536 : mode == 3 ? -1 : 0);
+  const int mode = type == DType::bf16 ? knob("R_MODE", 0) : 0;
+  const auto kernel = is_single ? kernel_for<1>(type, mode) : kernel_for<kGroup>(type, mode);
+  const int shared = mode == 1 || mode == 4 ? 65536 : 0;
+  if (mode != 3) prefer_shared_memory(reinterpret_cast<const void*>(kernel), shared);
+  const dim3 blocks(a.state.size[1], sequences.count + !is_single);
+  for (; params.done < sequences.most_tokens; params.done += kGroup) {
+    const bool starts_early = a.static_weights && params.done == 0;
+    launch(device, {blocks, kBlock, size_t(shared), starts_early, params.cluster()}, kernel,
+           params);
+  }
+  finish_history(a, params, device);
   return true;
 }
 

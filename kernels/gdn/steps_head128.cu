@@ -214,7 +214,10 @@ bool gdn_steps_head128(const GdnArgs& a, const Cuda& device) {
   const auto kernel = a.state.dtype == DType::f32    ? kernel_for<DType::f32>(a.qkv.dtype)
                       : a.state.dtype == DType::bf16 ? kernel_for<DType::bf16>(a.qkv.dtype)
                                                      : kernel_for<DType::f16>(a.qkv.dtype);
-  launch_steps(a, params, kernel, kThreads, a.sequences.count + 1, device);
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
+  const dim3 blocks(a.state.size[1], a.sequences.count + 1);
+  launch(device, {blocks, kThreads, 0, a.static_weights, params.cluster()}, kernel, params);
+  finish_history(a, params, device);
   return true;
 }
 

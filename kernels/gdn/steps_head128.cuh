@@ -11,6 +11,8 @@ constexpr int kGroup = 4;
 struct StepsParams : RaggedParams {
   bool writes_history;  // if not, a second launch does
 
+  int cluster() const { return writes_history ? heads_per_key : 1; }
+
   __device__ int first_channel(int role, int key_head) const {
     return (role * key_heads + (role == kValue ? blockIdx.x : key_head)) * kHead;
   }
@@ -108,13 +110,7 @@ inline bool takes_steps(const GdnArgs& a) {
          a.sequences.tokens <= INT32_MAX - kGroup;
 }
 
-template <typename P>
-void launch_steps(const GdnArgs& a, const P& params, void (*kernel)(P), int threads,
-                  int rows_of_blocks, const Cuda& device, int shared = 0) {
-  if (shared >= 0) prefer_shared_memory(reinterpret_cast<const void*>(kernel), shared);
-  const dim3 blocks(a.state.size[1], rows_of_blocks);
-  const int cluster = params.writes_history ? params.heads_per_key : 1;
-  launch(device, {blocks, threads, size_t(larger(shared, 0)), a.static_weights, cluster}, kernel, params);
+inline void finish_history(const GdnArgs& a, const StepsParams& params, const Cuda& device) {
   if (!params.writes_history)
     advance_conv_states({a.qkv, {}, a.conv_weight, a.conv_state, a.sequences}, device);
 }
