@@ -149,7 +149,7 @@ Ring check_ring(Call& call, const View& state, const Tensor& writes, const Tenso
       call.writable("counts", call.checked("counts", counts, "slots Hv S", {DType::i32}))};
   call.require(call["S"] >= 1 && call["S"] <= call["L"], "counts has ", call["S"],
                " columns; expected one more than the most drafts, and at most L=", call["L"]);
-  call.check_scratch("twice the ring's length", 2 * call["L"]);
+  call.check_scratch("the ring's scratch, in floats,", kRingPiece * call["L"]);
   return ring;
 }
 

@@ -5,34 +5,42 @@
 namespace corex {
 namespace {
 
-constexpr int kPiecePacks = 4, kPiece = kPiecePacks * kPack;  // of a row, which a lane takes whole
+constexpr int kPiecePacks = kRingPiece / kPack;
 
+// For the columns from `first`, whose part of each key the team widens once. A lane takes a row.
 COREX_DEVICE void take_entries(const SettleArgs& a, int64_t slot, int64_t head, int entries,
-                               int64_t row, int64_t first) {
-  const Row state = a.state.row(slot, head, row);
-  Pack values[kPiecePacks];
-  COREX_UNROLL
-  for (int i = 0; i < kPiecePacks; ++i) values[i] = state.load(first + i * kPack);
-  for (int entry = 0; entry < entries; ++entry) {
-    const float decay = a.ring.decays.row(slot, head)[entry];
-    const float write = a.ring.writes.row(slot, head, entry)[row];
-    const Row key = a.ring.keys.row(slot, head, entry);
-    COREX_UNROLL
-    for (int i = 0; i < kPiecePacks; ++i) {
-      const Pack k = key.load(first + i * kPack);
-      COREX_FOR_ELEMENT(j) values[i].at[j] = decay * values[i].at[j] + write * k.at[j];
-    }
+                               int64_t first, const Team& team) {
+  Pack* keys = reinterpret_cast<Pack*>(team.scratch);
+  COREX_FOR_LANE(i, team, entries * kPiecePacks) {
+    keys[i] = a.ring.keys.row(slot, head, i / kPiecePacks).load(first + i % kPiecePacks * kPack);
   }
-  COREX_UNROLL
-  for (int i = 0; i < kPiecePacks; ++i) state.store(first + i * kPack, values[i]);
+  team.sync();
+  const Row decays = a.ring.decays.row(slot, head);
+  COREX_FOR_LANE(row, team, a.state.size[2]) {
+    const Row state = a.state.row(slot, head, row);
+    Pack values[kPiecePacks];
+    COREX_UNROLL
+    for (int i = 0; i < kPiecePacks; ++i) values[i] = state.load(first + i * kPack);
+    for (int entry = 0; entry < entries; ++entry) {
+      const float decay = decays[entry], write = a.ring.writes.row(slot, head, entry)[row];
+      COREX_UNROLL
+      for (int i = 0; i < kPiecePacks; ++i) {
+        const Pack key = keys[entry * kPiecePacks + i];
+        COREX_FOR_ELEMENT(j) values[i].at[j] = decay * values[i].at[j] + write * key.at[j];
+      }
+    }
+    COREX_UNROLL
+    for (int i = 0; i < kPiecePacks; ++i) state.store(first + i * kPack, values[i]);
+  }
+  team.sync();
 }
 
 }  // namespace
 
 void settle_rings(const SettleArgs& a, const Target& device) {
-  const int64_t heads = a.state.size[1], rows = a.state.size[2];
-  const int64_t pieces = ceil_div(a.state.size[3], kPiece);
-  const Tasks tasks{a.sequences.count * heads, rows * pieces * kPiece, 0, false, true};
+  const int64_t heads = a.state.size[1], size = a.state.size[3];
+  const Tasks tasks{a.sequences.count * heads, a.state.size[2] * size,
+                    a.ring.decays.size[2] * kRingPiece, false, true};
   for_each_task(
       device, tasks, COREX_TASK(int64_t task, const Team& team) {
         const int64_t b = task / heads, head = task % heads;
@@ -40,9 +48,8 @@ void settle_rings(const SettleArgs& a, const Target& device) {
         if (!sequence.is_live) return;
         const int held = sequence.has_state ? a.ring.held(sequence, head) : 0;
         if (a.only_overflowing && !a.ring.overflows(sequence, held)) return;
-        COREX_FOR_LANE(i, team, held ? rows * pieces : 0) {
-          take_entries(a, sequence.slot, head, held, i / pieces, i % pieces * kPiece);
-        }
+        for (int64_t first = 0; held && first < size; first += kRingPiece)
+          take_entries(a, sequence.slot, head, held, first, team);
         team.sync();
         const int64_t other = a.checkpoint_slots ? a.checkpoint_slots.row().integer(b) : -1;
         COREX_FOR_LANE(token, team, a.ring.counts.size[2]) {

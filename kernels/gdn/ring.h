@@ -6,6 +6,9 @@
 
 namespace corex {
 
+// The portable kernels need this many floats of scratch for each entry.
+constexpr int kRingPiece = 32;
+
 struct Ring {
   View writes;  // (slots, Hv, L, Dv), fp32
   View keys;    // (slots, Hv, L, Dk), as the convolution gives them, and so exact in its format
