@@ -154,10 +154,10 @@ def decode(
     if ring is None:
         return (_decode if state.accepted is None else _verify)(inputs, w, state, static_weights)
     batch = _slots_of_rings(state), state.starts, state.accepted, state.null_slot
-    arguments = _arguments(inputs, w, state.conv, state.recurrent, *ring, *batch)
+    pools = state.conv, state.recurrent, *ring
     if choose("GDN rings", _site(inputs, state)) == TORCH:
-        return reference.gdn_replay(*arguments)
-    return corex_ops.gdn_replay(*arguments, static_weights)
+        return reference.gdn_replay(*_arguments(inputs, w, *pools, *batch))
+    return corex_ops.gdn_replay(*_arguments(inputs, w, *pools, *batch, static_weights))
 
 
 def prefill_into(

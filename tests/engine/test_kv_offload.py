@@ -36,6 +36,7 @@ def run(tmp_path_factory):
     print(log)
     for name, answer in answers.items():
         print(name, {key: value for key, value in answer.items() if key != "tokens"})
+    assert log.count("GDN states are written on every step: a KV connector is enabled") == 1
     return answers, {name for _, name, _ in taken}, folder
 
 

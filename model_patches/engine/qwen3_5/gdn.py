@@ -78,19 +78,19 @@ class GdnMixer:
         by_layer = get_forward_context().attn_metadata
         return by_layer.get(self._layer.prefix) if isinstance(by_layer, dict) else None
 
-    def _batch(self, drafts: int, *batch: Any, accepted: Tensor | None = None) -> _Batch:
+    def _batch(self, drafts: int, *batch: Any) -> _Batch:
         conv = self._layer.kv_cache[0]
         conv = conv if is_conv_state_dim_first() else conv.transpose(1, 2)
         inputs = self._layer.conv_kernel_size - 1 + drafts
         conv = conv if conv.shape[2] == inputs else conv[:, :, :inputs]
         recurrent, ring = state_and_ring(self._layer)
-        return blocks.GdnState(conv, recurrent, *batch, accepted=accepted), ring
+        return blocks.GdnState(conv, recurrent, *batch), ring
 
     def _drafts(self, metadata: Any) -> _Batch:
         """Of the sequences that verify drafts. With speculation that is every decoding one."""
         slots, starts = metadata.spec_state_indices_tensor, metadata.spec_query_start_loc
         batch = slots[:, 0] if self._has_rings else slots, starts, None, NULL_BLOCK_ID
-        return self._batch(self._layer.num_spec, *batch, accepted=metadata.num_accepted_tokens)
+        return self._batch(self._layer.num_spec, *batch, None, None, metadata.num_accepted_tokens)
 
     def _decodes(self, metadata: Any, count: int | None = None) -> _Batch:
         slots = metadata.non_spec_state_indices_tensor[: count or metadata.num_actual_tokens]
@@ -126,9 +126,8 @@ class GdnMixer:
         drafts, count = self._drafts(metadata), metadata.num_spec_decode_tokens
         if metadata.spec_sequence_masks_cpu[: metadata.num_spec_decodes].all():
             out[:count] = gdn.decode(inputs.of(slice(count)), w, *drafts)
-            gdn.prefill_into(
-                out[count:], inputs.of(slice(count, None)), w, *self._prompts(metadata)
-            )
+            prompts = inputs.of(slice(count, None))
+            gdn.prefill_into(out[count:], prompts, w, *self._prompts(metadata))
             return
         prompts = inputs.of(metadata.non_spec_token_indx)
         prefilled = out.new_empty(prompts.gate.shape)
