@@ -190,14 +190,17 @@ struct Head {
     const int t = lane_t(), column = 16 * quad + lane_g() / 2 * 4 + lane_g() % 2;
     COREX_NO_UNROLL
     for (int first = 0; first < count; first += kDepth) {
-      float decay = 1, since[2] = {1, 1};
+      // A product of decays near one would always round the same way, so its error is kept.
+      float decay = 1, error = 0, since[2] = {1, 1};
       COREX_UNROLL
       for (int i = 0; i < kDepth; ++i) {
         const float factor = first + i < count ? shared.decays[first + i] : 1.0f;
-        decay *= factor;
+        const float product = unfused_product(decay, factor);
+        error = fmaf(error, factor, fmaf(decay, factor, -product)), decay = product;
         if (i > t) since[0] *= factor;
         if (i > t + 4) since[1] *= factor;
       }
+      decay += error;
       const auto pair = [&](int i) {
         return *reinterpret_cast<const float2*>(shared.writes[first + i] + first_row());
       };
