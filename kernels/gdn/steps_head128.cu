@@ -65,6 +65,16 @@ __device__ void convolve(const StepsParams& p, const Sequence& sequence, int fir
   if (group.writes_history[role]) write_history(p, sequence, first, count, channel, inputs);
 }
 
+// For the other threads. Each of three warps has a job, and a lane for each token.
+__device__ void read_gates(const StepsParams& p, const Sequence& sequence, int first, int count,
+                           const Channel& own, Group& group) {
+  const int job = threadIdx.x % kHead / kWarpSize, t = this_warp().lane;
+  if (t >= count) return;
+  if (job == 0) group.beta[t] = sigmoid(p.b.row(first + t)[blockIdx.x]);
+  if (job == 1) group.decay[t] = decay_of(p.a.row(first + t)[blockIdx.x], own.taps[0], own.taps[1]);
+  if (job == 2) group.slots[t] = p.sequences.slot_after(blockIdx.y, sequence, first + t);
+}
+
 // A thread's part of a head's state.
 template <DType kState>
 struct StateRows {
@@ -164,6 +174,7 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
     own = load_channel(p.conv_weight.row(channel), history, sequence.has_state);
   }
   own.norm_weight = p.norm_weight[element];
+  say_history_is_read();
   wait_for_readers_of_history();
 
   wait_for_earlier_kernels();
@@ -176,9 +187,7 @@ __global__ void __launch_bounds__(kThreads, 2) steps_kernel(const __grid_constan
     gates.data += (first + smaller(role, count - 1)) * p.gate_token_stride;
     const float gate = typed<kType>(gates.row(blockIdx.x))[element];
     if (role == kGate) {
-      read_gates(p, first, count, own, group.beta, group.decay);
-      if (const int t = element - 2 * kWarpSize; t >= 0 && t < count)
-        group.slots[t] = p.sequences.slot_after(blockIdx.y, sequence, first + t);
+      read_gates(p, sequence, first, count, own, group);
     } else {
       convolve<kType>(p, sequence, first, count, own, group);
     }

@@ -58,10 +58,16 @@ __device__ inline Channel load_channel(const Row& weights, const Row& history, b
   return channel;
 }
 
-// All blocks of a key head have read its history, and stored what they read, before one goes on.
+// The blocks of a key head share its history. Each says when it has stored what it read of that.
+__device__ inline void say_history_is_read() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
 __device__ inline void wait_for_readers_of_history() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }
 
@@ -95,15 +101,6 @@ struct Inputs {
     }
   }
 };
-
-// For the gates' threads. Each of two warps has a job, and a lane for each token.
-__device__ inline void read_gates(const Params& p, int first, int count, const Channel& own,
-                                  float* beta, float* decay) {
-  const int job = threadIdx.x % kHead / kWarpSize, t = this_warp().lane;
-  if (t >= count) return;
-  if (job == 0) beta[t] = sigmoid(p.b.row(first + t)[blockIdx.x]);
-  if (job == 1) decay[t] = decay_of(p.a.row(first + t)[blockIdx.x], own.taps[0], own.taps[1]);
-}
 
 inline bool takes_steps(const GdnArgs& a) {
   return takes(a) && a.conv_weight && a.gate && a.gate.dtype == a.qkv.dtype &&

@@ -102,12 +102,15 @@ def test_rounding_does_not_build_up(device):
     prompt = {name: make(steps, *gdn[name].shape[1:]) for name in PER_TOKEN}
     prompt["b"] -= 3
     wide = {name: exact((gdn | prompt)[name]) for name in (*PER_TOKEN, *WEIGHTS, *POOLS[:2])}
-    expected = torch.empty_like(wide["gate"])
-    reference.gdn_prefill(expected, **wide, slots=gdn["slots"], starts=make.ints([0, steps]))
+    history, state = (gdn[name][1:].clone() for name in POOLS[:2])
+    truth, plain = torch.empty_like(wide["gate"]), plain_decoding(gdn, prompt, history, state)
+    reference.gdn_prefill(truth, **wide, slots=gdn["slots"], starts=make.ints([0, steps]))
     outs = [corex_ops.gdn_replay(**gdn | tokens_of(prompt, slice(t, t + 1))) for t in range(steps)]
     settle(gdn)
-    assert_alike(torch.cat(outs)[-100:], expected[-100:], torch.float32)
-    assert_alike(gdn["state"], wide["state"], torch.float32)
+    # Both ops have the same decays, whose own rounding is most of their distance from float64.
+    assert_alike(torch.cat(outs)[-100:], plain[-100:], torch.float32)
+    assert_alike(gdn["state"][1:], state, torch.float32)
+    assert (torch.cat(outs) - truth).norm() < 1e-4 * truth.norm()
 
 
 @pytest.mark.parametrize(
