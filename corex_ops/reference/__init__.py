@@ -20,6 +20,7 @@ from corex_ops.reference.gdn import (
     gdn_recurrence as gdn_recurrence,
     gdn_verify as gdn_verify,
 )
+from corex_ops.reference.gdn_ring import gdn_replay as gdn_replay, gdn_settle as gdn_settle
 from corex_ops.reference.kv_cache import (
     gather_kv as gather_kv,
     pack_blocks as pack_blocks,

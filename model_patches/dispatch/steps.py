@@ -41,7 +41,7 @@ class PassedOver(NamedTuple):
     is_fallback: bool  # and not a planned switch, or a flag that the user turned off
 
 
-def _why_unchunked(site: Site) -> str | None:
+def why_unchunked(site: Site) -> str | None:
     sizes = site.key_size, site.value_size, site.taps
     return planner.why_gdn_is_unchunked(site.device, site.dtype, *sizes)
 
@@ -63,7 +63,7 @@ def _why_slower(path: Path, site: Site) -> str | None:
     if path is GROUPED_GEMM:
         return _over(switches.most_gemm, site)
     if path is GDN_PREFILL and site.engine_has_kernel:
-        return _why_unchunked(site)
+        return why_unchunked(site)
     return None
 
 
@@ -109,7 +109,7 @@ def _why_portable(path: Path, site: Site) -> str | None:
     if not planner.has_tensor_cores(site.device, site.dtype):
         return None  # There is no tuned kernel to miss.
     if path is GDN_PREFILL:
-        return _why_unchunked(site)
+        return why_unchunked(site)
     return site.switches.why_portable if path.few_tokens else site.switches.why_no_gemm
 
 

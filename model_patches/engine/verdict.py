@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from corex_ops.support import why_no_kernels
 from model_patches import flags
 from model_patches.dispatch.chips import why_chip_stays_stock
+from model_patches.dispatch.gdn import SLOWER_ON_CPU
 from model_patches.dispatch.steps import InvarianceError, explain
 from model_patches.dispatch.table import ENGINE
 from model_patches.engine.quantization.admission import expert_slices
@@ -15,6 +16,7 @@ from model_patches.engine.rules import (
     reasons_to_stay_stock,
     why_attention_stays_stock,
     why_head_stays_stock,
+    why_states_stay_plain,
 )
 from model_patches.engine.steady.rules import why_steps_are_not_recorded
 from model_patches.quantization.formats import UnsupportedVariant
@@ -57,6 +59,7 @@ def sites_of(config: VllmConfig, quantized: CorexQuantConfig | None) -> ModelOnR
     text, ranks = model.hf_text_config.to_dict(), parallel.tensor_parallel_size
     sites = model_in_engine(text, ranks, device, model.dtype, expert_slices(parallel), plan)
     sites = sites._replace(verifies_drafts=config.speculative_config is not None)
+    sites = sites._replace(keeps_rings=not why_states_stay_plain(config))
     if parallel.data_parallel_size > 1:
         sites = sites._replace(mlp=sites.mlp._replace(engine_has_kernel=False))
     if device.type == "cuda":
@@ -76,12 +79,20 @@ def why_not_recorded(config: VllmConfig) -> str | None:
     return why_steps_are_not_recorded(config, backend)
 
 
+def plain_states(config: VllmConfig) -> str | None:
+    reason = why_states_stay_plain(config)
+    if reason in (None, SLOWER_ON_CPU):
+        return None
+    return f"GDN states are written on every step: {reason}"
+
+
 def shortfalls(config: VllmConfig) -> list[str]:
     """What an engine on our layers goes without, beyond what its paths show."""
     head, recording = why_head_stays_stock(config), why_not_recorded(config)
     parts = [
         head and f"the LM head runs on vLLM's kernels: {head}",
         config.lora_config and LORA_TARGETS,
+        plain_states(config),
         recording and f"a decode step is not played from a recording: {recording}",
     ]
     return list(filter(None, parts))

@@ -19,7 +19,8 @@ PROBE, BATCH_PROBE = "tests.engine.probe:Probe", "tests.engine.batch_probe:Batch
 FORGET = ("set_flags", {"values": {}})  # the cached prompts and the paths taken
 IMAGE_PROMPT = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
 EVERY_FLAG_OFF = {flag.variable: "0" for name, flag in flags.FLAGS.items() if name != "_USE_COREX"}
-FUSED_OPS = {"corex.fused_moe", "corex.gdn_decode", "corex.linear", "corex.qk_norm_rope"}
+FUSED_OPS = {"corex.fused_moe", "corex.gdn_replay", "corex.linear", "corex.qk_norm_rope"}
+PLAIN_STATE_OPS = FUSED_OPS - {"corex.gdn_replay"} | {"corex.gdn_decode"}
 INVARIANT_OPS = {
     f"corex.{op}, invariant" for op in ("linear", "fused_moe", "gdn_prefill", "paged_attention")
 }
@@ -34,6 +35,8 @@ else:
 # vLLM's Triton kernels would multiply float32 as TF32.
 ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee", "VLLM_COREX_STRICT": "1"}
 ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+if not ON_GPU:  # As on a GPU, which CI lacks.
+    ENVIRONMENT["VLLM_USE_COREX_GDN_REPLAY"] = "1"
 if not ON_GPU and os.environ.get("OMP_NUM_THREADS") == "1":
     # A spawned worker spends most of a test importing vLLM. With one thread a forked one is safe.
     ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

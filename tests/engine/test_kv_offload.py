@@ -7,7 +7,7 @@ from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.dispatch import table
 from model_patches.tools.compare.process import run_side
-from tests.engine.harness import ENVIRONMENT, FUSED_OPS, MODEST, Truth, sequences
+from tests.engine.harness import ENVIRONMENT, MODEST, PLAIN_STATE_OPS, Truth, sequences
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -36,6 +36,7 @@ def run(tmp_path_factory):
     print(log)
     for name, answer in answers.items():
         print(name, {key: value for key, value in answer.items() if key != "tokens"})
+    assert log.count("GDN states are written on every step: a KV connector is enabled") == 1
     return answers, {name for _, name, _ in taken}, folder
 
 
@@ -61,6 +62,6 @@ def test_a_prompt_comes_back_from_host_memory(run):
     # The connector asks for another order of heads and tokens in a page, which only this checks.
     assert errors["from the host"] < 0.1
 
-    assert ops >= FUSED_OPS | {table.GDN_PREFILL.name}
+    assert ops >= PLAIN_STATE_OPS | {table.GDN_PREFILL.name}
     if chip_of(torch.device("cuda")).has_wgmma:
         assert table.PAGED_ATTENTION.name in ops

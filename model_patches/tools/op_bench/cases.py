@@ -14,7 +14,14 @@ from model_patches.tools.op_bench.inputs import Inputs
 
 _EPS = 1e-6
 _CONTEXT, _BLOCK, _MOST_SEQUENCES, _MOST_VERIFIED = 2048, 16, 256, 16
-_STATE_FOR_EACH_TOKEN = "attention_decode", "gdn_decode", "gdn_delta_rule", "gdn_recurrence"
+_STATE_FOR_EACH_TOKEN = (
+    "attention_decode",
+    "gdn_decode",
+    "gdn_delta_rule",
+    "gdn_recurrence",
+    "gdn_replay",
+    "gdn_settle",
+)
 
 # The cases that time an op a second time, on other inputs.
 OP_OF_CASE = {
@@ -175,6 +182,29 @@ def _gdn_verify(m: Inputs, t: int) -> Case:
     return Case(*arguments, traffic=[(conv, 2 / len(conv))], static_weights=True)
 
 
+def _ring(m: Inputs, t: int) -> tuple[Tensor, ...]:
+    """Each length is as common as any other, so one sequence in eight writes its state."""
+    shape = t + 1, m.value_heads, 8
+    lengths = m.ints([1 + (slot + 2) % 8 for slot in range(t + 1)])
+    entries = m.floats(*shape, m.value_size), m.random(*shape, m.key_size) / m.key_size
+    return *entries, m.floats(*shape).sigmoid(), lengths[:, None, None].repeat(1, shape[1], 1)
+
+
+def _gdn_replay(m: Inputs, t: int) -> Case:
+    """The floor is one read of the states."""
+    conv, state, ring = _conv_state(m, t), _state(m, t), _ring(m, t)
+    traffic = [(conv, 2 * t / (t + 1)), (state, t / (t + 1)), (ring, 0)]
+    arguments = *_gdn_inputs(m, t), conv, state, *ring, m.ints(range(1, t + 1))
+    return Case(*arguments, traffic=traffic, static_weights=True)
+
+
+def _gdn_settle(m: Inputs, t: int) -> Case:
+    """As before a prompt, whose ring is empty."""
+    pools = _state(m, t), *_ring(m, t)
+    pools[-1].zero_()
+    return Case(*pools, m.ints(range(1, t + 1)), traffic=[(pools[:-1], 0)])
+
+
 def _gdn_prefill(m: Inputs, t: int) -> Case:
     inputs = _value_heads(m, t), *_gdn_inputs(m, t)
     return _stepping(m, inputs, _conv_state(m, 1), _state(m, 1), rest=[m.ints([0, t])])
@@ -277,6 +307,8 @@ CASES: dict[str, Callable[[Inputs, int], Case]] = {
         m, _gdn_inputs(m, t), _conv_state(m, t), _state(m, t), static_weights=True
     ),
     "gdn_verify": _gdn_verify,
+    "gdn_replay": _gdn_replay,
+    "gdn_settle": _gdn_settle,
     "gdn_conv": lambda m, t: _stepping(m, _conv_inputs(m, t), _conv_state(m, t)),
     "gdn_delta_rule": lambda m, t: _stepping(
         m, (m.random(t, m.channels), *_gates(m, t)), _state(m, t)
