@@ -227,8 +227,9 @@ def test_a_fallback_is_a_fault_only_in_strict_mode(hopper, write, monkeypatch):
 
 @pytest.mark.engine
 @pytest.mark.skipif(torch.cuda.is_available(), reason="two ranks would need two GPUs")
-def test_shapes_and_paths_are_those_of_a_two_rank_engine(tmp_path):
+def test_shapes_and_paths_are_those_of_a_two_rank_engine(tmp_path, monkeypatch):
     pytest.importorskip("vllm")
+    monkeypatch.setenv("VLLM_USE_COREX_GDN_REPLAY", "1")  # as the engine has it
     from tests.engine.harness import run_engine
 
     # One KV head, which both ranks then hold, and a vocabulary that needs padding.

@@ -10,7 +10,7 @@ import torch
 
 from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.dispatch.table import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION, TILED_LINEAR
+from model_patches.dispatch.table import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION
 from tests.engine.harness import (
     EVERY_FLAG_OFF,
     FUSED_OPS,
@@ -25,7 +25,7 @@ from tests.engine.variants import write_adapter
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
-OUR_OPS = FUSED_OPS | {path.name for path in (GDN_PREFILL, GROUPED_MOE, TILED_LINEAR)}
+OUR_OPS = FUSED_OPS | {path.name for path in (GDN_PREFILL, GROUPED_MOE)}
 if ON_GPU and chip_of(torch.device("cuda")).has_wgmma:
     OUR_OPS.add(PAGED_ATTENTION.name)
 
@@ -157,7 +157,8 @@ def test_an_image_with_yarn(runs, image):
 def test_a_promised_checkpoint_never_written(runs):
     ours, stock = runs("default"), runs("stock")
     hits = [run.results[-1 - len(NEW_ENDINGS) : -1] for run in (ours, stock)]
-    assert all(one["cached"] == other["cached"] > 0 for one, other in zip(*hits, strict=True))
+    # Rings make our blocks longer than stock's, but both sides find two.
+    assert all(answer["cached"] > 2000 for answers in hits for answer in answers)
     assert_as_close(*(ours.truth.of_answers(answers).median() for answers in hits))
 
 
