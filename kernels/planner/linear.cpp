@@ -33,8 +33,9 @@ bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Chip& chip) {
   const Format format = a.projections[0].weight.format();
   const int64_t row = a.x.size[1], weights = totals.rows * row;
   if (tokens < tuning.fewest_gemm_tokens) {
+    const bool has_long_rows = chip.has_wgmma && row >= tuning.shortest_gemm_row;
     return format != Format::plain && weights >= tuning.fewest_large_weights &&
-           (traits_of(format).is_packed || (chip.has_wgmma && row >= tuning.shortest_gemm_row));
+           (traits_of(format).is_packed || (has_long_rows && tokens > 1));
   }
   return tokens > kMaxTokens ||
          weights * ceil_div(tokens, 2 * kQuad) >= 2 * tuning.fewest_gemm_weights;

@@ -20,8 +20,8 @@ struct Tuning {
   // The weight stream starts and ends sooner than the GEMM, and takes the norm too, but slows with
   // each token. Up to 8 tokens the GEMM needs twice these weights in a launch.
   int fewest_gemm_tokens = 5, fewest_gemm_weights = 8 << 20;
-  // It takes fewer tokens too if quantized weights are this many, and packed, or with TMA in long
-  // rows.
+  // It takes fewer tokens too if quantized weights are this many, and packed; or, from two tokens
+  // and with TMA, in long rows.
   int fewest_large_weights = 28 << 20, shortest_gemm_row = 5120;
   int fewest_invariant_gemm_outputs = 2048;
   // Beyond these cuBLAS is ahead on plain weights. For two of them it needs two launches.

@@ -73,6 +73,8 @@ def _is_on_offer(path: Path, site: Site) -> bool:
         return site.tokens >= site.switches.fewest_fp8
     if path in _GEMMS:
         return site.switches.most_gemm > 0 and site.tokens > site.switches.most_direct
+    if path.few_tokens and site.switches.most_direct == 0:
+        return False
     if path is APART:  # so that one odd weight does not have the others dequantized
         is_wanted = site.is_joint and bool(site.formats)
         return is_wanted and planner.has_tensor_cores(site.device, site.dtype)

@@ -77,7 +77,7 @@ def test_the_gemm_takes_rows_that_leave_the_stream_no_room(form, arch, most_dire
     ("shape", "form", "most_direct", "fewest_fp8"),
     [
         ((5120, 6144), "int4", 0, planner.NO_LIMIT),
-        ((5120, 6144), "fp8", 0, 33),
+        ((5120, 6144), "fp8", 1, 33),
         ((5120, 6144), "plain", 4, planner.NO_LIMIT),
         ((20480, 3072), "fp8", 4, 33),
         ((12288, 2048), "fp8", 4, 65),
@@ -143,3 +143,10 @@ def test_doctor_answers_for_a_gpu_that_is_not_here(capsys, gpu, opening):
 def test_doctor_names_the_gpus_that_it_knows(capsys):
     assert main(["doctor", "--gpu", "4090"]) == 2
     assert "capabilities are 7.5, 8.0" in capsys.readouterr().err
+
+
+def test_a_path_that_takes_no_tokens_is_not_named():
+    gpu = AbsentGpu(90)
+    switches = planner.switches(gpu, torch.bfloat16, [Matrix((5120, 6144), "int4")])
+    site = table.Site(gpu, torch.bfloat16, 1, switches=switches, formats=("int4",))
+    assert explain("projections", site) == (table.TILED_LINEAR, [])

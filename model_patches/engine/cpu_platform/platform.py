@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from vllm.platforms.cpu import CpuPlatform
 
 from model_patches.engine.cpu_platform.limits import refuse_unsupported
-from model_patches.log import warn_once
+from model_patches.log import say_once, warn_once
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -69,7 +69,7 @@ class CorexCpuPlatform(CpuPlatform):
         refuse_unsupported(vllm_config)
         compilation = vllm_config.compilation_config
         if compilation.mode not in (None, CompilationMode.NONE):
-            warn_once("Ignoring the compilation mode: without a GPU, models run eagerly.")
+            say_once("without a GPU, models run eagerly")  # No warning: a mode is set by default.
         compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         # With custom ops off, vLLM's layers take their torch form instead of calling a kernel.
