@@ -29,9 +29,6 @@ class Upcoming {
 
   COREX_INLINE explicit operator bool() const { return pieces_ > 0; }
 
-  // The same part of a matrix that lies `bytes` further on.
-  __device__ Upcoming moved_by(int64_t bytes) const { return {data_ + bytes, pieces_, stride_}; }
-
   // By one warp of each block. `lanes` of it fetch a piece each, for as long as `goes_on()`.
   template <typename GoesOn>
   __device__ void fetch(int block, int blocks, int lanes, GoesOn goes_on) const {

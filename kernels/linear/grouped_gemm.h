@@ -43,6 +43,13 @@ struct GroupedGemmArgs {
     const Products& products = number >= 2 ? second : first;
     return number % 2 ? products.plain : products.grouped;
   }
+
+  bool is_gated(int number) const { return gated && number < 2; }
+
+  // Of a tile of that product. A gated one has a box of gate rows and a box of up rows.
+  int tile_outputs(int number, int boxes) const {
+    return (is_gated(number) ? 1 : boxes) * gemm::kBoxRows;
+  }
 };
 
 // For arguments that the planner has passed.

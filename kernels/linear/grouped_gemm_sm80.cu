@@ -52,8 +52,8 @@ void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
   for (int i = 0; i < kProducts; ++i) {
     Operands& operands = p.operands[i];
     operands = operands_of(a.product(i), p, chip);
-    operands.gated = a.gated && i < 2;
-    operands.tile_outputs = operands.gated ? kBoxRows : p.boxes * kBoxRows;
+    operands.gated = a.is_gated(i);
+    operands.tile_outputs = a.tile_outputs(i, p.boxes);
   }
   p.routes = reinterpret_cast<const int32_t*>(a.routes.data);
   p.counters = reinterpret_cast<uint32_t*>(a.counters.data);

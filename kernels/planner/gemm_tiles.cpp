@@ -30,8 +30,7 @@ bool lay_out(GemmConfig& c, const GroupedGemmArgs& a, int bands, int boxes, cons
     const Product& product = a.product(i);
     if (!product.weight) continue;
     const Method method = product.method(c.method.is_short);
-    const int outputs = a.gated && i < 2 ? kBoxRows : boxes * kBoxRows;
-    c.tiling.columns[i] = ceil_div(product.out.size[1], outputs);
+    c.tiling.columns[i] = ceil_div(product.out.size[1], a.tile_outputs(i, boxes));
     c.tiling.steps[i] = ceil_div(product.weight.row_bytes(), method.step_bytes());
     const int x_at = boxes * kBoxRows * method.step_bytes();
     c.layouts[i] = {x_at, panel_bytes, x_at + method.panels() * panel_bytes};

@@ -129,9 +129,11 @@ void plan_stream(Plan& plan, const LinearArgs& a, const Totals& totals, const Ch
 
 Plan plan_for(const LinearArgs& a, const Chip& chip) {
   const Totals totals(a);
-  LinearArgs after_norm = a;
-  after_norm.norm = {};
-  const auto has_gemm = [&] { return why_no_gemm(after_norm, chip).empty(); };
+  const auto has_gemm = [&] {
+    LinearArgs after_norm = a;
+    after_norm.norm = {};
+    return why_no_gemm(after_norm, chip).empty();
+  };
   const Plan gemm{a.norm.weight ? Kernel::portable : Kernel::gemm};
   if (prefers_gemm(a, totals, chip) && has_gemm()) return gemm;
   Plan plan;
