@@ -23,7 +23,7 @@ from corex_ops.ops.gdn import (
     gdn_verify,
 )
 from corex_ops.ops.kv_cache import gather_kv, pack_blocks, scatter_blocks, write_kv
-from corex_ops.ops.linear import linear, norm_linear, sigmoid_gate, silu_gate
+from corex_ops.ops.linear import best_rows, linear, norm_linear, sigmoid_gate, silu_gate
 from corex_ops.ops.moe import (
     experts_down,
     experts_up,
@@ -47,6 +47,7 @@ __all__ = [
     "add_rms_norm",
     "apply_inverse_rms",
     "attention_decode",
+    "best_rows",
     "experts_down",
     "experts_up",
     "fused_moe",

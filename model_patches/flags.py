@@ -98,6 +98,9 @@ _USE_COREX_LINEAR = _flag(
     "_USE_COREX_LINEAR",
     "Projections and LM head for few tokens, and the layers' norms and activations",
 )
+_USE_COREX_DRAFT_HEAD = _flag(
+    "_USE_COREX_DRAFT_HEAD", "MTP screens the vocabulary with a 4-bit copy of the LM head"
+)
 _USE_COREX_FP8_INPUTS = _flag(
     "_USE_COREX_FP8_INPUTS", "FP8 weights meet many tokens on FP8 tensor cores, which rounds those"
 )

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from corex_ops import reference
 from corex_ops._library import fake, kernels
-from corex_ops.formats import Weight, parts_of_each
+from corex_ops.formats import Weight, parts_of, parts_of_each
 from corex_ops.ops import op_like
 
 
@@ -43,6 +44,22 @@ def norm_linear(
     values, *parts = parts_of_each(weights, fp8_inputs)
     options = static_weights, gated, invariant, *parts
     return kernels.norm_linear(x, residual, norm_weight, eps, values, *options)
+
+
+def best_rows(x: Tensor, weight: Weight, rough: Tensor) -> tuple[Tensor, Tensor]:
+    """For x (T, H), the rows of `weight` (N, H) with the largest products, and those in fp32.
+
+    `rough` (T, G, P) estimates all the products, that of row p · G + g at (g, p). Only the best of
+    each of the G groups is multiplied. Ties go to the lowest row, and NaN loses to everything.
+    """
+    values, *parts = parts_of(weight)
+    return kernels.best_rows(x, values, rough, *parts)
+
+
+@fake("best_rows")
+def _(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    tokens = x.shape[:1]
+    return x.new_empty(tokens, dtype=torch.int64), x.new_empty(tokens, dtype=torch.float32)
 
 
 def _projected(x: Tensor, weights: Sequence[Tensor], options: Sequence[object]) -> Tensor:

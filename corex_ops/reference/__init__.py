@@ -28,6 +28,7 @@ from corex_ops.reference.kv_cache import (
     write_kv as write_kv,
 )
 from corex_ops.reference.linear import (
+    best_rows as best_rows,
     linear as linear,
     norm_linear as norm_linear,
     sigmoid_gate as sigmoid_gate,

@@ -49,3 +49,19 @@ def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
 def swiglu(gate_up: Tensor) -> Tensor:
     width = gate_up.shape[-1] // 2
     return silu_gate(gate_up[..., width:], gate_up[..., :width])
+
+
+def _best(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Along the last dimension: the lowest row of those with the top score, and that score."""
+    scores = scores.masked_fill(scores.isnan(), -torch.inf)
+    top = scores.amax(-1, keepdim=True)
+    return torch.where(scores == top, rows, torch.iinfo(rows.dtype).max).amin(-1), top[..., 0]
+
+
+def best_rows(x: Tensor, weight: Weight, rough: Tensor) -> tuple[Tensor, Tensor]:
+    count, (_, groups, places) = weight.shape[0], rough.shape
+    rows = torch.arange(groups * places, device=x.device).view(places, groups).T[:count]
+    rough = rough[:, :count].masked_fill(rows >= count, -torch.inf)
+    candidates, _ = _best(rough, rows)
+    exact = widen(dequantize(weight, widen(x).dtype)[candidates])
+    return _best((exact * widen(x)[:, None]).sum(-1), candidates)

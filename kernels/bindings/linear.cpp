@@ -2,6 +2,7 @@
 
 #include "bindings/input_norm.h"
 #include "bindings/weights.h"
+#include "linear/best_rows.h"
 #include "linear/gate.h"
 
 namespace corex {
@@ -62,6 +63,25 @@ std::tuple<Tensor, Tensor> norm_linear_op(Tensor x, OptionalTensor residual, Ten
   return {project(call, args, weights, {scales, zeros, formats}, std::nullopt, gated), checked.sum};
 }
 
+std::tuple<Tensor, Tensor> best_rows_op(Tensor x, Tensor weight, Tensor rough,
+                                        OptionalTensor scales, OptionalTensor zeros,
+                                        std::string format) {
+  Call call("best_rows", x);
+  const View input = call.floats("x", x, "T H");
+  const Weight exact =
+      check_weight(call, "weight", weight, {scales, zeros, format}, "N H", input.dtype);
+  const View screened = call.floats("rough", rough, "T G P");
+  const int64_t places = call["G"] * call["P"];
+  call.require(call["N"] > 0 && call["N"] <= places && places < INT32_MAX, "weight has ", call["N"],
+               " rows, and rough ", places,
+               " places a token; expected a row, and a place for each");
+  const Call::Output rows = call.output(DType::i64, {call["T"]});
+  const Call::Output scores = call.output(DType::f32, {call["T"]});
+  const BestRowsArgs args{input, exact, screened, rows.view, scores.view};
+  call.run([&](const auto& device) { best_rows(args, device); });
+  return {rows.tensor, scores.tensor};
+}
+
 Tensor gate_with(const char* op, Activation activation, const Tensor& x, const Tensor& gate) {
   Call call(op, x);
   const View input = call.floats("x", x, "T N D"), gates = call.floats("gate", gate, "T N D");
@@ -87,6 +107,8 @@ COREX_OP(norm_linear,
          "(Tensor x, Tensor? residual, Tensor norm_weight, float eps, Tensor[] weights, "
          "bool static_weights=False, bool gated=False, bool invariant=False, " COREX_PARTS_OF_EACH
          ") -> (Tensor, Tensor)")
+COREX_OP(best_rows,
+         "(Tensor x, Tensor weight, Tensor rough, " COREX_PARTS_OF_ONE ") -> (Tensor, Tensor)")
 COREX_OP(sigmoid_gate, "(Tensor x, Tensor gate) -> Tensor")
 COREX_OP(silu_gate, "(Tensor x, Tensor gate) -> Tensor")
 

@@ -165,7 +165,21 @@ REPLAY_SSM = Patch(
     until="vLLM asks the layers, and not its config, whether they replay",
 )
 
+# While our runner is built.
+MTP_DRAFTER = Patch(
+    "vllm.v1.worker.gpu.spec_decode.mtp.speculator",
+    "MTPSpeculator",
+    why="our draft head; a registered method would need another name on the command line",
+    until="a drafter's model can choose its own greedy tokens",
+)
+
 # While a decode step is recorded.
+DRAFTS_TO_HOST = Patch(
+    "vllm.v1.worker.gpu.spec_decode.utils:DraftTokensHandler",
+    "set_draft_tokens",
+    why="it notes the step's requests, and for a grammar copies their drafts on another stream",
+    until="the runner samples and copies in separate methods",
+)
 STEP_OUTPUT = Patch(
     _RUNNER,
     "AsyncOutput",
@@ -239,6 +253,7 @@ MIRRORED = {
         f"{_RUNNER}:GPUModelRunner.update_requests",
         f"{_RUNNER}:GPUModelRunner.prepare_attn",
         f"{_RUNNER}:GPUModelRunner.sample",
+        "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker",
         "vllm.v1.core.sched.output:SchedulerOutput",
         "vllm.v1.worker.gpu.sample.sampler:Sampler",
         "vllm.v1.worker.gpu.async_utils:AsyncOutput",

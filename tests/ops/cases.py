@@ -119,6 +119,7 @@ def every_op(make, tokens):
         "silu_gate": heads,
         "linear": {"x": x} | weights,
         "norm_linear": {"x": x} | norm | weights,
+        "best_rows": {"x": x, "weight": make.matrix(100, hidden), "rough": make(tokens, 7, 16)},
         "topk_softmax": {"logits": make(tokens, experts)} | routing,
         "experts_up": {"x": x, "w13": moe["w13"], "ids": ids},
         "experts_down": {

@@ -104,6 +104,7 @@ class _WithOurLayers:
 
     modules: Callable[[], Iterator[torch.nn.Module]]
     _quantized: CorexQuantConfig | None = None
+    when_loading: Callable[[], None] | None = None  # for whoever keeps a copy of a weight
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str | None = None) -> None:
         arguments = {"vllm_config": vllm_config} | ({} if prefix is None else {"prefix": prefix})
@@ -137,6 +138,8 @@ class _WithOurLayers:
 
     def load_weights(self, weights: Tensors) -> set[str]:
         model: Any = self
+        if self.when_loading:
+            self.when_loading()
         weights = self._checked_load(model, weights)
         if self._quantized:
             weights = self._quantized.as_held(model, weights, self._checked_load.is_starting)

@@ -29,7 +29,7 @@ class _OnlyDeviceWork(TorchDispatchMode):
 
 
 class Recorder:
-    """Its recordings share their memory, so only the latest may be played."""
+    """Its recordings share their memory, so the results of one last until another is played."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()

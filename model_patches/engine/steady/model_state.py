@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from model_patches import flags, paths
+from model_patches.engine.steady.addresses import hold_still
 
 
 class SteadyModelState(MambaHybridModelState):
@@ -25,6 +26,15 @@ class SteadyModelState(MambaHybridModelState):
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         self._built = None
+
+    def apply_staged_writes(self) -> None:
+        super().apply_staged_writes()
+        if self.rope_state:
+            hold_still(self.rope_state.prefill_delta)
+
+    @property
+    def has_reusable_metadata(self) -> bool:
+        return self._built is not None
 
     def _shape_of(self, batch: Any) -> tuple[Any, ...] | None:
         # A pipeline ends a step after later ones have begun.

@@ -1,73 +1,78 @@
 """vLLM's GPU runner, which plays a decode step from CUDA graphs while its batch stays the same."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Hashable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.v1.worker.gpu import model_runner as stock
-from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu_worker import Worker
 
-from model_patches import metrics, paths
+from model_patches import flags, metrics, paths
 from model_patches.engine import patches
-from model_patches.engine.steady.graphs import Graphs, Recorder, play
+from model_patches.engine.qwen3_5.drafter import CorexMtpSpeculator
+from model_patches.engine.steady.addresses import FirstBatches, Masks, hold_still
 from model_patches.engine.steady.model_state import SteadyModelState
+from model_patches.engine.steady.recordings import Kept, Recordings
 from model_patches.engine.steady.rules import say_not_recorded
 from model_patches.engine.verdict import why_not_recorded
 
 # A larger batch keeps the GPU busy for longer than the host, and its logits take more memory.
 MOST_TOKENS = 16
-# A recording costs about two steps of the host's time, which a short run would not repay.
-STEPS_BEFORE_RECORDING = 3
-_STOCK_PROCESSORS = 3  # Bias, penalties and bad words, which read nothing of a step on the host.
 
 
-def _shape_of(step: Any) -> tuple[Any, ...] | None:
-    """Equal for two steps of the scheduler that ask the same. None if it changes the batch."""
-    changes = (
-        step.scheduled_new_reqs,
-        step.finished_req_ids,
-        step.preempted_req_ids,
-        *step.scheduled_cached_reqs.new_block_ids,
-        step.new_block_ids_to_zero,
-        step.kv_cache_block_copies,
-        step.scheduled_encoder_inputs,
-        step.encoder_input_updates,
-        step.free_encoder_mm_hashes,
-    )
-    if any(changes) or not step.total_num_scheduled_tokens:
-        return None
+def _demand_of(step: Any) -> tuple[Any, ...]:
     return step.num_scheduled_tokens, step.num_spec_tokens_to_schedule, step.skip_drafts
 
 
-@dataclass
-class _Run:
+def _changes_the_batch(step: Any) -> bool:
+    return any(
+        (
+            step.scheduled_new_reqs,
+            step.finished_req_ids,
+            step.preempted_req_ids,
+            *step.scheduled_cached_reqs.new_block_ids,
+            step.new_block_ids_to_zero,
+            step.kv_cache_block_copies,
+            step.scheduled_encoder_inputs,
+            step.encoder_input_updates,
+            step.free_encoder_mm_hashes,
+        )
+    )
+
+
+class _Run(NamedTuple):
     """Steps in a row with one batch, whose tensors on the GPU stay as its first step left them."""
 
-    shape: tuple[Any, ...]
+    demand: tuple[Any, ...]
     state: Any  # what the first step handed to sampling
     graph: Any  # names the model's CUDA graph
-    steps: int = 0
-    inputs: Graphs | None = None
-    sampling: Graphs | None = None
-    output_arguments: dict[str, Any] = field(default_factory=dict)
-    copied: torch.Event | None = None  # the last output, to the host
 
 
 class CorexModelRunner(stock.GPUModelRunner):
     _run: _Run | None = None
     _graph: Any = None
+    _shape: Hashable | None = None  # of this step's batch, if it can be recorded
+    _copied: torch.Event | None = None  # the last recorded output, to the host
+    _is_recording = False
     is_warm = False  # vLLM warms up on steps of every kind, which nobody need hear of.
 
-    @cached_property
-    def _recorders(self) -> defaultdict[str, Recorder]:
-        return defaultdict(Recorder)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        with patches.MTP_DRAFTER.applied(CorexMtpSpeculator):
+            super().__init__(*args, **options)
+        self._forget_recordings()
+
+    def _forget_recordings(self) -> None:
+        self._run, self._batches = None, FirstBatches()
+        self._preparations = Recordings("step's preparation")
+        self._samplings = Recordings("step's sampling")
+
+    def capture_model(self, *args: Any, **options: Any) -> int:
+        self._forget_recordings()
+        return super().capture_model(*args, **options)
 
     @cached_property
     def _has_runs(self) -> bool:
@@ -76,61 +81,61 @@ class CorexModelRunner(stock.GPUModelRunner):
             is_ours = isinstance(self.model_state, SteadyModelState)
             return is_ours and not why_not_recorded(self.vllm_config)
 
-    def _is_recordable(self, step: Any) -> bool:
-        if step.has_structured_output_requests:
-            miss = "a step with structured output", "its mask comes from the host"
-        elif step.total_num_scheduled_tokens > MOST_TOKENS:
-            miss = f"a step of over {MOST_TOKENS} tokens", "the GPU is the slower side"
-        else:
-            return True
-        if self.is_warm and max(step.num_scheduled_tokens.values()) <= self.decode_query_len:
-            say_not_recorded(*miss)
-        return False
+    @cached_property
+    def _masks(self) -> Masks:
+        return Masks(MOST_TOKENS, self.vocab_size, self.device)
 
     def add_requests(self, step: Any) -> None:
         super().add_requests(step)
-        states = getattr(self.sampler, "sampling_states", None)
-        if states and step.scheduled_new_reqs:
-            # vLLM leaves these in host memory, where each block of its sampler waits for them.
-            for values in states.temperature, states.seeds:
-                values.gpu = values.gpu.clone()
+        if step.scheduled_new_reqs:
+            hold_still(self.req_states.prefill_len)
+
+    def _shape_of(self, batch: Any, graph: Any) -> Hashable | None:
+        if not (self.is_warm and flags._USE_COREX_STEADY_STEPS and self._has_runs):
+            return None
+        counts = batch.num_scheduled_tokens
+        if batch.has_prefill or counts.min() != counts.max():
+            return None
+        if batch.num_tokens > MOST_TOKENS:
+            say_not_recorded(f"a step of over {MOST_TOKENS} tokens", "the GPU is the slower side")
+        elif graph.cg_mode != CUDAGraphMode.FULL:
+            say_not_recorded("a decode step", "vLLM has no whole CUDA graph for its batch")
+        elif len(batch.logits_indices) == batch.num_tokens:
+            return graph, batch.num_reqs, batch.num_tokens
+        return None
 
     def prepare_inputs(self, step: Any, requests: Any, graph: Any, *rest: Any) -> Any:
-        self._graph = graph
-        return super().prepare_inputs(step, requests, graph, *rest)
+        batch = super().prepare_inputs(step, requests, graph, *rest)
+        self._graph, self._shape = graph, self._shape_of(batch, graph)
+        if self._shape:
+            self._batches.move_in(self._shape, batch)
+        return batch
 
     @torch.inference_mode()
     def execute_model(self, step: Any, *rest: Any, **options: Any) -> Any:
-        shape = None if options.get("dummy_run") or not self._has_runs else _shape_of(step)
-        shape = shape if shape and self._is_recordable(step) else None
-        if self._run and self._run.shape == shape and self._follow(self._run, step):
+        if self._run and not options.get("dummy_run") and self._follow(self._run, step):
             self._forward(self._run)
             return None
-        self._run = None
+        self._run = self._shape = None
         output = super().execute_model(step, *rest, **options)
-        if shape and self.model_state.is_steady:
-            if self._graph.cg_mode == CUDAGraphMode.FULL:
-                self._run = _Run(shape, self.execute_model_state, self._graph)
-            elif self.is_warm:
-                say_not_recorded("a decode step", "vLLM has no whole CUDA graph for its batch")
+        if self._shape and self.model_state.has_reusable_metadata:
+            self._run = _Run(_demand_of(step), self.execute_model_state, self._graph)
         return output
 
     def _follow(self, run: _Run, step: Any) -> bool:
         """Moves the host's counts on to `step`, and says whether the run can take it."""
+        if _demand_of(step) != run.demand or _changes_the_batch(step):
+            return False
         batch = run.state.input_batch
+        self.draft_tokens_handler.begin_step(step)
         self.update_requests(step)
         computed = self.req_states.num_computed_tokens_np[batch.idx_mapping_np]
         batch.num_computed_tokens_np = computed
+        batch.has_structured_output_reqs = step.has_structured_output_requests
         lengths = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs]
         np.add(computed, batch.num_scheduled_tokens, out=lengths)
-        return self.model_state.can_stay_steady(batch)
-
-    def _record(self, what: str, work: Callable[[], object]) -> Graphs | None:
-        try:
-            return self._recorders[what].record(work)
-        except RuntimeError as error:
-            say_not_recorded(what, str(error).partition("\n")[0])
-            return None
+        self.model_state.is_steady = self.model_state.can_stay_steady(batch)
+        return self.model_state.is_steady
 
     def _advance_inputs(self, batch: Any) -> None:
         """The part of the runner's preparation whose results change from step to step."""
@@ -160,55 +165,75 @@ class CorexModelRunner(stock.GPUModelRunner):
         state.prepare_inputs(batch, requests)
 
     def _forward(self, run: _Run) -> None:
-        run.steps += 1
+        paths.count("runner's state", "reused")
         batch = run.state.input_batch
-        if run.steps == STEPS_BEFORE_RECORDING:
-            run.inputs = self._record("a step's preparation", lambda: self._advance_inputs(batch))
-        if run.inputs:
-            paths.count("step's preparation", "played")
-            metrics.replayed_steps.add()
-            play(run.inputs)
-        else:
+        if self._preparations.play(self._shape, lambda _: self._advance_inputs(batch)) is None:
             self._advance_inputs(batch)
+        else:
+            metrics.replayed_steps.add()
         self.cudagraph_manager.run_fullgraph(run.graph)
         self.execute_model_state = run.state
 
-    def _why_sampling_needs_the_host(self, batch: Any) -> str | None:
-        sampler, drafter, rows = self.sampler, self.speculator, batch.idx_mapping_np
-        if type(sampler) is not stock.Sampler or len(sampler.logits_processors) > _STOCK_PROCESSORS:
-            return "the sampler or its logits processors are not vLLM's plain ones"
-        if drafter and (type(drafter) is not MTPSpeculator or drafter.draft_logits is not None):
-            return "the drafts are not MTP's greedy ones"
-        may_use_flashinfer = sampler.use_flashinfer and not batch.num_draft_tokens
-        if may_use_flashinfer and any(map(sampler.sampling_states.masks_logits, rows)):
-            return "FlashInfer's top-k and top-p draw their seed on the host"
-        return None
-
-    def _record_sampling(self, run: _Run) -> None:
-        if reason := self._why_sampling_needs_the_host(run.state.input_batch):
+    @cached_property
+    def _records_sampling(self) -> bool:
+        drafter, reason = self.speculator, None
+        if not hasattr(self.sampler, "graph_key"):
+            reason = "vLLM's sampler runs"
+        elif drafter and not (isinstance(drafter, CorexMtpSpeculator) and drafter.is_greedy):
+            reason = "the drafts are not MTP's greedy ones"
+        if reason:
             say_not_recorded("sampling", reason)
-            return
-        sample = super().sample_tokens
-        with patches.STEP_OUTPUT.applied(run.output_arguments.update):
-            run.sampling = self._record("sampling", lambda: sample(None))
-        self.execute_model_state = run.state
+        return not reason
+
+    def _get_num_drafted_and_verified(self, input_batch: Any) -> Any:
+        """Without these the scheduler counts all that it scheduled, as is right for MTP."""
+        if self._is_recording:
+            return None, None
+        return super()._get_num_drafted_and_verified(input_batch)
+
+    def _sample_on_device(self, state: Any, kept: Kept) -> None:
+        """vLLM's own sampling and drafting, but for its copies to the host."""
+        self.execute_model_state, self._is_recording = state, True
+        try:
+            with (
+                patches.STEP_OUTPUT.applied(lambda **output: kept.update(output=output)),
+                patches.DRAFTS_TO_HOST.applied(lambda *given: kept.update(drafts=given[-1])),
+            ):
+                super().sample_tokens(None)
+        finally:
+            self._is_recording = False
+
+    def _play_sampling(self, state: Any) -> Any:
+        batch, kept = state.input_batch, None
+        if requests := self.sampler.graph_key(batch):
+            if self._copied:  # The graph overwrites what that copy reads.
+                self.main_stream.wait_event(self._copied)
+            drafts, is_steady = state.num_spec_tokens_to_schedule, self.model_state.is_steady
+            kind = self._shape, requests, drafts, is_steady
+            kept = self._samplings.play(kind, partial(self._sample_on_device, state))
+        if kept is None:
+            self.execute_model_state = state
+            return super().sample_tokens(None)
+        self.execute_model_state = None
+        header = copy.copy(kept["output"]["model_runner_output"])
+        header.req_ids = batch.req_ids
+        output = stock.AsyncOutput(**kept["output"] | {"model_runner_output": header})
+        self._copied = output.copy_event
+        if "drafts" in kept:
+            self.draft_tokens_handler.set_draft_tokens(batch, kept["drafts"])
+        return output
 
     @torch.inference_mode()
     def sample_tokens(self, grammar: Any) -> Any:
-        run = self._run
-        if run and run.steps == STEPS_BEFORE_RECORDING:
-            self._record_sampling(run)
-        if not (run and run.sampling):
+        state = self.execute_model_state
+        if not (state and self._shape and self._records_sampling):
             return super().sample_tokens(grammar)
-        paths.count("step's sampling", "played")
-        self.execute_model_state = None
-        if run.copied:
-            self.main_stream.wait_event(run.copied)  # The graph overwrites what that copy reads.
-        play(run.sampling)
-        fresh = {"model_runner_output": copy.copy(run.output_arguments["model_runner_output"])}
-        output = stock.AsyncOutput(**run.output_arguments | fresh)
-        run.copied = output.copy_event
-        return output
+        if grammar and grammar.structured_output_request_ids:
+            self.sampler.grammar = self._masks.upload(grammar, state.input_batch)
+        try:
+            return self._play_sampling(state)
+        finally:
+            self.sampler.grammar = None
 
 
 class CorexWorker(Worker):
