@@ -11,7 +11,8 @@ constexpr int kUnitLanes = 4, kUnitBytes = kUnitLanes * sizeof(Words);  // a uni
 constexpr int kSumBytes = 2 * sizeof(float);                            // of a unit, in both halves
 constexpr int kShortestRun = 2, kInt4Run = 4;
 constexpr int kMaxDownRoutes = 16;  // in the experts' sum, a lane looks after each
-constexpr int kDownHalf = 8;        // rows
+constexpr int kMostNormWarps = 16;
+constexpr int kDownHalf = 8;  // rows
 
 // Few registers leave room for the next kernels, so that they start early.
 constexpr int most_linear_threads(Format format) { return format == Format::int4 ? 512 : 640; }

@@ -20,10 +20,28 @@ struct MapDimension {
 // lies outside the tensor arrives as zeros.
 CUtensorMap tensor_map(const void* data, std::initializer_list<MapDimension> dimensions);
 
+// For one of 32-bit words, whose boxes land as they are.
+CUtensorMap word_map(const void* data, std::initializer_list<MapDimension> dimensions);
+
 // Where `address` in this block's shared memory is in another block of its cluster.
 __device__ __forceinline__ uint32_t in_block(int rank, uint32_t address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
+}
+
+// Tells the compiler that the whole warp agrees, so that it may use the warp's own registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Keeps a value in a register. The compiler would load or compute it again in each turn of a loop,
+// and a lone warp waits for every such instruction.
+template <typename T>
+__device__ __forceinline__ T kept(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
 }
 
 struct Barrier {
@@ -145,6 +163,16 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, in
     COREX_COPY_BOX("", "");
   }
 #undef COREX_COPY_BOX
+}
+
+// The same for a map of four dimensions, whose box starts the third.
+__device__ __forceinline__ void copy_box_of_four(uint32_t to, const CUtensorMap& map, int x, int y,
+                                                 int w, Barrier done, uint64_t policy) {
+  asm volatile("cp.async.bulk.tensor.4d." COREX_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, 0, %4}], "
+               "[%5], %6;" ::"r"(to),
+               "l"(&map), "r"(x), "r"(y), "r"(w), "r"(done.address), "l"(policy)
+               : "memory");
 }
 
 // True in one lane of a whole warp. For any other test, the compiler wraps a copy in a loop.

@@ -36,11 +36,11 @@ struct GemvConfig {
 
 struct StreamConfig {
   int tokens;  // of one pass over the weights
-  int warps, pitch, tiles_per_block;
-  bool is_long, has_small_blocks;
-  stream::Buffers buffers;
-  stream::RoundsLayout rounds[2];  // of the plain weights, then of the quantized ones
-  int squares_at, routes_at, release_at, gates_at, products_at;
+  int quads, chunk, warps, shared_bytes;
+  int block_tiles[kMaxProjections];
+  stream::Queues queues[2];  // of the plain weights and the quantized, or the routed and the shared
+  stream::RoundsLayout rounds;
+  int routes_at, release_at, gates_at, products_at;
 };
 
 // With `Kernel::portable`, an op that has a norm or routing in front runs that first, and plans

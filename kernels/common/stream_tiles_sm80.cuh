@@ -1,6 +1,7 @@
-// The weight stream's unit of work. A job is a tile of eight weight rows, 1 KiB of each.
+// What the weight stream reads. A tile is eight rows of a weight, and a line 128 bytes of each.
 #pragma once
 
+#include "common/pipeline_sm90.cuh"
 #include "common/stream_layout.h"
 #include "common/team.cuh"
 #include "common/weight.h"
@@ -14,40 +15,46 @@ __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
 __device__ __forceinline__ int warps() { return blockDim.x / kWarpSize; }
 
-// A lane gets the product of one token of a quad with one row of the tile.
+// A lane supplies a part of one token of a quad, and gets the product of another with one row.
+__device__ __forceinline__ int supplied_token() { return lane() / 8; }
 __device__ __forceinline__ int product_token() { return lane() % kQuad; }
 __device__ __forceinline__ int product_row() { return lane() / kQuad; }
-
-// A tile as one lane sees it: the lane copies from rows lane / 8 and lane / 8 + 4.
-struct Job {
-  const char* rows[2];
-  int bytes;  // of each row; zero or less for a job with nothing to do
-  // The rest is for quantized weights. Half lane % 2 of the tile, from group lane / 2 on:
-  const char *scales, *zeros;
-  int group_shift;  // zero for plain weights
-  int weight_rows;
-  int zero_shift;  // of the product's row, within a word of zero points
-};
 
 template <Format kFormat>
 struct Policy;  // in formats/
 
 // A matrix, or each of a stack, whose rows or pairs of gate and up rows become outputs.
 struct TiledMatrix {
+  CUtensorMap map;  // with TMA: (word, row of a half, half, matrix), with a job as its box
   const char* data;
-  int64_t row_stride, matrix_stride;  // bytes
-  int row_bytes, outputs;
+  int64_t matrix_stride, half_stride, row_stride;  // bytes
+  int row_bytes, outputs, rows;
+  int tile_outputs, half_rows;  // the second: how far a tile's second half is from its first
   bool gated;
   const char *scales, *zeros;
   int group_shift, groups, scales_per_matrix;
 
-  static TiledMatrix of(const Weight& stack, bool gated) {
+  static TiledMatrix of(const Weight& stack, bool gated, int chunk, const Chip& chip) {
     const View &values = stack.values, &scales = stack.scales;
-    return {values.data,
-            values.stride_bytes(1),
+    const int rows = stack.rows(), half_rows = gated ? rows / 2 : kHalfTile;
+    CUtensorMap map{};
+    if (rows > 0 && stack.matrices() > 0 && chip.code_arch >= 90) {
+      map = word_map(values.data,
+                     {{stack.row_bytes() / 4, 0, chunk / 2 / traits_of(stack.format()).input_ratio},
+                      {rows >> gated, values.stride_bytes(1), kTileRows >> gated},
+                      {1 + gated, half_rows * values.stride_bytes(1), 1 + gated},
+                      {values.size[0], values.stride_bytes(0), 1}});
+    }
+    return {map,
+            values.data,
             values.stride_bytes(0),
+            half_rows * values.stride_bytes(1),
+            values.stride_bytes(1),
             static_cast<int>(stack.row_bytes()),
-            static_cast<int>(stack.rows() >> gated),
+            rows >> gated,
+            rows,
+            kTileRows >> gated,
+            half_rows,
             gated,
             scales.data,
             stack.zeros.data,
@@ -56,31 +63,12 @@ struct TiledMatrix {
             static_cast<int>(scales.size[1] * scales.size[2])};
   }
 
-  COREX_INLINE int outputs_per_tile() const { return gated ? kHalfTile : kTileRows; }
-  int tiles() const { return ceil_div(outputs, outputs_per_tile()); }
-  int chunks() const { return ceil_div(row_bytes, kChunkBytes); }
+  int tiles() const { return ceil_div(outputs, tile_outputs); }
+};
 
-  // A tile that overhangs the matrix repeats its last row.
-  template <Format kFormat>
-  __device__ Job job(int tile, int chunk, int matrix = 0) const {
-    const int first = tile * outputs_per_tile(), own = first + lane() / 8;
-    const int low = smaller(own, outputs - 1);
-    const int high = gated ? outputs + low : smaller(own + kHalfTile, outputs - 1);
-    const char* start = data + matrix * matrix_stride + chunk * kChunkBytes;
-    Job job{{start + low * row_stride, start + high * row_stride},
-            smaller(row_bytes - chunk * kChunkBytes, +kChunkBytes)};
-    if constexpr (kFormat != Format::plain) {
-      const int within = smaller(first, outputs - 1) & -kHalfTile;
-      const auto first_of = [&](int half) { return within + half * (gated ? outputs : kHalfTile); };
-      const int64_t before = int64_t{matrix} * scales_per_matrix;
-      job.group_shift = group_shift;
-      job.weight_rows = outputs << gated;
-      const int row = smaller(first_of(lane() % 2), (job.weight_rows - 1) & -kHalfTile);
-      const int own_row = first_of(product_row() / kHalfTile) + product_row() % kHalfTile;
-      Policy<kFormat>::find_scales(job, *this, before, chunk, row, own_row);
-    }
-    return job;
-  }
+// Jobs that follow one another in a warp: one chunk of `count` tiles that are `step` apart.
+struct Run {
+  int matrix, chunk, tile, step, count;
 };
 
 }  // namespace stream

@@ -1,9 +1,8 @@
-// The engine of the few-token projections and experts. Every warp copies its job into its own
-// buffer in shared memory and multiplies it with the tokens on tensor cores. The first jobs are
-// copied before the tokens exist, which keeps memory busy between kernels.
+// The engine of the few-token projections and experts. A warp keeps one chunk of the tokens in
+// registers, and goes down that chunk of the weight's rows. It has a queue of its own in shared
+// memory, which fills before the tokens exist, and waits for no other warp.
 //
-// With so few warps an instruction takes 2 to 5 ns, so the code after the wait for the previous
-// kernel is kept short: no divisions, and no unrolling of loops that mostly run once.
+// Loads through L1 return in order, so a spilled register would wait for a job's scales.
 #pragma once
 
 #include "common/pipeline_sm90.cuh"
@@ -15,181 +14,195 @@ namespace stream {
 
 #if __CUDA_ARCH__ >= 800
 
-// `threads` threads, of which this is number `thread`, copy a row to shared memory.
-__device__ __forceinline__ void copy_row_async(uint32_t to, const char* from, int bytes, int thread,
-                                               int threads) {
-  COREX_NO_UNROLL
-  for (int at = thread * 16; at < bytes; at += threads * 16) copy_async(to + at, from + at);
-}
+// A lane's elements of each quad: those that meet its 16 bytes of each line.
+template <typename Of>
+struct Tokens {
+  static constexpr int kPieces = 2 * Of::kChunk / kLineBytes;
+  Words pieces[Of::kQuads][kPieces];
+  float factors[Of::kQuads];  // of this lane's products
 
-__device__ __forceinline__ void fetch_into_l2(const Job& job) {
-#if __CUDA_ARCH__ >= 900
-  COREX_NO_UNROLL
-  for (int at = lane() % 8 * kStepBytes; at < job.bytes; at += 8 * kStepBytes) {
+  // In bytes, within the chunk.
+  static __device__ int place(int piece) {
+    constexpr int kRatio = Of::kInputRatio;
+    return ((piece / kRatio * 8 + lane() % 8) * kRatio + piece % kRatio) * sizeof(Words);
+  }
+
+  // With zeros after the row's end.
+  static __device__ void read(Words (&to)[kPieces], const char* row, int row_bytes, int chunk) {
+    const int first = 2 * Of::kChunk * chunk;
     COREX_UNROLL
-    for (const char* row : job.rows) fetch_to_l2(row + at);
+    for (int i = 0; i < kPieces; ++i) {
+      to[i] = {};
+      if (place(i) < row_bytes - first)
+        to[i] = *reinterpret_cast<const Words*>(row + first + place(i));
+    }
   }
-#endif
-}
 
-// `describe(j)` gives the block's job j, whose weights are plain or in kFormat. Warp w takes jobs
-// w, w + warps, and so on.
-template <DType kType, Format kFormat, typename Describe>
-class WeightStream {
+  __device__ void prepare() {
+    COREX_UNROLL
+    for (int q = 0; q < Of::kQuads; ++q)
+      factors[q] = Policy<Of::kFormat>::template prepare<Of::kType>(pieces[q]);
+  }
+};
+
+// Copies the rows of a run's jobs. What overhangs the matrix comes as zeros.
+template <typename Of>
+class RowCopy {
  public:
-  __device__ WeightStream(char* shared, const Buffers& buffers, int tokens, Describe describe)
-      : buffer_(shared_address(shared) + buffers.at + warp() * buffers.bytes),
-        pitch_(kFormat == Format::plain ? kChunkBytes : buffers.row_pitch),
-        job_(warp()),
-        describe_(describe) {
 #if __CUDA_ARCH__ >= 900
-    if (lane() == 0) barrier().init(1);
-    publish_to_async_units();
-    __syncwarp();
-    cache_policy_ = cache_policy(tokens <= kQuad);  // more tokens may read an expert twice
-#endif
+  static constexpr int kArrivals = 1;
+
+  __device__ explicit RowCopy(bool reads_once) : policy_(cache_policy(reads_once)) {}
+  __device__ void enter(const TiledMatrix&, const Run& run) {
+    word_ = run.chunk * (Of::kChunkBytes / 4), matrix_ = run.matrix;
   }
 
-  __device__ void start(int jobs) {
-    jobs_ = jobs;
-    fetch(job_or_nothing(job_));
-    next_ = job_or_nothing(job_ + warps());
+  __device__ __forceinline__ void fetch(const TiledMatrix& of, int row, uint32_t to,
+                                        Barrier done) const {
+    if (!is_elected()) return;
+    done.arrive_expecting(kTileRows * Of::kChunkBytes);
+    copy_box_of_four(to, of.map, word_, row, matrix_, done, policy_);
   }
 
-  // Memory serves a multiprocessor in turn, so a burst would hold up the kernel before this one.
-  // Here a warp starts when the job of the fourth before it has arrived. The whole block calls
-  // this, and none of its jobs may be empty.
-  __device__ void start_in_turn(int jobs, const Buffers& buffers) {
-#if __CUDA_ARCH__ >= 900
-    constexpr int kAtOnce = 4;  // measured on an H100
-    __syncthreads();
-    if (job_ >= kAtOnce && job_ < jobs)
-      Barrier{barrier().address - kAtOnce * buffers.bytes}.wait(0);
-#endif
-    start(jobs);
+ private:
+  const uint64_t policy_;
+  int word_, matrix_;
+#else
+  static constexpr int kArrivals = 0;
+
+  __device__ explicit RowCopy(bool) {}
+  __device__ void enter(const TiledMatrix& of, const Run& run) {
+    const int first = run.chunk * Of::kChunkBytes + lane() % 8 * sizeof(Words);
+    from_ = of.data + run.matrix * of.matrix_stride + first, bytes_ = of.row_bytes - first;
   }
 
-  // Keeps memory busy until the tokens come, by bringing the second job as far as L2.
-  __device__ void look_ahead(bool after_first_job) const {
-#if __CUDA_ARCH__ >= 900
-    if (next_.bytes <= 0) return;
-    if (after_first_job && bytes_ > 0) barrier().wait(phase_);
-    fetch_into_l2(next_);
-#endif
-  }
-
-  // Before any multiplication: drops what was fetched, because `describe` has changed its mind.
-  __device__ void restart(int jobs) {
-    wait_for_buffer();
-    __syncwarp();
-    start(jobs);
-  }
-
-  // Multiplies this warp's jobs before `end` with kQuads quads of tokens. `input(j, token, bytes)`
-  // is the shared address of the job's chunk of a token, if a chunk takes `bytes` of it. `take(j,
-  // quad, product)` is called with this lane's result.
-  template <int kQuads, typename Input, typename Take>
-  __device__ void multiply_until(int end, Input input, Take take) {
-    COREX_NO_UNROLL
-    while (job_ < end) {
-      const int job = job_;
-      job_ += warps();
-      float products[kQuads] = {};
-      if (kFormat != Format::plain && group_shift_ != 0) {
-        multiply<Policy<kFormat>>(job, input, products);
-      } else {
-        multiply<Policy<Format::plain>>(job, input, products);
-      }
-      __syncwarp();
-      fetch(next_);
+  __device__ __forceinline__ void fetch(const TiledMatrix& of, int row, uint32_t to,
+                                        Barrier) const {
+    row += lane() / 8, to += lane() / 8 * Of::kChunkBytes + lane() % 8 * sizeof(Words);
+    COREX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const char* const from = from_ + row * of.row_stride + half * of.half_stride;
+      const int bytes = row < (half ? of.rows - of.half_rows : of.outputs) ? bytes_ : 0;
       COREX_UNROLL
-      for (int q = 0; q < kQuads; ++q) take(job, q, products[q]);
-      next_ = job_or_nothing(job_ + warps());
+      for (int at = 0; at < Of::kChunkBytes; at += kLineBytes)
+        copy_async(to + half * kHalfTile * Of::kChunkBytes + at, from + at, at < bytes);
     }
   }
 
  private:
-  template <typename Of, int kQuads, typename Input>
-  __device__ __forceinline__ void multiply(int job, Input input, float (&products)[kQuads]) {
-    uint32_t inputs[kQuads];
-    COREX_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
-      inputs[q] = input(job, q * kQuad + Of::supplied_token(), kChunkBytes * Of::kInputRatio) +
-                  Of::input_offset();
-    }
-    wait_for_buffer();
-    const uint32_t rows = buffer_ + Of::row_offset(pitch_);
-    Of::template multiply<kType>({rows, scales(), bytes_, group_shift_, zero_shift_}, inputs,
-                                 products);
-  }
-
-  __device__ uint32_t scales() const {
-    return buffer_ + kTileRows * pitch_ + Buffers::kBarrierBytes;
-  }
-
-  __device__ void fetch(const Job& job) {
-    bytes_ = job.bytes, group_shift_ = job.group_shift, zero_shift_ = job.zero_shift;
-    fetch_rows(job);
-    if (group_shift_ != 0) Policy<kFormat>::fetch_scales(job, scales());
-  }
-
-  __device__ Job job_or_nothing(int job) const { return job < jobs_ ? describe_(job) : Job{}; }
-
-#if __CUDA_ARCH__ >= 900
-  // Hopper's TMA fetches the rows, and counts their bytes on a barrier behind the buffer.
-  __device__ Barrier barrier() const { return {buffer_ + kTileRows * pitch_}; }
-
-  __device__ void fetch_rows(const Job& job) {
-    if (bytes_ <= 0) return;
-    if (lane() == 0) barrier().arrive_expecting(kTileRows * bytes_);
-    if (lane() % 8 < 2) {
-      const uint32_t to = buffer_ + (lane() / 8 + lane() % 2 * kHalfTile) * pitch_;
-      copy_bytes(to, lane() % 2 ? job.rows[1] : job.rows[0], bytes_, barrier(), cache_policy_);
-    }
-    __syncwarp();
-  }
-
-  __device__ void wait_for_buffer() {
-    if (bytes_ <= 0) return;
-    barrier().wait(phase_);
-    phase_ ^= 1;
-    if (kFormat == Format::plain) return;
-    wait_for_copies();
-    __syncwarp();
-  }
-
-  uint64_t cache_policy_;
-  int phase_ = 0;
-#else
-  __device__ void fetch_rows(const Job& job) {
-    const int piece = lane() % 8 * 16;
-    COREX_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t to = buffer_ + (lane() / 8 + half * kHalfTile) * pitch_ + piece;
-      COREX_UNROLL
-      for (int at = 0; at < kChunkBytes; at += 128) {
-        if (at + piece < bytes_) copy_async(to + at, job.rows[half] + piece + at);
-      }
-    }
-  }
-
-  __device__ void wait_for_buffer() {
-    wait_for_copies();
-    __syncwarp();
-  }
+  const char* from_;
+  int bytes_;
 #endif
-
-  uint32_t buffer_;
-  int pitch_, job_, jobs_;
-  int bytes_, group_shift_, zero_shift_;  // of the job in the buffer
-  Describe describe_;
-  Job next_;
 };
 
-template <DType kType, Format kFormat, typename Describe>
-__device__ WeightStream<kType, kFormat, Describe> make_stream(char* shared, const Buffers& buffers,
-                                                              int tokens, Describe describe) {
-  return {shared, buffers, tokens, describe};
+// `run_at(i)` gives the warp's run number i. `index` is the warp's among those that share `queues`.
+template <typename Of, typename RunAt>
+class WeightStream {
+ public:
+  __device__ WeightStream(const TiledMatrix& matrix, char* shared, const Queues& queues, int index,
+                          RunAt run_at)
+      : matrix_(matrix),
+        run_at_(run_at),
+        fills_in_turn_(queues.fills_in_turn),
+        depth_(queues.depth),
+        first_(shared_address(shared) + queues.at + index * depth_ * Of::kJobBytes),
+        barriers_(shared_address(shared) + queues.barriers_at + index * depth_ * kBarrierBytes),
+        rows_(queues.reads_once) {
+    init_barriers();
+  }
+
+  __device__ void start(int runs) {
+    runs_ = runs, next_run_ = 0, left_ = 0, started_ = 0;
+    COREX_NO_UNROLL
+    for (; started_ < depth_ && has_job(); ++started_) {
+      if (fills_in_turn_ && started_ > 0) barrier(started_ - 1).wait(0);
+      fetch(started_);
+    }
+  }
+
+  // Before any multiplication: drops what was fetched, because `run_at` will change its mind.
+  __device__ void cancel() const {
+    COREX_NO_UNROLL
+    for (int place = 0; place < started_; ++place) barrier(place).wait(0);
+    __syncwarp();
+    init_barriers();
+  }
+
+  __device__ bool has_fetched_all() const { return left_ == 0 && next_run_ == runs_; }
+
+  // Calls `take(i, quad, product)` with this lane's result for each job of the next run. With
+  // nothing more to fetch it releases the next kernel, whose first loads then fill the pause.
+  template <typename Take>
+  __device__ void multiply(const Run& run, const Tokens<Of>& tokens, Take take) {
+    const typename Policy<Of::kFormat>::Reader reader(matrix_);
+    COREX_NO_UNROLL
+    for (int i = 0; i < run.count; ++i) {
+      barrier(place_).wait(phase_);
+      float products[Of::kQuads] = {};
+      reader.template multiply<Of>({first_ + place_ * Of::kJobBytes, run.tile + i * run.step},
+                                   tokens.pieces, products);
+      COREX_UNROLL
+      for (int q = 0; q < Of::kQuads; ++q) take(i, q, products[q] * tokens.factors[q]);
+      if (has_job()) {
+        __syncwarp();
+        fetch(place_);
+      } else {
+        let_next_kernel_start();
+      }
+      if (++place_ == depth_) place_ = 0, phase_ ^= 1;
+    }
+  }
+
+ private:
+  static constexpr bool kLanesCopy = Of::kFormat != Format::plain || RowCopy<Of>::kArrivals == 0;
+
+  __device__ void init_barriers() const {
+    if (lane() < depth_) barrier(lane()).init(RowCopy<Of>::kArrivals + kLanesCopy * kWarpSize);
+#if __CUDA_ARCH__ >= 900
+    publish_to_async_units();
+#endif
+    __syncwarp();
+  }
+
+  __device__ Barrier barrier(int place) const { return {barriers_ + place * kBarrierBytes}; }
+
+  __device__ __forceinline__ bool has_job() {
+    if (__builtin_expect(left_ > 0, true)) return true;
+    while (left_ == 0 && next_run_ < runs_) enter(run_at_(next_run_++));
+    return left_ > 0;
+  }
+
+  __device__ void enter(const Run& run) {
+    row_ = run.tile * matrix_.tile_outputs, step_ = kept(run.step * matrix_.tile_outputs);
+    left_ = run.count;
+    rows_.enter(matrix_, run);
+    scale_.template enter<Of>(matrix_, run);
+  }
+
+  __device__ __forceinline__ void fetch(int place) {
+    const uint32_t to = first_ + place * Of::kJobBytes;
+    scale_.fetch(matrix_, row_, to + kTileRows * Of::kChunkBytes);
+    rows_.fetch(matrix_, row_, to, barrier(place));
+    if (kLanesCopy) barrier(place).arrive_after_copies();
+    --left_, row_ += step_;
+  }
+
+  const TiledMatrix& matrix_;
+  RunAt run_at_;
+  const bool fills_in_turn_;
+  const int depth_;
+  const uint32_t first_, barriers_;
+  int place_ = 0, phase_ = 0;  // of the oldest job
+  int runs_, next_run_, started_;
+  int row_, step_, left_;  // of the run being fetched
+  RowCopy<Of> rows_;
+  typename Policy<Of::kFormat>::ScaleCopy scale_;
+};
+
+template <typename Of, typename RunAt>
+__device__ WeightStream<Of, RunAt> make_stream(const TiledMatrix& matrix, char* shared,
+                                               const Queues& queues, int index, RunAt run_at) {
+  return {matrix, shared, queues, index, run_at};
 }
 
 #endif  // __CUDA_ARCH__ >= 800

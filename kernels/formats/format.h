@@ -10,10 +10,9 @@ enum class Format : int32_t { plain, fp8, int4, last = int4 };
 struct FormatTraits {
   const char* name;
   // In the weight stream:
-  int input_ratio;                 // bytes of a token for each byte of a weight row
-  int token_padding, row_padding;  // bytes between tokens, and between rows, in shared memory
-  int scale_bytes;                 // of shared memory, for a job's scales
-  int step_elements;               // a row must be a whole number of steps
+  int input_ratio;    // bytes of a token for each byte of a weight row
+  int scale_bytes;    // of shared memory, for a job's scales
+  int step_elements;  // a row must be a whole number of steps
   // In the GEMM:
   int group_bytes;    // of shared memory, for a tile's scales of one group
   int widening_time;  // of a panel of a whole tile, in nanoseconds

@@ -20,69 +20,132 @@ __device__ __forceinline__ uint32_t widen_fp8(uint32_t low, uint32_t high, uint3
   return kType == DType::bf16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
 }
 
+// From Ada on, one instruction turns two FP8 numbers into fp16, where bf16 takes three. Earlier
+// chips leave them too small by this.
+constexpr float kHalvesBoost = __CUDA_ARCH__ >= 890 ? 1 : 256;
+
+__device__ __forceinline__ void fp8_to_halves(uint32_t four, uint32_t& first, uint32_t& second) {
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+      : "=r"(first), "=r"(second)
+      : "r"(four));
+#else
+  first = widen_fp8<DType::f16>(four, 0, fp8_pair(0));
+  second = widen_fp8<DType::f16>(four, 0, fp8_pair(1));
+#endif
+}
+
+// So a token in bf16 becomes fp16 too, scaled by a power of two that fits what kLanes neighbours
+// hold: elements down to 2^-31 of the largest stay exact. Returns that scale's inverse.
+template <DType kType, int kLanes, int kPieces>
+__device__ __forceinline__ float narrow_to_halves(Words (&x)[kPieces]) {
+  if (kType == DType::f16) return 1;
+  uint32_t tops[2] = {0x08000800, 0x08000800};  // any lower, and the factor would be no float
+  COREX_UNROLL
+  for (int i = 0; i < 4 * kPieces; ++i) {
+    const uint32_t pair = x[i / 4].at[i % 4];
+#if __CUDA_ARCH__ >= 860
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(tops[i % 2]) : "r"(pair));
+#else
+    tops[i % 2] = __vmaxu2(tops[i % 2], pair & 0x7f807f80);
+#endif
+  }
+  uint32_t top = __vmaxu2(tops[0] & 0x7f807f80, tops[1] & 0x7f807f80);
+  top = larger(top << 16, top & 0xffff0000);
+  COREX_UNROLL
+  for (int gap = 1; gap < kLanes; gap *= 2) top = larger(top, __shfl_xor_sync(~0u, top, gap));
+  constexpr uint32_t kFourteen = 14 << 23, kInverse = 254u << 23;  // as exponents
+  const float factor = from_bits(kInverse - (top - kFourteen));
+  COREX_UNROLL
+  for (Words& words : x) {
+    Pack values = decode_pack(words, kType);
+    COREX_UNROLL
+    for (float& value : values.at) value *= factor;
+    words = encode_pack(values, DType::f16);
+  }
+  return from_bits(top - kFourteen);
+}
+
+// Adds the products of a piece of each of two rows with kQuads tokens' two pieces.
+template <int kQuads, typename Input>
+__device__ __forceinline__ void multiply_fp8(const Words& low, const Words& high, Input x,
+                                             float (&sums)[kQuads][4]) {
+  COREX_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    uint32_t wide[4];
+    fp8_to_halves(low.at[i], wide[0], wide[2]);
+    fp8_to_halves(high.at[i], wide[1], wide[3]);
+    COREX_UNROLL
+    for (int q = 0; q < kQuads; ++q)
+      warp_product<DType::f16>(sums[q], wide, x(q, i / 2).at[i % 2 * 2],
+                               x(q, i / 2).at[i % 2 * 2 + 1]);
+  }
+}
+
 namespace stream {
 
 // The scales lie as (block, half of the tile). A line is a block.
 template <>
-struct Policy<Format::fp8> : InLines {
-  static constexpr int kInputRatio = Layout<Format::fp8>::kTraits.input_ratio;
-  static_assert(Layout<Format::fp8>::kTraits.scale_bytes == kChunkBytes / kFp8Block * 2 * 4);
+struct Policy<Format::fp8> {
+  static_assert(Layout<Format::fp8>::kTraits.scale_bytes == kWarpSize * sizeof(float));
   static_assert(kLineBytes == kFp8Block);
 
-  static __device__ int input_offset() { return lane() % 8 * 32; }
-
-  static __device__ void find_scales(Job& job, const TiledMatrix& of, int64_t before, int chunk,
-                                     int row, int) {
-    const int group = chunk * (kChunkBytes / kFp8Block) + lane() / 2;
-    job.scales = of.scales + (before + (row >> kFp8BlockShift) * of.groups + group) * sizeof(float);
+  template <DType kType, int kPieces>
+  static __device__ float prepare(Words (&x)[kPieces]) {
+    return __shfl_sync(~0u, narrow_to_halves<kType, 8>(x), 8 * product_token());
   }
 
-  static __device__ void fetch_scales(const Job& job, uint32_t to) {
-    if (lane() / 2 * kFp8Block < job.bytes) copy_few_async<4>(to + lane() * 4, job.scales);
-  }
+  // Nothing meets the scales of lines past the row's end but zeros, so the last one's will do.
+  class ScaleCopy {
+   public:
+    template <typename Of>
+    __device__ void enter(const TiledMatrix& of, const Run& run) {
+      const int group = smaller(run.chunk * Of::kLines + lane() / 2 % Of::kLines, of.groups - 1);
+      first_ =
+          kept(of.scales + (int64_t{run.matrix} * of.scales_per_matrix + group) * sizeof(float));
+      pitch_ = kept<uint32_t>(of.groups * sizeof(float));
+      half_.enter(of);
+    }
 
-  template <DType kType, int kQuads>
-  static __device__ __forceinline__ void multiply(const Arrived& job,
-                                                  const uint32_t (&inputs)[kQuads],
-                                                  float (&products)[kQuads]) {
-    const uint32_t scales = job.scales + product_row() / kHalfTile * 4,
-                   others = job.rows + to_other_half();
-    for_each_step<kQuads == 1 ? 4 : 1, kLineBytes>(job.bytes, [&](int at) {
-      const Words w[2] = {load_shared<Words>(job.rows + at), load_shared<Words>(others + at)};
-      const float scale =
-          from_bits(load_shared<uint32_t>(scales + (at >> kFp8BlockShift) * 8)) * kFp8Boost<kType>;
-      float sums[kQuads][4] = {};
+    __device__ void fetch(const TiledMatrix&, int row, uint32_t to) const {
+      copy_few_async<4>(to + lane() * 4,
+                        first_ + uint64_t{pitch_} * (half_.first_row(row) >> kFp8BlockShift));
+    }
+
+   private:
+    const char* first_;
+    uint32_t pitch_;
+    HalfOfLane half_;
+  };
+
+  struct Reader {
+    __device__ explicit Reader(const TiledMatrix&) {}
+
+    template <typename Of>
+    __device__ __forceinline__ void multiply(const Arrived<Of>& job,
+                                             const Words (&x)[Of::kQuads][2 * Of::kLines],
+                                             float (&products)[Of::kQuads]) const {
       COREX_UNROLL
-      for (int piece = 0; piece < 2; ++piece) {
-        uint32_t wide[2][4];
+      for (int line = 0; line < Of::kLines; ++line) {
+        const float scale =
+            load_shared<float>(job.scales() + product_row() / kHalfTile * 4 + line * 8) *
+            kHalvesBoost;
+        float sums[Of::kQuads][4] = {};
+        multiply_fp8(
+            job.piece(line, 0), job.piece(line, 1),
+            [&](int q, int i) { return x[q][2 * line + i]; }, sums);
         COREX_UNROLL
-        for (int i = 0; i < 8; ++i)
-          wide[i / 4][i % 4] =
-              widen_fp8<kType>(w[i % 2].at[2 * piece + i / 4], 0, fp8_pair(i / 2 % 2));
-        COREX_UNROLL
-        for (int q = 0; q < kQuads; ++q) {
-          const Words x = load_shared<Words>(inputs[q] + at * kInputRatio + piece * 16);
-          warp_product<kType>(sums[q], wide[0], x.at[0], x.at[1]);
-          warp_product<kType>(sums[q], wide[1], x.at[2], x.at[3]);
-        }
+        for (int q = 0; q < Of::kQuads; ++q) products[q] += product_of(sums[q]) * scale;
       }
-      const bool is_whole = at + kLineBytes <= job.bytes;
-      COREX_UNROLL
-      for (int q = 0; q < kQuads; ++q)
-        products[q] = fmaf(of_low_half(sums[q]) + (is_whole ? of_high_half(sums[q]) : 0.0f), scale,
-                           products[q]);
-    });
-    COREX_UNROLL
-    for (float& product : products) product *= kFp8Boost<kType>;
-  }
+    }
+  };
 };
 
 }  // namespace stream
 
 namespace gemv {
 
-// One instruction turns FP8 into fp16, where bf16 takes three. So a token in bf16 becomes fp16 too,
-// scaled by a power of two that fits its unit: elements down to 2^-31 of the largest stay exact.
 template <DType kType>
 struct Lane<kType, Format::fp8> {
   static constexpr int kPieces = 2;
@@ -101,42 +164,14 @@ struct Lane<kType, Format::fp8> {
 
   __device__ void take_input(const Words* from) {
     x[0] = from[0], x[1] = from[1];
-    if (kType == DType::f16) return;
-    uint32_t top = 0x08000800;  // any lower, and the factor would be no float
-    COREX_UNROLL
-    for (int i = 0; i < 8; ++i) top = __vmaxu2(top, x[i / 4].at[i % 4] & 0x7f807f80);
-    top = larger(top << 16, top & 0xffff0000);
-    top = larger(top, __shfl_xor_sync(~0u, top, 1));
-    top = larger(top, __shfl_xor_sync(~0u, top, 2));
-    constexpr uint32_t kFourteen = 14 << 23, kInverse = 254u << 23;  // as exponents
-    unscale = from_bits(top - kFourteen);
-    const float factor = from_bits(kInverse - (top - kFourteen));
-    COREX_UNROLL
-    for (Words& words : x) {
-      Pack values = decode_pack(words, kType);
-      COREX_UNROLL
-      for (float& value : values.at) value *= factor;
-      words = encode_pack(values, DType::f16);
-    }
+    unscale = narrow_to_halves<kType, 4>(x);
   }
 
   __device__ float scale(int, int side) const { return scales[side] * unscale; }
 
   __device__ void multiply(int, const Words& low, const Words& high, float (&sums)[4]) const {
-    COREX_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      uint32_t wide[4];
-      widen(low.at[i], wide[0], wide[2]);
-      widen(high.at[i], wide[1], wide[3]);
-      warp_product<DType::f16>(sums, wide, x[i / 2].at[i % 2 * 2], x[i / 2].at[i % 2 * 2 + 1]);
-    }
-  }
-
-  static __device__ void widen(uint32_t four, uint32_t& first, uint32_t& second) {
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
-        "cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
-        : "=r"(first), "=r"(second)
-        : "r"(four));
+    multiply_fp8(
+        low, high, [&](int, int i) { return x[i]; }, reinterpret_cast<float (&)[1][4]>(sums));
   }
 };
 

@@ -9,7 +9,7 @@ constexpr int kFp8BlockShift = 7, kFp8Block = 1 << kFp8BlockShift;
 
 template <>
 struct Layout<Format::fp8> {
-  static constexpr FormatTraits kTraits{"fp8", 2, 0, 0, 64, 64, 64, 210, DType::e4m3};
+  static constexpr FormatTraits kTraits{"fp8", 2, 128, 64, 64, 210, DType::e4m3};
 
   static ScaleShape scale_shape(int64_t rows, int64_t columns, int64_t, DType) {
     return {kFp8BlockShift, DType::f32, ceil_div(rows, kFp8Block), ceil_div(columns, kFp8Block)};

@@ -45,90 +45,133 @@ __device__ __forceinline__ uint32_t scale_pair(uint32_t pair, uint16_t scale) {
   return pair_multiply_add<kType>(pair, both, 0x80008000);
 }
 
+// Widens the codes of one row, given its group's scale and zero point.
+template <DType kType>
+struct Int4Row {
+  static constexpr float kBoost = 1;
+  uint16_t scale;
+  uint32_t offset;
+
+  // Without zero points their place holds anything, which is masked.
+  __device__ void enter(uint16_t group_scale, uint32_t zero, bool has_zeros) {
+    scale = group_scale;
+    offset = (zero & (has_zeros ? 15 : 0)) * 0x10001 +
+             int4_offset<kType>(has_zeros ? 0 : kSymmetricZero);
+  }
+
+  __device__ uint32_t widened(uint32_t word, int pair) const {
+    return scale_pair<kType>(widen_int4<kType>(word, pair, offset), scale);
+  }
+};
+
+// In bf16 and without zero points one multiply-add gives the same digits. Either nibble of a low
+// byte, masked, is a multiple of the least subnormal, 2^-133, and 8 · scale is exact.
+struct SymmetricInt4Row {
+  static constexpr float kBoost = 0x1p16f;
+  uint32_t scales[2], offset;
+
+  __device__ void enter(uint16_t scale, uint32_t, bool) {
+    const auto two_to = [](int exponent) { return (127u + exponent) * 0x800080; };
+    scales[0] = scale_pair<DType::bf16>(two_to(133 - 32), scale);
+    scales[1] = scale_pair<DType::bf16>(two_to(129 - 32), scale);
+    offset = scale_pair<DType::bf16>(two_to(3 - 32) | 0x80008000, scale);
+  }
+
+  __device__ uint32_t widened(uint32_t word, int pair) const {
+    const uint32_t codes = word >> pair / 2 * 8 & 0x000f000f << pair % 2 * 4;
+    return pair_multiply_add<DType::bf16>(codes, scales[pair % 2], offset);
+  }
+};
+
+// Calls `run` with the cheapest of those that serves.
+template <DType kType, typename Run>
+__device__ __forceinline__ void with_int4_row(bool has_zeros, Run run) {
+  if constexpr (kType == DType::bf16) {
+    if (!has_zeros) return run(SymmetricInt4Row{});
+  }
+  run(Int4Row<kType>{});
+}
+
 namespace stream {
 
 // The scales lie as (group, row of the tile), and then words of zero points as (group, half).
-// A product must stay within a group, so the parts are the even and the odd 16-byte pieces.
-// Two rows share banks. On an H100 that costs less than copies to a padding of 16 bytes do.
 template <>
-struct Policy<Format::int4> {
-  static constexpr int kInputRatio = Layout<Format::int4>::kTraits.input_ratio;
-  static constexpr int kMostGroups = 2 * kChunkBytes / 32, kZerosAt = kMostGroups * kTileRows * 2;
-  static_assert(Layout<Format::int4>::kTraits.scale_bytes == kZerosAt + kMostGroups * 2 * 4);
+struct Policy<Format::int4> : AsTokensAre {
+  static constexpr int kZerosAt = kWarpSize * 8;
+  static_assert(Layout<Format::int4>::kTraits.scale_bytes == kZerosAt + kWarpSize * 4);
 
-  static __device__ int row_offset(int pitch) { return lane() % 8 * pitch + lane() / 8 * 16; }
-  static __device__ int supplied_token() { return lane() % 8 / 2; }
-  static __device__ int input_offset() { return lane() % 2 * 64 + lane() / 8 * 16; }
-
-  static __device__ void find_scales(Job& job, const TiledMatrix& of, int64_t before, int chunk,
-                                     int row, int own_row) {
-    const int group = (chunk * 2 * kChunkBytes >> of.group_shift) + lane() / 2;
-    const int64_t index = before + int64_t{group} * job.weight_rows + row;
-    job.scales = of.scales + index * 2;
-    job.zeros = of.zeros ? of.zeros + (index >> 3) * 4 : nullptr;
-    job.zero_shift = own_row % 8 * 4;
-  }
-
-  static __device__ void fetch_scales(const Job& job, uint32_t to) {
-    const int halves = 4 * job.bytes >> job.group_shift;
-    COREX_NO_UNROLL
-    for (int i = lane(), skipped = 0; i < halves; i += kWarpSize, skipped += job.weight_rows * 16) {
-      copy_few_async<8>(to + i * 8, job.scales + skipped * 2);
-      if (job.zeros) {
-        copy_few_async<4>(to + kZerosAt + i * 4, job.zeros + skipped / 2);
-      } else {
-        store_shared(to + kZerosAt + i * 4, kSymmetricZeros);
-      }
+  // Nothing meets the codes past a row's end but zeros, so the last group's scale will do.
+  class ScaleCopy {
+   public:
+    template <typename Of>
+    __device__ void enter(const TiledMatrix& of, const Run& run) {
+      const int groups = Of::kChunk >> of.group_shift;
+      const int group = smaller(run.chunk * groups + (lane() / 2 & (groups - 1)), of.groups - 1);
+      const int64_t index = int64_t{run.matrix} * of.scales_per_matrix + group * of.rows;
+      scales_ = kept(of.scales + index * 2);
+      zeros_ = kept(of.zeros ? of.zeros + index / 2 : nullptr);
+      half_.enter(of);
     }
-  }
 
-  template <DType kType, int kQuads>
-  static __device__ __forceinline__ void multiply(const Arrived& job,
-                                                  const uint32_t (&inputs)[kQuads],
-                                                  float (&products)[kQuads]) {
-    if (job.group_shift == 7) return multiply_groups<kType, true>(job, inputs, products);
-    multiply_groups<kType, false>(job, inputs, products);
-  }
+    __device__ void fetch(const TiledMatrix&, int copied, uint32_t to) const {
+      const uint32_t row = half_.first_row(copied);
+      copy_few_async<8>(to + lane() * 8, scales_ + uint64_t{row} * 2);
+      if (zeros_) copy_few_async<4>(to + kZerosAt + lane() * 4, zeros_ + row / 8 * 4);
+    }
 
- private:
-  template <DType kType, bool kStepIsGroup, int kQuads>
-  static __device__ __forceinline__ void multiply_groups(const Arrived& job,
-                                                         const uint32_t (&inputs)[kQuads],
-                                                         float (&products)[kQuads]) {
-    const uint32_t own_scales = job.scales + product_row() * 2;
-    const uint32_t own_zeros = job.scales + kZerosAt + product_row() / kHalfTile * 4;
-    for_each_step<kQuads == 1 && kStepIsGroup ? 4 : 1, kStepBytes>(job.bytes, [&](int at) {
-      uint32_t w[4], offsets[4];
-      float scales[4];
-      load_matrices(w, job.rows + at);
-      COREX_UNROLL
-      for (int piece = 0; piece < 4; ++piece) {
-        if (kStepIsGroup && piece > 0) {
-          scales[piece] = scales[0], offsets[piece] = offsets[0];
-          continue;
-        }
-        const int group = kStepIsGroup ? at >> 6 : (2 * at + 32 * piece) >> job.group_shift;
-        scales[piece] = decode(load_shared<uint16_t>(own_scales + group * 16), kType);
-        offsets[piece] =
-            int4_offset<kType>(load_shared<uint32_t>(own_zeros + group * 8) >> job.zero_shift);
-      }
-      COREX_UNROLL
-      for (int even = 0; even < 4; even += 2) {
-        uint32_t wide[2][4], x[4];
+   private:
+    const char *scales_, *zeros_;
+    HalfOfLane half_;
+  };
+
+  struct Reader {
+    const TiledMatrix& of;
+    const int group_shift = kept(of.group_shift), has_zeros = kept<int>(of.zeros != nullptr);
+
+    __device__ explicit Reader(const TiledMatrix& of) : of(of) {}
+
+    template <typename Of>
+    __device__ __forceinline__ void multiply(const Arrived<Of>& job,
+                                             const Words (&x)[Of::kQuads][4 * Of::kLines],
+                                             float (&products)[Of::kQuads]) const {
+      const int half = product_row() / kHalfTile;
+      with_int4_row<Of::kType>(has_zeros, [&](auto kind) {
+        const int row =
+            job.tile * of.tile_outputs + half * of.half_rows + product_row() % kHalfTile;
+        float sums[Of::kQuads][2][4] = {};
         COREX_UNROLL
-        for (int i = 0; i < 8; ++i)
-          wide[i / 4][i % 4] = widen_int4<kType>(w[even + i % 2], i / 2, offsets[even + i % 2]);
-        COREX_UNROLL
-        for (int q = 0; q < kQuads; ++q) {
-          float sums[4] = {};
-          load_matrices(x, inputs[q] + at * kInputRatio + even * 64);
-          warp_product<kType>(sums, wide[0], x[0], x[1]);
-          warp_product<kType>(sums, wide[1], x[2], x[3]);
-          products[q] = fmaf(sums[3], scales[even + 1], fmaf(sums[0], scales[even], products[q]));
+        for (int line = 0; line < Of::kLines; ++line) {
+          const Words words[2] = {job.piece(line, 0), job.piece(line, 1)};
+          decltype(kind) rows[2];
+          COREX_UNROLL
+          for (int i = 0; i < 2; ++i) {
+            const int group = ((2 * line + job.half(i)) * 4 + lane() % 4) * 32 >> group_shift;
+            rows[i].enter(load_shared<uint16_t>(job.scales() + group * 16 + product_row() * 2),
+                          load_shared<uint32_t>(job.scales() + kZerosAt + group * 8 + half * 4) >>
+                              row % 8 * 4,
+                          has_zeros);
+          }
+          COREX_UNROLL
+          for (int i = 0; i < 8; ++i) {
+            const int piece = i / 2, word = i % 2 * 2;
+            uint32_t wide[4];
+            COREX_UNROLL
+            for (int j = 0; j < 4; ++j)
+              wide[j] = rows[j % 2].widened(words[j % 2].at[word + j / 2], piece);
+            COREX_UNROLL
+            for (int q = 0; q < Of::kQuads; ++q) {
+              const Words& own = x[q][4 * line + piece];
+              warp_product<Of::kType>(sums[q][i % 2], wide, own.at[word], own.at[word + 1]);
+            }
+          }
         }
-      }
-    });
-  }
+        COREX_UNROLL
+        for (int q = 0; q < Of::kQuads; ++q)
+          products[q] =
+              (product_of(sums[q][0]) + product_of(sums[q][1])) * (kind.kBoost * kind.kBoost);
+      });
+    }
+  };
 };
 
 }  // namespace stream
@@ -216,44 +259,6 @@ class ScaleFetch<Format::int4> {
   int groups_, has_zeros_, left_;  // of the matrix's scales
 };
 
-// Widens the codes of one row, given its group's scale and zero point.
-template <DType kType>
-struct Int4Row {
-  static constexpr float kBoost = 1;
-  uint16_t scale;
-  uint32_t offset;
-
-  // Without zero points their place holds anything, which is masked.
-  __device__ void enter(uint16_t group_scale, uint32_t zero, bool has_zeros) {
-    scale = group_scale;
-    offset = (zero & (has_zeros ? 15 : 0)) * 0x10001 +
-             int4_offset<kType>(has_zeros ? 0 : kSymmetricZero);
-  }
-
-  __device__ uint32_t widened(uint32_t word, int pair) const {
-    return scale_pair<kType>(widen_int4<kType>(word, pair, offset), scale);
-  }
-};
-
-// In bf16 and without zero points one multiply-add gives the same digits. Either nibble of a low
-// byte, masked, is a multiple of the least subnormal, 2^-133, and 8 · scale is exact.
-struct SymmetricInt4Row {
-  static constexpr float kBoost = 0x1p16f;
-  uint32_t scales[2], offset;
-
-  __device__ void enter(uint16_t scale, uint32_t, bool) {
-    const auto two_to = [](int exponent) { return (127u + exponent) * 0x800080; };
-    scales[0] = scale_pair<DType::bf16>(two_to(133 - 32), scale);
-    scales[1] = scale_pair<DType::bf16>(two_to(129 - 32), scale);
-    offset = scale_pair<DType::bf16>(two_to(3 - 32) | 0x80008000, scale);
-  }
-
-  __device__ uint32_t widened(uint32_t word, int pair) const {
-    const uint32_t codes = word >> pair / 2 * 8 & 0x000f000f << pair % 2 * 4;
-    return pair_multiply_add<DType::bf16>(codes, scales[pair % 2], offset);
-  }
-};
-
 // Looks up the scales for every kPartsOfGroup parts.
 template <DType kType, typename Known, typename Row, int kPartsOfGroup>
 class Int4Reader {
@@ -298,15 +303,11 @@ class Int4Reader {
 template <DType kType, bool kShort, typename Run>
 __device__ __forceinline__ void with_reader(Known<Format::int4, false, kShort> known,
                                             const Work& work, Run run) {
-  const auto with_rows = [&](auto row) {
+  with_int4_row<kType>(work.has_zeros, [&](auto row) {
     if (work.group_shift == 7)
       return run(Int4Reader<kType, decltype(known), decltype(row), 4>(work));
     run(Int4Reader<kType, decltype(known), decltype(row), 1>(work));
-  };
-  if constexpr (kType == DType::bf16) {
-    if (!work.has_zeros) return with_rows(SymmetricInt4Row{});
-  }
-  with_rows(Int4Row<kType>{});
+  });
 }
 
 }  // namespace gemm

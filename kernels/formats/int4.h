@@ -10,8 +10,7 @@ constexpr int kSymmetricZero = 8;
 
 template <>
 struct Layout<Format::int4> {
-  static constexpr FormatTraits kTraits{"int4", 4,   16,        32,   1536, 128,
-                                        640,    140, DType::u8, true, 32};
+  static constexpr FormatTraits kTraits{"int4", 4, 384, 128, 640, 140, DType::u8, true, 32};
 
   // The scales' own shape tells the size of a group.
   static ScaleShape scale_shape(int64_t rows, int64_t columns, int64_t groups, DType type) {

@@ -2,103 +2,92 @@
 #pragma once
 
 #include "common/mma_sm80.cuh"
+#include "common/pipeline_sm90.cuh"
 #include "common/stream_tiles_sm80.cuh"
 #include "linear/grouped_params_sm80.cuh"
 
 namespace corex {
 namespace stream {
 
-// A job that has arrived in shared memory.
+// A job in shared memory. Its rows all start in one bank, since padding would slow the copies. So
+// odd rows read the high half of each line first.
+template <typename Of>
 struct Arrived {
-  uint32_t rows;  // plus this lane's row_offset
-  uint32_t scales;
-  int bytes, group_shift, zero_shift;
+  uint32_t rows;
+  int tile;
+
+  static __device__ int half(int turn) { return turn ^ product_row() % 2; }
+  __device__ uint32_t scales() const { return rows + kTileRows * Of::kChunkBytes; }
+  __device__ Words piece(int line, int turn) const {
+    return load_shared<Words>(
+        rows + (product_row() * Of::kChunkBytes + half(turn) * kStepBytes + lane() % 4 * 16) +
+        line * kLineBytes);
+  }
 };
 
-// The tensor cores' 16 × 16 operand is one part of a tile's rows over another, and their 8 columns
-// are four tokens split the same way. So a row's product is the sum of two of the results.
-// A format's Policy has:
-//   row_offset       where in a buffer this lane starts to read
-//   supplied_token   whose address this lane supplies, and input_offset, what it adds to that
-//   find_scales      of a job whose half starts at `row`; fetch_scales copies them
-//   multiply         a job that has arrived
+// The tensor cores' 16 × 16 operand is one half of each of a tile's lines over the other, and
+// their 8 columns are four tokens split the same way. So a product is the sum of two results.
+__device__ __forceinline__ float product_of(const float (&sums)[4]) {
+  return product_row() % 2 ? sums[1] + sums[2] : sums[0] + sums[3];
+}
 
-// Copies to padded rows slow memory down by 6% on an H100, so these rows all start in one bank.
-// Four lanes read half a line of a row. Odd rows take the high half first, so two use all banks.
-struct InLines {
-  static __device__ int supplied_token() { return lane() / 8; }
-  static __device__ int row_offset(int pitch) { return product_row() * pitch + lane() % 8 * 16; }
-  static __device__ bool is_odd() { return product_row() % 2; }
-  static __device__ int to_other_half() { return is_odd() ? -kStepBytes : kStepBytes; }
-  static __device__ float of_low_half(const float (&sums)[4]) {
-    return is_odd() ? sums[2] : sums[0];
-  }
-  static __device__ float of_high_half(const float (&sums)[4]) {
-    return is_odd() ? sums[1] : sums[3];
+// A format's Policy has:
+//   prepare       a lane's pieces of a token, and give the factor that its product then needs
+//   ScaleCopy     which enters a run, and then fetches this lane's part of each job's scales. It is
+//                 told the tile's first row
+//   Reader        which multiplies a job that has arrived
+struct AsTokensAre {
+  template <DType kType, int kPieces>
+  static __device__ float prepare(Words (&)[kPieces]) {
+    return 1;
   }
 };
 
 template <>
-struct Policy<Format::plain> : InLines {
-  static constexpr int kInputRatio = 1;
+struct Policy<Format::plain> : AsTokensAre {
+  struct ScaleCopy {
+    template <typename Of>
+    __device__ void enter(const TiledMatrix&, const Run&) {}
+    __device__ void fetch(const TiledMatrix&, int, uint32_t) const {}
+  };
 
-  static __device__ int input_offset() { return lane() % 8 * 16; }
-  static __device__ void fetch_scales(const Job&, uint32_t) {}
+  struct Reader {
+    __device__ explicit Reader(const TiledMatrix&) {}
 
-  template <DType kType, int kQuads>
-  static __device__ __forceinline__ void multiply(const Arrived& job,
-                                                  const uint32_t (&inputs)[kQuads],
-                                                  float (&products)[kQuads]) {
-    float sums[2][kQuads][4] = {};
-    const uint32_t others = job.rows + to_other_half();
-    const auto step = [&](int at) {
-      const Words first = load_shared<Words>(job.rows + at),
-                  second = load_shared<Words>(others + at);
+    template <typename Of>
+    __device__ __forceinline__ void multiply(const Arrived<Of>& job,
+                                             const Words (&x)[Of::kQuads][Of::kLines],
+                                             float (&products)[Of::kQuads]) const {
+      float sums[Of::kQuads][2][4] = {};
       COREX_UNROLL
-      for (int q = 0; q < kQuads; ++q) {
-        const Words x = load_shared<Words>(inputs[q] + at);
+      for (int line = 0; line < Of::kLines; ++line) {
+        const Words low = job.piece(line, 0), high = job.piece(line, 1);
         COREX_UNROLL
-        for (int i = 0; i < 4; i += 2)
-          warp_product<kType>(sums[i / 2][q],
-                              {first.at[i], second.at[i], first.at[i + 1], second.at[i + 1]},
-                              x.at[i], x.at[i + 1]);
+        for (int n = 0; n < 2 * Of::kQuads; ++n) {
+          const int q = n / 2, i = n % 2 * 2;
+          warp_product<Of::kType>(sums[q][n % 2],
+                                  {low.at[i], high.at[i], low.at[i + 1], high.at[i + 1]},
+                                  x[q][line].at[i], x[q][line].at[i + 1]);
+        }
       }
-    };
-    const auto of_high_halves = [&](int q) {
-      return of_high_half(sums[0][q]) + of_high_half(sums[1][q]);
-    };
-    if (job.bytes == kChunkBytes) {
       COREX_UNROLL
-      for (int at = 0; at < kChunkBytes; at += kLineBytes) step(at);
-      COREX_UNROLL
-      for (int q = 0; q < kQuads; ++q) products[q] = of_high_halves(q);
-    } else {
-      COREX_NO_UNROLL
-      for (int at = 0; at < job.bytes; at += kLineBytes) {
-        step(at);
-        if (at + kLineBytes > job.bytes) break;  // The high half held anything.
-        COREX_UNROLL
-        for (int q = 0; q < kQuads; ++q) products[q] = of_high_halves(q);
-      }
+      for (int q = 0; q < Of::kQuads; ++q)
+        products[q] = product_of(sums[q][0]) + product_of(sums[q][1]);
     }
-    COREX_UNROLL
-    for (int q = 0; q < kQuads; ++q)
-      products[q] += of_low_half(sums[0][q]) + of_low_half(sums[1][q]);
-  }
+  };
 };
 
-// Calls step(at) for each step of a quantized job, `kAtOnce` at a time as far as they go.
-template <int kAtOnce, int kBytes, typename Step>
-__device__ __forceinline__ void for_each_step(int bytes, Step step) {
-  int at = 0;
-  COREX_NO_UNROLL
-  for (; at + kAtOnce * kBytes <= bytes; at += kAtOnce * kBytes) {
-    COREX_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) step(at + i * kBytes);
+// For a ScaleCopy. Odd lanes serve a tile's second half. One that overhangs gets the last scales.
+class HalfOfLane {
+ public:
+  __device__ void enter(const TiledMatrix& of) {
+    offset_ = kept(lane() % 2 * of.half_rows), last_ = kept((of.rows - 1) & -kHalfTile);
   }
-  COREX_NO_UNROLL
-  for (; at < bytes; at += kBytes) step(at);
-}
+  __device__ uint32_t first_row(int copied) const { return smaller(copied + offset_, last_); }
+
+ private:
+  int offset_, last_;
+};
 
 }  // namespace stream
 

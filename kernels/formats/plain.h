@@ -10,7 +10,7 @@ namespace corex {
 
 template <>
 struct Layout<Format::plain> {
-  static constexpr FormatTraits kTraits{"plain", 1, 0, 0, 0, 32, 0, 0};
+  static constexpr FormatTraits kTraits{"plain", 1, 0, 32, 0, 0};
 };
 
 #ifdef COREX_ISA_KERNELS

@@ -34,21 +34,6 @@ __device__ __forceinline__ uint32_t weight_place(int row, int piece) {
   return kRowBytes == kStepBytes ? swizzled(row, piece) : swizzled_narrow(row, piece);
 }
 
-// Tells the compiler that the whole warp agrees, so that it may use the warp's own registers.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-// Keeps a value in a register. The compiler would load or compute it again in each turn of a loop,
-// and a lone warp waits for every such instruction.
-template <typename T>
-__device__ __forceinline__ T kept(T value) {
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  return value;
-}
-
 // With FP8 inputs, a tile's last step has a scale for each row of x after those of the weights.
 constexpr int kInputScalesAt = Layout<Format::fp8>::kTraits.group_bytes;
 constexpr int kHalfRows = 16;

@@ -1,12 +1,12 @@
 // linear.h for one token: a block to each tile.
 #include "common/gemv_sm90.cuh"
-#include "linear/block_norm_sm80.cuh"
+#include "linear/gemv_norm_sm90.cuh"
+#include "linear/linear.h"
 
 namespace corex {
 namespace {
 
 using namespace gemv;
-using stream::BlockNorm;
 
 struct Segment {
   Cut cut;
@@ -17,9 +17,10 @@ struct Segment {
 
 struct Params {
   int first_blocks[kMaxProjections];
-  int barrier_at, sums_at, rows_at;  // in shared memory, after the normalised token
+  int squares_at, barrier_at, sums_at, rows_at;  // in shared memory, after the normalised token
   bool throttles;
-  BlockNorm norm;
+  const char* x;
+  TokenNorm norm;
   Segment segments[kMaxProjections];
 };
 
@@ -62,7 +63,9 @@ __global__ void __launch_bounds__(most_linear_threads(kFormat), resident_blocks(
   if (threadIdx.x < 3) start_barrier({arrived.address + 8 * threadIdx.x});
   Share<kType, kFormat> share(tile, threadIdx.x);
   share.load_scales(0);
-  const Words norm_weight = p.norm.weight ? prepare_norm(p.norm, shared) : Words{};
+  const bool has_norm = p.norm.weight.data;
+  float* const squares = reinterpret_cast<float*>(shared + p.squares_at);
+  const Words norm_weight = has_norm ? prepare_norm(p.norm, squares) : Words{};
   __syncthreads();
   if (threadIdx.x == 0)
     tile.fetch(0, arrived, p.throttles ? fetch_throttled(tile, piece, released) : 0);
@@ -71,11 +74,12 @@ __global__ void __launch_bounds__(most_linear_threads(kFormat), resident_blocks(
   wait_for_earlier_kernels();
   if (threadIdx.x == kWarpSize) released.arrive();
   let_next_kernel_start();
-  if (p.norm.weight) {
-    stream::add_and_normalize<kType, 1>(p.norm, shared, norm_weight);
+  if (has_norm) {
+    add_and_normalize<kType>(p.norm, reinterpret_cast<const Words*>(p.x), norm_weight,
+                             reinterpret_cast<Words*>(shared), squares);
     __syncthreads();
   }
-  share.take_input(p.norm.weight ? shared : p.norm.x_rows[0]);
+  share.take_input(has_norm ? shared : p.x);
   arrived.wait(0);
   share.multiply();
   __syncthreads();
@@ -94,8 +98,10 @@ __global__ void __launch_bounds__(most_linear_threads(kFormat), resident_blocks(
 
 void launch_gemv(const LinearArgs& a, const Plan& plan, const Cuda& device) {
   const GemvConfig& c = plan.gemv;
-  Params p{{}, c.barrier_at, c.sums_at, c.rows_at, a.static_weights && !a.is_urgent};
-  p.norm = BlockNorm::of(a, 0, 1, 0, c.squares_at);
+  Params p{{},           c.squares_at,
+           c.barrier_at, c.sums_at,
+           c.rows_at,    a.static_weights && !a.is_urgent,
+           a.x.data,     TokenNorm::of(a.norm.args(a.x, a.normed))};
   for (int i = 0, blocks = 0; i < kMaxProjections; ++i) {
     p.first_blocks[i] = blocks;
     if (i >= a.count) continue;

@@ -1,5 +1,6 @@
-// The experts' gate and up projections for one token: a block to each tile of each route. With
-// logits, a block ranks them as far as its own slot, which is quicker than waiting for a kernel.
+// The experts' gate and up projections for a few tokens: a block to each tile of each route. Blocks
+// of one tile are neighbours, so L2 serves an expert's second route. With logits, a block ranks
+// them as far as its own slot, which is quicker than waiting for a kernel.
 #include "common/gemv_sm90.cuh"
 #include "common/prefetch.cuh"
 #include "moe/experts.h"
@@ -27,6 +28,8 @@ struct Params {
   uint16_t* out;
   int prefetching_blocks;
   Upcoming upcoming[2];
+  Divisor slots;
+  int64_t x_stride, padding_stride;  // bytes
 };
 
 #if __CUDA_ARCH__ >= 900
@@ -34,8 +37,10 @@ struct Params {
 // The block's last warp finds the expert and fetches its tile.
 __device__ __forceinline__ void route_and_fetch(const Params& p, const Tile& tile,
                                                 Routing& routing) {
-  const int lane = threadIdx.x % kWarpSize, slot = blockIdx.x, slots = gridDim.x;
-  const int block = slot + blockIdx.y * slots;
+  const int lane = threadIdx.x % kWarpSize, slots = p.slots.value,
+            token = p.slots.quotient(blockIdx.x), slot = blockIdx.x - token * slots;
+  const int block = blockIdx.x + blockIdx.y * gridDim.x;
+  const float* logits = p.logits + token * p.scored;
   const Barrier arrived{shared_address(&routing.barrier)};
   if (lane == 0) start_barrier(arrived);
   // Until the routing is known, memory has nothing else to do.
@@ -47,27 +52,28 @@ __device__ __forceinline__ void route_and_fetch(const Params& p, const Tile& til
   int id;
   OwnExperts own;
   if (p.logits) {
-    const bool is_padding = p.padding && *p.padding;
-    const bool is_ranked = rank_roughly(p.logits, p.scored, slot + 1, id);
+    const bool is_padding = p.padding && p.padding[token * p.padding_stride];
+    const bool is_ranked = rank_roughly(logits, p.scored, slot + 1, id);
     own = p.own.unless(is_padding);
     id = own.id_of(__shfl_sync(~0u, id, slot));
     if (!is_ranked) {
-      route_exactly(p.logits, p.scored, slots, p.renormalize, own, routing.ids, routing.weights);
+      route_exactly(logits, p.scored, slots, p.renormalize, own, routing.ids, routing.weights);
       __syncwarp();
       id = routing.ids[slot];
     }
     // The next kernel looks at the ids as it starts. Of several stores, one gets ahead of the
     // tiles.
-    if (lane == 0 && blockIdx.y % 8 == 0) p.ids[slot] = id;
+    if (lane == 0 && blockIdx.y % 8 == 0) p.ids[blockIdx.x] = id;
   } else {
-    id = p.ids[slot];
+    id = p.ids[blockIdx.x];
   }
   if (lane == 0) routing.id = id;
   sync_threads(1, blockDim.x);
   if (lane == 0) tile.fetch(id < p.experts ? id : -1, arrived);
   __syncwarp();
-  if (p.logits && block == 0)
-    route_in_warp(p.logits, p.scored, slots, p.renormalize, own, routing.ids, p.weights);
+  if (p.logits && blockIdx.y == 0 && slot == 0)
+    route_in_warp(logits, p.scored, slots, p.renormalize, own, routing.ids,
+                  p.weights + token * slots);
 }
 
 #endif
@@ -86,7 +92,7 @@ __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(
   Share<kType, kFormat> share(tile, threadIdx.x);
   wait_for_earlier_kernels();
   // Whatever is loaded after the tiles have started arrives after them.
-  share.take_input(p.x);
+  share.take_input(p.x + p.slots.quotient(blockIdx.x) * p.x_stride);
   sync_threads(1, blockDim.x);
   const int id = routing.id;
   const bool has_expert = id >= 0 && id < p.experts;
@@ -114,7 +120,10 @@ void launch_gemv(const ExpertsUpArgs& a, const Plan& plan, const Cuda& device) {
            c.sums_at,
            c.rows_at};
   p.x = a.x.data;
+  p.x_stride = a.x.stride_bytes(0);
+  p.slots = a.ids.size[1];
   p.padding = a.padding.data;
+  p.padding_stride = a.padding.stride[0];
   p.logits = reinterpret_cast<const float*>(a.logits.data);
   p.ids = reinterpret_cast<int32_t*>(a.ids.data);
   p.weights = reinterpret_cast<float*>(a.weights.data);

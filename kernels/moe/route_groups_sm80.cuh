@@ -7,6 +7,17 @@
 namespace corex {
 namespace stream {
 
+// As __syncthreads_or, with a barrier of `threads` threads.
+__device__ __forceinline__ bool any_of_threads(int number, int threads, bool holds) {
+  uint32_t any = holds;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "r"(number), "r"(threads)
+      : "memory");
+  return any;
+}
+
 // Lives in shared memory.
 struct RouteGroups : RouteTable {
   static constexpr int kNoRoute = 255;
@@ -31,13 +42,11 @@ struct RouteGroups : RouteTable {
     if (threadIdx.x < kMaxRoutes) ids[threadIdx.x] = id;
   }
 
-  // Called by the whole block, after a barrier that follows the ids. Returns the number of groups.
-  // One token has nothing to share: each of its routes is a group, with no table.
-  __device__ int build(int tokens, int routes) {
-    if (tokens == 1) return routes;
-    const int route = threadIdx.x;
-    const bool live = route < routes;
-    const int id = live ? ids[route] : -2;
+  // Called by the block's first `threads`, after a barrier that follows the ids. Returns the number
+  // of groups. A route to no expert is in none.
+  __device__ int build(int routes, int experts, int threads) {
+    const int route = threadIdx.x, id = route < routes ? ids[route] : -1;
+    const bool live = id >= 0 && id < experts;
     int rank = 0,
         leader = route;  // among the routes of its expert, from one; and its group's first
     if (routes <= kWarpSize) {
@@ -48,17 +57,31 @@ struct RouteGroups : RouteTable {
       for (int later = (rank - 1) % kQuad; live && later > 0; --later)
         group ^= 1u << (31 - __clz(group));
       if (live) leader = 31 - __clz(group);
-    } else if (live) {
-#pragma unroll 4
-      for (int other = 0; other <= route; ++other) {
-        if (ids[other] == id && rank++ % kQuad == 0) leader = other;
+      const unsigned leading = __ballot_sync(~0u, live && leader == route);
+      if (route < kWarpSize) reinterpret_cast<uint32_t*>(members)[route] = ~0u;
+      if (route == 0) leaders[0] = __popc(leading);
+      __syncwarp();
+      if (live) members[__popc(leading & ((1u << leader) - 1))][(rank - 1) % kQuad] = route;
+      sync_threads(1, threads);
+      return leaders[0];
+    }
+    COREX_NO_UNROLL
+    for (int first = 0; live && first <= route; first += 8) {
+      const int4 low = *reinterpret_cast<const int4*>(ids + first),
+                 high = *reinterpret_cast<const int4*>(ids + first + 4);
+      unsigned same = 0;
+      COREX_UNROLL
+      for (int i = 0; i < 4; ++i)
+        same |= ((&low.x)[i] == id) << i | ((&high.x)[i] == id) << (4 + i);
+      for (same &= (2u << smaller(route - first, 7)) - 1; same; same &= same - 1) {
+        if (rank++ % kQuad == 0) leader = first + __ffs(same) - 1;
       }
     }
-    if (live) reinterpret_cast<uint32_t*>(members)[route] = ~0u;
+    if (route < routes) reinterpret_cast<uint32_t*>(members)[route] = ~0u;
     const unsigned leading = __ballot_sync(~0u, live && leader == route);
     if (lane() == 0 && warp() < kMinWarps) leaders[warp()] = __popc(leading);
     if (live) group_of[route] = __popc(leading & ((1u << lane()) - 1));
-    __syncthreads();
+    sync_threads(1, threads);
     int groups = 0, group = live ? group_of[leader] : 0;
     COREX_UNROLL
     for (int w = 0; w < kMinWarps; ++w) {
@@ -66,15 +89,11 @@ struct RouteGroups : RouteTable {
       if (w < leader / kWarpSize) group += leaders[w];
     }
     if (live) members[group][(rank - 1) % kQuad] = route;
-    __syncthreads();
+    sync_threads(1, threads);
     return groups;
   }
 
-  __device__ int member(int tokens, int group, int index) const {
-    return tokens > 1 ? members[group][index] : index == 0 ? group : kNoRoute;
-  }
-
-  __device__ int expert(int tokens, int group) const { return ids[member(tokens, group, 0)]; }
+  __device__ int expert(int group) const { return ids[members[group][0]]; }
 #endif
 };
 

@@ -1,5 +1,6 @@
 // Plans the direct-routed experts.
 #include "planner/operands.h"
+#include "planner/stream.h"
 
 namespace corex {
 namespace {
@@ -18,27 +19,40 @@ int tokens_per_pass(int64_t tokens, int64_t slots) {
   return smaller(tokens, smaller<int64_t>(kMaxTokens, kMaxRoutes / slots));
 }
 
-bool is_dense(const View& view, DType type) { return view.dtype == type && view.stride[1] == 1; }
+bool is_dense(const View& view, DType type) {
+  return view.dtype == type && view.stride[1] == 1 &&
+         (view.size[0] == 1 || view.stride[0] == view.size[1]);
+}
 
+void plan_expert_queues(Plan& plan, const SharedPlan& shared, int warps, const Chip& chip) {
+  StreamConfig& c = plan.stream;
+  c.queues[0] = plan_queues(c, shared, plan.format, warps, kMostDepth, Company::alone, chip);
+}
+
+// It needs no groups of routes, and so starts sooner than the stream. Packed tiles are too small.
 bool plan_gemv(Plan& plan, const ExpertsUpArgs& a, const Chip& chip) {
-  if (chip.code_arch < 90 || a.x.size[0] != 1 || a.invariant || a.ids.size[1] > kWarpLanes ||
-      !is_dense(a.ids, DType::i32) || a.w13.matrices() == 0 || !suits_gemv(a.w13)) {
+  const Tuning& tuning = tuning_for(chip);
+  const bool is_plain = plan.format == Format::plain, is_packed = traits_of(plan.format).is_packed;
+  const int most_tokens = is_plain || is_packed ? 1 : tuning.most_direct_moe_tokens;
+  if (chip.code_arch < 90 || a.x.size[0] > most_tokens || a.invariant ||
+      a.ids.size[1] > kWarpLanes || !is_dense(a.ids, DType::i32) || a.w13.matrices() == 0 ||
+      !suits_gemv(a.w13)) {
     return false;
   }
-  const Tuning& tuning = tuning_for(chip);
   GemvConfig& c = plan.gemv;
   const int threads = gemv::threads_for(a.w13.row_bytes(), tuning.expert_gemv_threads);
-  const gemv::Cut& cut = c.cuts[0] =
-      gemv::Cut::for_block(a.w13, a.gated, threads, tuning.small_tile_bytes);
+  const gemv::Cut& cut = c.cuts[0] = gemv::Cut::for_block(
+      a.w13, a.gated, threads, is_plain ? tuning.large_tile_bytes : tuning.small_tile_bytes);
   SharedPlan shared;
   shared.take(sizeof(gemv::Routing));
   c.sums_at = shared.take(cut.sums_bytes());
   c.rows_at = shared.take(2 * cut.half_bytes());
   c.shared_bytes = shared.used();
-  c.blocks[0] = a.ids.size[1];
+  c.blocks[0] = a.ids.size[1] * a.x.size[0];
   c.blocks[1] = cut.tiles();
   c.threads = threads + kWarpLanes;  // One warp routes.
-  return cut.has_whole_runs() && is_resident(c, gemv::most_expert_threads(plan.format), chip);
+  return cut.has_whole_runs() && cut.tiles() <= UINT16_MAX &&
+         (is_packed ? is_resident : can_launch)(c, gemv::most_expert_threads(plan.format), chip);
 }
 
 bool plan_gemv(Plan& plan, const ExpertsDownArgs& a, const Chip& chip) {
@@ -71,6 +85,29 @@ bool plan_gemv(Plan& plan, const ExpertsDownArgs& a, const Chip& chip) {
   return is_resident(c, gemv::most_expert_threads(plan.format), chip);
 }
 
+// The last warp takes the shared expert.
+void lay_out_down(Plan& plan, const ExpertsDownArgs& a, int tokens, const Chip& chip) {
+  const bool has_shared = static_cast<bool>(a.shared.activated);
+  StreamConfig& c = plan.stream = {};
+  c.tokens = tokens, c.quads = 1;
+  c.chunk = a.w2.columns() <= kShortChunk ? kShortChunk : kLongChunk;
+  c.warps = smaller(tuning_for(chip).expert_warps, most_stream_warps(c, chip));
+  const int64_t tiles = ceil_div(ceil_div(a.out.size[1], kTileRows), chip.multiprocessors);
+  c.block_tiles[0] = smaller<int64_t>(tiles, kMostDownTiles);
+  const int64_t routes = tokens * (a.ids.size[1] + has_shared);
+  const int64_t chunks = ceil_div(larger(a.w2.columns(), a.shared.w2.columns()), c.chunk);
+  SharedPlan shared;
+  c.routes_at = shared.take(sizeof(RouteTable));
+  c.gates_at = shared.take(tokens * sizeof(float));
+  c.products_at = shared.take(routes * chunks * c.block_tiles[0] * kTileRows * sizeof(float));
+  const Format format = a.shared.w2.format();
+  const int depth = format == Format::plain ? 1 : 2;
+  c.queues[1] = {shared.take(has_shared * depth * job_bytes(format, c.chunk)),
+                 shared.take(depth * kBarrierBytes), depth, true, false};
+  plan_expert_queues(plan, shared, c.warps - 1, chip);
+  c.queues[0].fills_in_turn = a.static_weights && chip.code_arch >= 90;
+}
+
 }  // namespace
 
 Plan plan_for(const ExpertsUpArgs& a, const Chip& chip) {
@@ -87,17 +124,19 @@ Plan plan_for(const ExpertsUpArgs& a, const Chip& chip) {
   } else if (a.w13.rows() > 2 * kWidestExpert) {
     why = "the experts are wider than " + std::to_string(kWidestExpert);
   } else {
-    plan.stream.tokens = tokens_per_pass(tokens, slots);
-    plan.stream.pitch = token_pitch(a.x.size[1] * 2, plan.format);
-    fit_stream(plan, [&](StreamConfig& c) {
-      SharedPlan shared;
-      shared.take(int64_t{c.tokens} * c.pitch);
-      c.routes_at = shared.take(sizeof(RouteTable));
-      c.release_at = shared.take(sizeof(uint64_t));
-      c.rounds[0] = shared.take_rounds(ceil_div(a.w13.row_bytes(), kChunkBytes), 1);
-      c.buffers = shared.buffers(plan.format, a.w13.row_bytes());
-      return shared.warps(chip, c.buffers, kSmallBlockWarps);
-    });
+    StreamConfig& c = plan.stream;
+    const int64_t row = a.x.size[1], tiles = ceil_div(a.w13.rows(), kTileRows);
+    c.tokens = tokens_per_pass(tokens, slots), c.quads = 1, c.chunk = kLongChunk;
+    SharedPlan shared;
+    c.routes_at = shared.take(sizeof(RouteTable));
+    c.release_at = shared.take(sizeof(uint64_t));
+    lay_out_rounds(c, shared, row, tiles, tuning_for(chip).expert_warps, chip);
+    // A round stays within an expert.
+    int round = c.rounds.tiles.value;
+    while (tiles % round != 0) --round;
+    c.rounds.tiles = round;
+    plan_expert_queues(plan, shared, c.warps, chip);
+    plan.kernel = Kernel::stream;
   }
   return plan;
 }
@@ -121,24 +160,13 @@ Plan plan_for(const ExpertsDownArgs& a, const Chip& chip) {
     plan.kernel = Kernel::gemv;
     return plan;
   }
-  const int longest_row = larger(a.w2.row_bytes(), a.shared.w2.row_bytes());
-  plan.stream.tokens = tokens_per_pass(tokens, slots);
-  plan.stream.pitch = token_pitch(larger(a.w2.columns(), a.shared.w2.columns()) * 2, plan.format);
-  plan.stream.tiles_per_block =
-      smaller<int>(ceil_div(ceil_div(hidden, kTileRows), chip.multiprocessors), kMostDownTiles);
-  fit_stream(plan, [&](StreamConfig& c) {
-    const int64_t rows = c.tokens * (slots + has_shared);
-    SharedPlan shared;
-    shared.take(rows * c.pitch);
-    c.routes_at = shared.take(sizeof(RouteTable));
-    c.gates_at = shared.take(c.tokens * sizeof(float));
-    c.products_at = shared.take(rows * ceil_div(longest_row, kChunkBytes) * c.tiles_per_block *
-                                kTileRows * sizeof(float));
-    c.buffers = shared.buffers(plan.format, longest_row);
-    if (plan.format == Format::int4) return shared.warps(chip, c.buffers, kMaxWarps);
-    const bool has_room = c.buffers.row_pitch <= kChunkBytes / 2 || c.tokens <= kQuad;
-    return shared.warps(chip, c.buffers, has_room ? kMostDownWarps : kLargeBlockWarps);
-  });
+  for (int pass = tokens_per_pass(tokens, slots); pass > 0; pass /= 2) {
+    lay_out_down(plan, a, pass, chip);
+    if (plan.stream.shared_bytes > chip.shared_bytes_per_block) continue;
+    plan.kernel = Kernel::stream;
+    return plan;
+  }
+  why = "one token's products do not fit in this chip's shared memory";
   return plan;
 }
 

@@ -8,7 +8,7 @@ constexpr int kMostGroups = kWarpLanes * kWarpLanes;
 
 Why why_not(const Product& product, const GroupedGemmArgs& a) {
   const Weight& weight = product.weight;
-  const View &x = product.x, &values = weight.values, &out = product.out;
+  const View &x = product.x, &out = product.out;
   const DType type = a.first.grouped.x.dtype;
   const bool gives_floats = out.dtype == DType::f32;
   if (weight.row_bytes() % sizeof(Words) != 0 || (!gives_floats && out.size[1] % kPack != 0)) {
@@ -19,9 +19,7 @@ Why why_not(const Product& product, const GroupedGemmArgs& a) {
   const bool is_gated = weight.rows() > out.size[1];
   if (weight.format() == Format::fp8 && is_gated && out.size[1] % kFp8GatedRows != 0)
     return "a gated weight's width is not a multiple of " + std::to_string(kFp8GatedRows);
-  // A tensor map takes no stride of zero.
-  if (values.stride[1] <= 0 || (values.stride[0] <= 0 && values.size[0] != 1))
-    return "a weight repeats its rows in memory";
+  if (Why why = why_not_mapped(weight); !why.empty()) return why;
   const bool takes_out = gives_floats ? out.stride[1] == 1 && !a.gated && !a.fills_rest
                                       : out.dtype == type && out.has_aligned_rows();
   const bool is_bounded = larger(x.stride_bytes(0), out.stride_bytes(0)) <= UINT32_MAX &&

@@ -1,29 +1,30 @@
 // Plans projections.
+#include <algorithm>
+
 #include "planner/operands.h"
+#include "planner/stream.h"
 
 namespace corex {
 namespace {
 
 using namespace stream;
 
+constexpr int kHalfOfRegisters = 32 << 10;  // of a multiprocessor
+
+int64_t tiles_of(const Projection& p) { return ceil_div(p.weight.rows(), kTileRows); }
+
 struct Totals {
   int64_t outputs = 0, rows = 0, bytes = 0, longest_row = 0;
-  int64_t tiles[2] = {}, chunks[2] = {};  // of the plain weights, then of the quantized ones
 
   explicit Totals(const LinearArgs& a) {
     for (int i = 0; i < a.count; ++i) {
       const Projection& p = a.projections[i];
-      const int part = p.weight.format() != Format::plain;
       outputs += p.out.size[1];
       rows += p.weight.rows();
       bytes += p.weight.rows() * p.weight.row_bytes();
       longest_row = larger(longest_row, p.weight.row_bytes());
-      tiles[part] += ceil_div(p.out.size[1], p.gated ? kHalfTile : kTileRows);
-      chunks[part] = ceil_div(p.weight.row_bytes(), kChunkBytes);
     }
   }
-
-  int64_t jobs() const { return tiles[0] * chunks[0] + tiles[1] * chunks[1]; }
 };
 
 bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Chip& chip) {
@@ -31,14 +32,12 @@ bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Chip& chip) {
   const int64_t tokens = a.x.size[0];
   if (a.invariant) return totals.outputs >= tuning.fewest_invariant_gemm_outputs;
   const Format format = a.projections[0].weight.format();
-  const int64_t row = a.x.size[1], weights = totals.rows * row;
-  if (tokens < tuning.fewest_gemm_tokens) {
-    const bool has_long_rows = chip.has_wgmma && row >= tuning.shortest_gemm_row;
-    return format != Format::plain && weights >= tuning.fewest_large_weights &&
-           (traits_of(format).is_packed || (has_long_rows && tokens > 1));
-  }
-  return tokens > kMaxTokens ||
-         weights * ceil_div(tokens, 2 * kQuad) >= 2 * tuning.fewest_gemm_weights;
+  const int64_t weights = totals.rows * a.x.size[1];
+  if (weights >= tuning.fewest_large_weights)
+    return tokens > (traits_of(format).is_packed ? 1 : 2) * kQuad;
+  const bool is_slow =
+      weights >= tuning.fewest_middling_weights && traits_of(format).input_ratio != 2;
+  return tokens > (is_slow ? 2 * kQuad : kMaxTokens);
 }
 
 // For the GEMV and the weight stream alike.
@@ -62,7 +61,7 @@ bool plan_gemv(Plan& plan, const LinearArgs& a, const Totals& totals, const Chip
   GemvConfig& c = plan.gemv;
   c.threads = gemv::threads_for(totals.longest_row,
                                 a.norm.weight ? tuning.norm_gemv_threads : tuning.gemv_threads);
-  if (a.norm.weight && c.threads > kMaxWarps * kWarpLanes) return false;
+  if (a.norm.weight && c.threads > gemv::kMostNormWarps * kWarpLanes) return false;
   const bool is_large = totals.bytes > 2 * tuning.small_tile_bytes * chip.multiprocessors;
   int sums_bytes = 0, rows_bytes = 0;
   for (int i = 0; i < a.count; ++i) {
@@ -78,51 +77,84 @@ bool plan_gemv(Plan& plan, const LinearArgs& a, const Totals& totals, const Chip
   }
   SharedPlan shared;
   shared.take(a.norm.weight ? 2 * a.x.size[1] : 0);
-  c.squares_at = shared.take_squares();
+  c.squares_at = shared.take(gemv::kMostNormWarps * sizeof(float));
   c.barrier_at = shared.take(3 * sizeof(uint64_t));
   c.sums_at = shared.take(sums_bytes);
   c.rows_at = shared.take(rows_bytes);
   c.blocks[1] = 1;
   c.shared_bytes = shared.used();
-  return is_resident(c, gemv::most_linear_threads(plan.format), chip);
+  const int most_threads = gemv::most_linear_threads(plan.format);
+  const bool takes_waves = a.norm.weight && a.x.size[1] <= tuning.longest_gemv_row &&
+                           totals.bytes <= tuning.most_gemv_bytes;
+  return (takes_waves ? can_launch : is_resident)(c, most_threads, chip);
 }
 
-// Each block repeats the norm. For more than a quad of tokens that pays only in a launch as small
-// as a router's, where each quad can have blocks of its own.
-bool norm_pays(int64_t tokens, int64_t rows, const Chip& chip) {
-  const int64_t blocks = ceil_div(tokens, kMaxNormTokens) * ceil_div(rows, kTileRows);
-  return tokens <= kMaxNormTokens || (tokens <= kMaxTokens && blocks <= 2 * chip.multiprocessors);
+// Gives each projection's blocks as few bytes as lets `blocks` take them all. Returns the most
+// tiles of a block.
+int deal_tiles(StreamConfig& c, const LinearArgs& a, const Totals& totals, int64_t blocks) {
+  const auto needed = [&](int64_t bytes) {
+    int64_t count = 0;
+    for (int i = 0; i < a.count; ++i) {
+      const Projection& p = a.projections[i];
+      const int64_t most = larger<int64_t>(bytes / (kTileRows * p.weight.row_bytes()), 1);
+      const int64_t own = larger<int64_t>(ceil_div(tiles_of(p), most), 1);
+      c.block_tiles[i] = larger<int64_t>(ceil_div(tiles_of(p), own), 1);
+      count += own;
+    }
+    return count;
+  };
+  int64_t low = totals.bytes / blocks,
+          high = 2 * low + kMaxProjections * kTileRows * totals.longest_row;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    needed(middle) <= blocks ? high = middle : low = middle + 1;
+  }
+  needed(low);
+  return *std::max_element(c.block_tiles, c.block_tiles + a.count);
+}
+
+// A row of blocks takes each few quads. In a small launch that beats loading all tokens in each.
+int quads_for(const LinearArgs& a, const Totals& totals, const Tuning& tuning) {
+  const int64_t tokens = a.x.size[0];
+  const bool is_small = totals.rows * a.x.size[1] < tuning.fewest_middling_weights;
+  return tokens <= kQuad ? 1 : tokens <= 2 * kQuad || (is_small && tokens <= kMaxTokens) ? 2 : 4;
 }
 
 void plan_stream(Plan& plan, const LinearArgs& a, const Totals& totals, const Chip& chip) {
-  const bool has_norm = static_cast<bool>(a.norm.weight);
-  const bool is_in_quads = has_norm && a.x.size[0] > kQuad;
-  if (has_norm && (a.invariant || !norm_pays(a.x.size[0], totals.rows, chip))) return;
-  plan.stream.tokens = smaller<int64_t>(a.x.size[0], has_norm ? kMaxNormTokens : kMaxTokens);
-  plan.stream.pitch = token_pitch(a.x.size[1] * 2, plan.format);
-  plan.stream.is_long = totals.jobs() > 64 * kSmallBlockWarps * chip.multiprocessors;  // an LM head
-  fit_stream(plan, [&](StreamConfig& c) {
-    // Small blocks, several to a multiprocessor, hand over to the next kernel most smoothly. But
-    // each block prepares all the tokens, so one large block wins where that is much of its work,
-    // or where the launch is short and follows a kernel that leaves it room.
-    const bool fills_chip = totals.jobs() > kMaxWarps * chip.multiprocessors;
-    c.has_small_blocks =
-        (has_norm || c.is_long) && (c.tokens == 1 || (c.tokens <= kQuad && fills_chip));
-    const int capacity = token_capacity(c.tokens);
-    SharedPlan shared;
-    shared.take(int64_t{has_norm ? capacity : c.tokens} * c.pitch);
-    c.squares_at = shared.take_squares();
-    for (int part = 0; part < 2; ++part) {
-      if (totals.tiles[part] == 0) continue;
-      c.rounds[part] = shared.take_rounds(totals.chunks[part], ceil_div(capacity, kQuad),
-                                          c.has_small_blocks && c.tokens == 1 ? 4 : INT32_MAX);
-    }
-    c.buffers = shared.buffers(plan.format);
-    const int large = c.tokens > kQuad || has_norm ? kLargeBlockWarps : kMaxWarps;
-    return shared.warps(chip, c.buffers,
-                        c.has_small_blocks || is_in_quads ? kSmallBlockWarps : large);
-  });
-  if (is_in_quads && plan.stream.tokens < kQuad) plan.kernel = Kernel::portable;
+  const Tuning& tuning = tuning_for(chip);
+  const int64_t tokens = a.x.size[0], row = a.x.size[1];
+  const bool is_head = totals.outputs >= tuning.fewest_head_outputs;
+  StreamConfig& c = plan.stream;
+  c.tokens = smaller<int64_t>(tokens, kMaxTokens);
+  // The order of a sum follows from the chunk and the warps that fit, so invariance fixes both.
+  c.quads = larger(quads_for(a, totals, tuning), a.invariant ? 2 : 1);
+  c.chunk = kShortChunk;
+  if (!a.invariant && c.quads <= 2 && (is_head || row > most_stream_warps(c, chip) * kShortChunk))
+    c.chunk = kLongChunk;
+
+  // Short-lived blocks even out the multiprocessors' speeds. Widening takes a second block's warps.
+  const int64_t block_rows = ceil_div(tokens, c.quads * kQuad);
+  const int64_t blocks = !is_head ? chip.multiprocessors / block_rows
+                         : plan.format == Format::plain
+                             ? totals.rows / (tuning.head_block_tiles * kTileRows)
+                             : 2 * chip.multiprocessors;
+  const int tiles = deal_tiles(c, a, totals, larger<int64_t>(blocks, kMaxProjections));
+  const int registers = registers_for(c.quads, c.chunk, chip.code_arch >= 90);
+  const int64_t warps = kHalfOfRegisters / (registers * kWarpLanes);
+  SharedPlan shared;
+  lay_out_rounds(c, shared, row, tiles, smaller(warps, tiles * ceil_div(row, c.chunk)), chip);
+  const Company company = is_head || a.is_urgent ? Company::paired : Company::alone;
+  for (int i = 0; i < a.count; ++i) {
+    const Format format = a.projections[i].weight.format();
+    const int64_t jobs = ceil_div(c.block_tiles[i], c.rounds.rows.value) * c.rounds.passes.value;
+    Queues own = plan_queues(c, shared, format, c.warps, jobs, company, chip);
+    own.reads_once = block_rows == 1;
+    own.fills_in_turn =
+        a.static_weights && company == Company::alone && jobs > own.depth && chip.code_arch >= 90;
+    Queues& queues = c.queues[format != Format::plain];
+    if (own.depth > queues.depth) queues = own;
+  }
+  plan.kernel = Kernel::stream;
 }
 
 }  // namespace
@@ -143,12 +175,10 @@ Plan plan_for(const LinearArgs& a, const Chip& chip) {
       plan.kernel = Kernel::gemv;
       return plan;
     }
-    plan_stream(plan, a, totals, chip);
+    // A launch for the norm costs less than each block's repeating it for several tokens.
+    if (!a.norm.weight) plan_stream(plan, a, totals, chip);
   }
-  // Long rows may leave the stream no room for the tokens. A norm's own limit is no such case.
-  const bool is_one_pass = plan.kernel == Kernel::stream && plan.stream.tokens == a.x.size[0];
-  const bool lacks_room = plan.stream.tokens > 0 && !is_one_pass && !a.norm.weight;
-  return lacks_room && !a.invariant && has_gemm() ? gemm : plan;
+  return plan;
 }
 
 }  // namespace corex

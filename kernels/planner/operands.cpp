@@ -46,6 +46,15 @@ Why why_misaligned(const Weight& weight, DType type) {
          "come in eights";
 }
 
+// A tensor map takes no stride of zero.
+Why why_not_mapped(const Weight& weight) {
+  const View& values = weight.values;
+  for (int d = 0; d + 1 < values.rank; ++d) {
+    if (values.size[d] > 1 && values.stride[d] <= 0) return "a weight repeats its rows in memory";
+  }
+  return {};
+}
+
 bool can_stream(const View& view, DType type) {
   return view.dtype == type && size_of(type) == 2 && view.has_aligned_rows() &&
          is_whole_steps(view.size[view.rank - 1] * 2);
@@ -59,6 +68,7 @@ Why why_not_streamed(const Weight& weight, DType type, Format& format, bool gate
   // Half a tile of quantized rows must find its scales side by side.
   if (gated && weight.format() != Format::plain && weight.rows() % stream::kTileRows != 0)
     return "a gated quantized weight's rows do not come in eights";
+  if (Why why = why_not_mapped(weight); !why.empty()) return why;
   return join_format(format, weight) ? why_misaligned(weight, type) : kTwoFormats;
 }
 
@@ -70,8 +80,12 @@ bool suits_gemv(const Weight& weight) {
          (weight.format() != Format::int4 || 1 << weight.group_shift == 2 * gemv::kUnitBytes);
 }
 
+bool can_launch(const GemvConfig& c, int most_threads, const Chip& chip) {
+  return c.threads <= most_threads && c.shared_bytes <= chip.shared_bytes_per_block;
+}
+
 bool is_resident(const GemvConfig& c, int most_threads, const Chip& chip) {
-  if (c.threads > most_threads || c.shared_bytes > chip.shared_bytes_per_block) return false;
+  if (!can_launch(c, most_threads, chip)) return false;
   const int resident = smaller(stream::blocks_per_multiprocessor(chip, c.shared_bytes),
                                2 * most_threads / c.threads);
   return int64_t{c.blocks[0]} * c.blocks[1] <= resident * chip.multiprocessors;

@@ -14,27 +14,17 @@ constexpr char kUnaligned[] = "the activations are not contiguous and aligned, o
 View dense_view(DType dtype, std::initializer_list<int64_t> sizes);
 
 Why why_misaligned(const Weight& weight, DType type);
+Why why_not_mapped(const Weight& weight);
 
 bool can_stream(const View& view, DType type);
 // `format` is the launch's, so far.
 Why why_not_streamed(const Weight& weight, DType type, Format& format, bool gated = false);
 
 bool suits_gemv(const Weight& weight);
-// A GEMV runs only if all its blocks fit on the chip at once. Later ones would start their copies
-// late, where the weight stream never pauses. `most_threads` is the kernel's launch bound, at which
-// two blocks have registers enough.
+// `most_threads` is the kernel's launch bound, at which two blocks have registers enough.
+bool can_launch(const GemvConfig& config, int most_threads, const Chip& chip);
+// Whether all its blocks fit on the chip at once. Later ones would start their copies late, where
+// the weight stream never pauses.
 bool is_resident(const GemvConfig& config, int most_threads, const Chip& chip);
-
-// Halves the tokens of a pass until `lay_out`, which gives the warps, finds room for them.
-template <typename LayOut>
-void fit_stream(Plan& plan, LayOut lay_out) {
-  StreamConfig& c = plan.stream;
-  while ((c.warps = lay_out(c)) == 0 && c.tokens > 1) c.tokens = (c.tokens + 1) / 2;
-  if (c.warps > 0) {
-    plan.kernel = Kernel::stream;
-  } else {
-    plan.why_portable = "one token's activations do not fit in this chip's shared memory";
-  }
-}
 
 }  // namespace corex

@@ -17,16 +17,17 @@ struct GemmCosts {
 };
 
 struct Tuning {
-  // The weight stream starts and ends sooner than the GEMM, and takes the norm too, but slows with
-  // each token. Up to 8 tokens the GEMM needs twice these weights in a launch.
-  int fewest_gemm_tokens = 5, fewest_gemm_weights = 8 << 20;
-  // It takes fewer tokens too if quantized weights are this many, and packed; or, from two tokens
-  // and with TMA, in long rows.
-  int fewest_large_weights = 28 << 20, shortest_gemm_row = 5120;
+  // The weight stream starts and ends sooner than the GEMM, but slows with each quad of tokens. So
+  // it takes four quads in a small launch or a middling one in FP8, two in others, and one in a
+  // large one of packed weights. A launch of under `fewest_gemm_weights` is left to cuBLAS next.
+  int fewest_gemm_weights = 8 << 20, fewest_middling_weights = 16 << 20,
+      fewest_large_weights = 28 << 20;
+  int fewest_head_outputs = 1 << 16, head_block_tiles = 8;
+  int expert_warps = 12;
   int fewest_invariant_gemm_outputs = 2048;
   // Beyond these cuBLAS is ahead on plain weights. For two of them it needs two launches.
   int most_gemm_tokens = 64, most_joint_gemm_tokens = 128;
-  int most_direct_moe_tokens = 4;  // beyond, sorting them by expert pays
+  int most_direct_moe_tokens = 8;  // beyond, sorting them by expert pays
   int most_portable_tokens = 4;    // beyond, a library's GEMM beats the portable kernel
   // From here FP8 tensor cores gain more than rounding the inputs costs.
   int fewest_fp8_tokens = 65, fewest_large_fp8_tokens = 33, fewest_fp8_moe_tokens = 513;
@@ -38,6 +39,8 @@ struct Tuning {
   int fewest_expert_fetch_tokens = 17, expert_fetch_bytes = 16 << 20;
   // Of a GEMV's block. Each repeats the norm, which is quicker in a small one.
   int gemv_threads = 512, norm_gemv_threads = 256;
+  // With short rows and a norm, a second wave of its blocks beats the stream and a launch.
+  int most_gemv_bytes = 56 << 20, longest_gemv_row = 2560;
   int small_tile_bytes = 32 << 10, large_tile_bytes = 64 << 10;
   // Small blocks multiply as their weights arrive, and leave room for the next kernel's.
   int expert_gemv_threads = 128;
@@ -48,7 +51,7 @@ struct Tuning {
   GemmCosts costs{};
 };
 
-inline constexpr Tuning kHopper{};  // measured on an H100
+inline constexpr Tuning kHopper{};  // measured on an H100 and an H200
 
 // No other chip has been measured.
 inline const Tuning& tuning_for(const Chip&) { return kHopper; }
