@@ -55,6 +55,14 @@ def dtype(request):
 
 
 @pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a tiny dense model whose MTP drafts are mostly, but not always, accepted."""
+    from tests.training import write_trained
+
+    return write_trained(tmp_path_factory.mktemp("trained"))
+
+
+@pytest.fixture(scope="session")
 def broken_library(tmp_path_factory):
     """A library with an unresolved symbol, as one built against another torch has."""
     path = tmp_path_factory.mktemp("broken") / "libcorex.so"

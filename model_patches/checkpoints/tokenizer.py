@@ -16,11 +16,13 @@ _SPECIAL_TOKENS = (
     "<|image_pad|>",
     "<|video_pad|>",
 )
+# Single tokens that stay in decoded text, as Qwen's do. vLLM's parsers look them up.
+_MARKS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 _BYTES = 256
 
 # Straight after the bytes, so that the ids are the same in a vocabulary of any size.
 SPECIAL_IDS = {token: _BYTES + index for index, token in enumerate(_SPECIAL_TOKENS)}
-MIN_VOCAB_SIZE = _BYTES + len(_SPECIAL_TOKENS)
+MIN_VOCAB_SIZE = _BYTES + len(_SPECIAL_TOKENS) + len(_MARKS)
 CONFIG = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "eos_token": END_OF_TURN,
@@ -66,11 +68,12 @@ def build_tokenizer(vocab_size: int) -> Tokenizer:
             f"vocab_size is {vocab_size}, but the bytes and special tokens need {MIN_VOCAB_SIZE}"
         )
     tokens = itertools.chain(
-        sorted(pre_tokenizers.ByteLevel.alphabet()), _SPECIAL_TOKENS, _made_up_words()
+        sorted(pre_tokenizers.ByteLevel.alphabet()), _SPECIAL_TOKENS, _MARKS, _made_up_words()
     )
     vocabulary = dict(zip(tokens, range(vocab_size), strict=False))
     tokenizer = Tokenizer(models.BPE(vocab=vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.add_tokens(list(_MARKS))
     return tokenizer
