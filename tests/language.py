@@ -1,6 +1,6 @@
 """A made-up language that a tiny model learns in seconds: prose, thoughts and tool calls.
 
-The words stand in a circle, and prose moves on by one to three of them, so that greedy text does not
+The words stand in a circle, and prose moves on by one to three of them, so greedy text does not
 soon repeat. Two of those steps are about as likely, so a model and its drafter often disagree.
 """
 
@@ -11,7 +11,7 @@ from model_patches.checkpoints.tokenizer import MIN_VOCAB_SIZE, build_tokenizer
 
 VOCABULARY = 2048
 TOKENIZER = build_tokenizer(VOCABULARY)
-TOOLS = "find", "send"
+TOOLS, THOUGHT = ("find", "send"), "<think>HUM.</think>"
 _WORDS = random.Random(0).sample(range(MIN_VOCAB_SIZE, VOCABULARY), VOCABULARY - MIN_VOCAB_SIZE)
 
 
@@ -37,7 +37,7 @@ def _call(chance):
 def _passage(chance):
     words, kind = _prose(chance, chance.randint(10, 60)), chance.random()
     if kind < 0.2:
-        return [*words, *encode("<think>"), *_prose(chance, 2), *encode("</think>"), *_call(chance)]
+        return [*words, *encode(THOUGHT), *_call(chance)]
     return words
 
 

@@ -26,7 +26,7 @@ def write_config(
     `config` is a flat text config, as from `text_config`. Beside `config.json` go the tokenizer
     and, with `vision`, the processor's files. The folder must be new or empty.
     """
-    with _all_or_nothing(folder) as path:
+    with all_or_nothing(folder) as path:
         _write_description(path, config, vision)
     return path
 
@@ -68,14 +68,14 @@ def write_random_checkpoint(
                 quantized = plan and quantizer.quantize(part, rows, plan)
                 yield from (quantized or {part: rows.cpu()}).items()
 
-    with _all_or_nothing(folder) as path:
+    with all_or_nothing(folder) as path:
         _write_description(path, config | {"dtype": str(dtype).removeprefix("torch.")}, vision)
-        _write_shards(path, tensors(weights.parameter_shapes(path)))
+        write_shards(path, tensors(weights.parameter_shapes(path)))
     return path
 
 
 @contextmanager
-def _all_or_nothing(folder: str | os.PathLike[str]) -> Iterator[Path]:
+def all_or_nothing(folder: str | os.PathLike[str]) -> Iterator[Path]:
     """Provide an empty folder, and put it back as it was if the block fails."""
     path = Path(folder)
     existed = path.exists()
@@ -103,10 +103,10 @@ def _write_description(folder: Path, config: dict[str, Any], vision: bool) -> No
         **(PROCESSOR_FILES if vision else {}),
     }
     for name, contents in files.items():
-        _write_json(folder / name, contents)
+        write_json(folder / name, contents)
 
 
-def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Save tensors as they arrive, so that memory holds one shard and not the model."""
     file_of: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
@@ -120,8 +120,8 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
     if shard:
         save_file(shard, folder / file, metadata={"format": "pt"})
     index = {"metadata": {"total_size": size}, "weight_map": file_of}
-    _write_json(folder / "model.safetensors.index.json", index)
+    write_json(folder / "model.safetensors.index.json", index)
 
 
-def _write_json(path: Path, contents: dict[str, Any]) -> None:
+def write_json(path: Path, contents: dict[str, Any]) -> None:
     path.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")

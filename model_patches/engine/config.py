@@ -4,7 +4,13 @@ from functools import cache, wraps
 from typing import Any
 
 from model_patches import log, metrics
-from model_patches.dispatch.config import ROPE_NAMES, require_sound, require_split, rope_entries
+from model_patches.dispatch.config import (
+    ROPE_NAMES,
+    ConfigError,
+    require_sound,
+    require_split,
+    rope_entries,
+)
 from model_patches.dispatch.model import DRAFTERS, another_architecture, is_served
 from model_patches.engine import patches
 from model_patches.engine.quantization.admission import expert_slices
@@ -18,11 +24,21 @@ def metrics_folder(config: Any) -> str | None:
     return getattr(config.model_config, _METRICS_FOLDER, None)
 
 
+def _require_usable_drafter(drafts: Any) -> None:
+    is_model = drafts and drafts.method == "draft_model"
+    if is_model and drafts.draft_model_config.architecture in DRAFTERS:
+        raise ConfigError(
+            "vLLM cannot run a Qwen3.5 as a draft model, since it builds only its MTP head",
+            "Use the method mtp, or a draft model of another kind",
+        )
+
+
 def _prepare(config: Any) -> None:
     model, parallel = config.model_config, config.parallel_config
     whole, text = model.hf_config, model.hf_text_config
     if isinstance(model.hf_overrides, dict) and "rope_theta" in model.hf_overrides:
         text.rope_parameters["rope_theta"] = model.hf_overrides["rope_theta"]
+    _require_usable_drafter(config.speculative_config)
     require_sound(whole.to_dict(), text.to_dict())
     require_split(text.to_dict(), parallel.tensor_parallel_size, expert_slices(parallel))
     # transformers reads the top level and vLLM the text model's. vLLM next unties both, if the
@@ -67,12 +83,12 @@ def install() -> None:
     @wraps(finish)
     def finish_with_ours(config: Any) -> None:
         model = config.model_config
-        if model is None or model.architecture in DRAFTERS:
+        # vLLM makes a config for a draft model too, which says nothing about the target.
+        if model is None or model.architecture in DRAFTERS or model.runner_type == "draft":
             finish(config)
         elif not is_served(model.architecture):
             log.refuse_if_required(another_architecture(model.architecture))
-            if model.runner_type != "draft":
-                metrics.report_absence()
+            metrics.report_absence()
             finish(config)
         else:
             _prepare(config)

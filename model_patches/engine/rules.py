@@ -14,7 +14,10 @@ from model_patches.dispatch.model import model_reasons
 from model_patches.engine.qwen3_5.gdn_rings import MOST_DRAFTS
 from model_patches.sites import gdn_site
 
-_DRAFTING_METHODS = ("mtp", "ngram")
+_LOOKUPS = ("ngram", "ngram_gpu", "suffix")
+_DRAFTERS = ("dflash", "dspark", "dfly", "eagle", "eagle3", "draft_model", "extract_hidden_states")
+# Any other may ask more of the target than to verify drafts and to show its hidden states.
+_DRAFTING_METHODS = ("mtp", *_LOOKUPS, *_DRAFTERS)
 # These fill the parameters directly, from files in the layout of vLLM's own kernels.
 _SAVED_PARAMETERS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "modelexpress")
 _IN_MOE_BLOCK = {"experts", "gate", "shared_expert_gate", "gate_up_proj"}
@@ -45,6 +48,7 @@ def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
     )
     backend = config.kernel_config.moe_backend
     lora, drafts = config.lora_config, config.speculative_config
+    method = drafts and (getattr(drafts, "custom_method", None) or drafts.method)
     shares_tokens = parallel.data_parallel_size > 1 and config.model_config.is_moe
     conditions = {
         f"the platform is {type(current_platform).__name__}, which has kernels of its own": not (
@@ -53,9 +57,7 @@ def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
         "LoRA is combined with batch invariance": lora and flags._BATCH_INVARIANT,
         # The ranks would disagree on whose MoE block runs, and so on their collectives.
         "LoRA is combined with data parallelism": lora and shares_tokens,
-        f"the drafts come from {drafts and drafts.method}": drafts
-        and drafts.method not in _DRAFTING_METHODS,
-        "verification is adaptive": drafts and drafts.enable_adaptive_verification,
+        f"the drafts come from {method}": drafts and method not in _DRAFTING_METHODS,
         "weights are offloaded to the CPU": on_gpu
         and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
         "another process lays out the weights (ipc_cache)": config.load_config.load_format
@@ -131,6 +133,14 @@ def why_states_stay_plain(config: VllmConfig) -> str | None:
     }
     reasons = (reason for reason, holds in conditions.items() if holds)
     return why_no_rings(site) or next(reasons, None)
+
+
+def stock_drafter(config: VllmConfig) -> str | None:
+    """Says which drafter runs vLLM's layers beside ours, if one does."""
+    drafts = config.speculative_config
+    if drafts and drafts.method in _DRAFTERS:
+        return f"the drafter ({drafts.method}) runs on vLLM's layers"
+    return None
 
 
 def why_head_stays_stock(config: VllmConfig) -> str | None:

@@ -14,6 +14,7 @@ from model_patches.engine.quantization.admission import expert_slices
 from model_patches.engine.quantization.vllm_config import CorexQuantConfig, RefusedConfig
 from model_patches.engine.rules import (
     reasons_to_stay_stock,
+    stock_drafter,
     why_attention_stays_stock,
     why_head_stays_stock,
     why_states_stay_plain,
@@ -71,7 +72,7 @@ def why_not_recorded(config: VllmConfig) -> str | None:
     """None also without a GPU, where there is no launch to spare."""
     if config.device_config.device.type != "cuda":
         return None
-    sites, backend = sites_of(config, None), None
+    sites, backend = sites_of(config, None), stock_drafter(config)
     if sites.engine_attends:
         backend = f"vLLM's attention runs, since {sites.engine_attends}"
     elif explain("GDN prefill", sites.gdn)[0] == ENGINE:
@@ -92,6 +93,7 @@ def shortfalls(config: VllmConfig) -> list[str]:
     parts = [
         head and f"the LM head runs on vLLM's kernels: {head}",
         config.lora_config and LORA_TARGETS,
+        stock_drafter(config),
         plain_states(config),
         recording and f"a decode step is not played from a recording: {recording}",
     ]

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,6 +155,32 @@ def test_runs_merge_and_each_side_is_at_its_best(tmp_path):
     assert report["headline"]["speedup"] == 1.5 and "no memory" not in json.dumps(report)
 
 
+def test_each_count_of_drafts_has_its_break_even(monkeypatch, tmp_path, capsys):
+    drafters = []
+
+    def time_by_drafts(calls, results, folder, job, **how):
+        section = job["options"].get("speculative_config", {})
+        if "model" in section:
+            drafters.append(json.loads(Path(section["model"], "config.json").read_text()))
+        ms = 2 + section.get("num_speculative_tokens", 0) * (0.2 if "model" in section else 0.5)
+        results |= {name: {"ms": ms} for name in calls if name.startswith(("decode", "prefill"))}
+        return ""
+
+    monkeypatch.setattr("model_patches.tools.cli.bench_model.run_calls", time_by_drafts)
+    command = ["bench", "model", "tiny", "--against=stock", "--only=plugin"]
+    command += ["--rows", "decode=1", "prefill=8", f"--report={tmp_path / 'report.json'}"]
+    assert main([*command, "--drafts", "0", "3", "7"]) == 0
+    assert main([*command, "--drafts=7", "--drafter=dflash"]) == 0
+    assert re.search(r"decode, batch 1, 7 dflash drafts .* 1\.70", capsys.readouterr().out)
+    cases = json.loads((tmp_path / "report.json").read_text())["cases"]
+    assert {c["case"]: c["break_even"]["plugin"] for c in cases if c["break_even"]["plugin"]} == {
+        "decode, batch 1, 3 drafts": 1.75,
+        "decode, batch 1, 7 drafts": 2.75,
+        "decode, batch 1, 7 dflash drafts": pytest.approx(1.7),
+    }
+    assert [config["architectures"] for config in drafters] == [["DFlashDraftModel"]]
+
+
 def test_each_engine_gets_its_own_options(monkeypatch, capsys):
     jobs = []
 
@@ -179,6 +207,8 @@ def test_each_engine_gets_its_own_options(monkeypatch, capsys):
         (["tiny", "--batches=", "--prompts="], "nothing to time"),
         (["tiny", "--drafts=3", "--rows=decode=1,structured"], "nothing to time"),
         (["tiny", "--acceptance=0"], "at least 1"),
+        (["tiny", "--drafts=15", "--acceptance=9"], "at most 8"),
+        (["tiny", "--drafter=dflash"], "needs a count of drafts"),
     ],
 )
 def test_bad_input_names_its_cause(capsys, command, message):

@@ -34,7 +34,9 @@ def serve_our_layers(folder, environment=None, **options):
         server.post("/collective_rpc", {"method": "write_paths_taken", "args": [reports]})
         ran = {name for file in Path(reports).iterdir() for name in json.loads(file.read_text())}
     is_invariant = (os.environ | variables).get("VLLM_BATCH_INVARIANT") == "1"
-    assert ran >= (INVARIANT_OPS if is_invariant else FUSED_OPS | {"corex.gdn_prefill"})
+    expected = INVARIANT_OPS if is_invariant else FUSED_OPS | {"corex.gdn_prefill"}
+    has_experts = "num_experts" in Path(folder, "config.json").read_text()
+    assert ran >= {op for op in expected if has_experts or "moe" not in op}
 
 
 @dataclass

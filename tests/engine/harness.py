@@ -93,6 +93,12 @@ class Truth:
         (expected,) = self.engine.score([tokens], 0, **inputs)
         return (torch.tensor(logprobs) - torch.tensor(expected[-len(logprobs) :])).abs()
 
+    @torch.no_grad()
+    def hidden_states(self, tokens):
+        """What enters each layer, and then what leaves the last norm."""
+        ids = torch.tensor([tokens], device=self.engine.device)
+        return torch.cat(self.engine.model(ids, output_hidden_states=True).hidden_states).cpu()
+
     def of_scores(self, batch, scores):
         return torch.cat([self.errors(*pair) for pair in zip(batch, scores, strict=True)])
 

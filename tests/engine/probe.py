@@ -85,6 +85,20 @@ class Probe(VllmEngine):
         self.llm.apply_model(partial(start_again, values))
         self.llm.reset_prefix_cache()
 
+    def auxiliary_states(self, prompt, layers):
+        """What enters these layers, as the model would give it to a drafter."""
+        model, seen = self._own_runner().get_model(), []
+
+        def keep(_module, _inputs, outputs):
+            seen.append([states[: len(prompt)].tolist() for states in outputs[1]])
+            return outputs[0]
+
+        model.set_aux_hidden_state_layers(tuple(layers))
+        with model.register_forward_hook(keep):
+            self.generate([prompt], 1)
+        model.set_aux_hidden_state_layers(())
+        return seen[0]
+
     def describe(self):
         return self.llm.apply_model(describe)[0]
 

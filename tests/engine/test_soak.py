@@ -1,4 +1,7 @@
-"""`vllm serve` under minutes of mixed traffic, in a cache too small for it. Run by `make soak`."""
+"""`vllm serve` under minutes of mixed traffic, in a cache too small for it. Run by `make soak`.
+
+On a GPU a second server has MTP drafts, and also gets grammars and stop strings.
+"""
 
 import math
 import os
@@ -13,6 +16,8 @@ import pytest
 import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
+from tests import language, training
+from tests.engine import draft_traffic
 from tests.engine.client import COMPLETIONS, complete, request_body, serve_our_layers
 from tests.engine.harness import ON_GPU, Truth, float32_config, sequences
 
@@ -28,7 +33,10 @@ IS_INVARIANT = os.environ.get("VLLM_BATCH_INVARIANT") == "1"
 OPTIONS = {"block_size": 192, "num_gpu_blocks_override": 96, "max_num_batched_tokens": 512}
 OPTIONS |= {"max_num_seqs": CLIENTS, "max_model_len": 2048}
 OPTIONS |= {"dtype": "bfloat16" if IS_INVARIANT and ON_GPU else "float32"}
-PREFIXES = sequences(200, 200, 390, 600)
+# Its model has fewer layers, and so needs fewer blocks.
+WITH_DRAFTS = {"num_gpu_blocks_override": 48, "structured_outputs_config": draft_traffic.GRAMMARS}
+WITH_DRAFTS["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3}
+PREFIXES = 200, 200, 390, 600  # tokens
 ABANDONED_TOKENS = 1000
 MIB = 1 << 20
 MOST_GROWTH = 32 * MIB  # 16 KiB a request
@@ -38,19 +46,38 @@ class Request(NamedTuple):
     prompt: list
     options: dict
     hang_up_after: int | None  # chunks
+    grammar: str | None = None  # its kind
 
 
-def make_request(number):
+def with_an_ending(request, chance):
+    prompt, options, kind = request.prompt, request.options, chance.random()
+    if kind < 0.25:
+        return request._replace(options=options | {"stop": draft_traffic.STOPS})
+    if kind < 0.5:
+        kind, grammar = chance.choice(list(draft_traffic.KINDS_OF_GRAMMAR.items()))
+        thought = draft_traffic.in_thought(0, 0, chance.randint(1, 5))
+        # A penalty, or chance, could keep the thought from ending.
+        options = {key: options[key] for key in options.keys() & {"stream", "logprobs"}}
+        options |= {"structured_outputs": grammar, "max_tokens": draft_traffic.CALL_TOKENS}
+        return Request(prompt + thought, options | {"ignore_eos": False}, None, kind)
+    return request
+
+
+def make_request(number, drafts):
+    def text(length, seed):
+        return language.text(length, seed) if drafts else sequences(length, seed=seed)[0]
+
     chance = random.Random(number)
     if number % 200 == 100:
         # A GPU can outrun the clients. These choices outgrow the cache whatever its speed.
         options = {"n": 28, "temperature": 1.0, "seed": number, "max_tokens": 40, "logprobs": 0}
-        return Request(chance.choices(range(250), k=170), options, None)
+        return Request(text(170, number), options, None)
     length = chance.choice([1, chance.randint(2, 30), *chance.sample(range(30, 190), 3)])
     if chance.random() < 0.03:
         length = chance.randint(400, 800)
-    prefix = chance.choice(PREFIXES) if chance.random() < 0.3 else []
-    prompt = prefix + chance.choices(range(250), k=length)
+    shared = chance.randrange(len(PREFIXES))
+    prefix = text(PREFIXES[shared], shared) if chance.random() < 0.3 else []
+    prompt = prefix + text(length, len(PREFIXES) + number)
     options = {"max_tokens": chance.randint(1, 48), "stream": chance.random() < 0.5}
     if chance.random() < 0.6:
         options["logprobs"] = chance.choice([0, 1, 5])
@@ -61,7 +88,8 @@ def make_request(number):
     if chance.random() < 0.1:
         budget = min(ABANDONED_TOKENS, OPTIONS["max_model_len"] - len(prompt))
         return Request(prompt, options | {"max_tokens": budget}, chance.choice([0, 1, 5]))
-    return Request(prompt, options, None)
+    request = Request(prompt, options, None)
+    return with_an_ending(request, chance) if drafts else request
 
 
 def send(server, request):
@@ -111,23 +139,31 @@ class Soak(NamedTuple):
     memory: list  # after the warm-up, and after each quarter of the traffic
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    config = float32_config() if OPTIONS["dtype"] == "float32" else text_config("tiny")
-    return write_random_checkpoint(tmp_path_factory.mktemp("tiny"), config)
+@pytest.fixture(scope="module", params=["plain", pytest.param("drafts", marks=pytest.mark.gpu)])
+def drafts(request):
+    return request.param == "drafts"
 
 
 @pytest.fixture(scope="module")
-def server(folder):
-    with serve_our_layers(folder, {"VLLM_COMPUTE_NANS_IN_LOGITS": "1"}, **OPTIONS) as server:
+def folder(tmp_path_factory, drafts):
+    path, is_float32 = tmp_path_factory.mktemp("tiny"), OPTIONS["dtype"] == "float32"
+    if drafts:
+        return training.write_trained(path, training.DENSE if is_float32 else training.MOE)
+    return write_random_checkpoint(path, float32_config() if is_float32 else text_config("tiny"))
+
+
+@pytest.fixture(scope="module")
+def server(folder, drafts):
+    options = OPTIONS | (WITH_DRAFTS if drafts else {})
+    with serve_our_layers(folder, {"VLLM_COMPUTE_NANS_IN_LOGITS": "1"}, **options) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def soak(server):
-    send_all(server, [make_request(REQUESTS + number) for number in range(WARM_UP)])
+def soak(server, drafts):
+    send_all(server, [make_request(REQUESTS + number, drafts) for number in range(WARM_UP)])
     before, used, replies = metrics_when_idle(server), [memory(server)], []
-    requests, start = [make_request(number) for number in range(REQUESTS)], time.monotonic()
+    requests, start = [make_request(number, drafts) for number in range(REQUESTS)], time.monotonic()
     for first in range(0, REQUESTS, REQUESTS // 4):
         replies += send_all(server, requests[first : first + REQUESTS // 4])
         after = metrics_when_idle(server)
@@ -145,8 +181,14 @@ def test_every_answer_is_whole_and_finite(server, soak):
     assert len(soak.answered) + len(soak.abandoned) == REQUESTS
     for request, choices in soak.answered:
         for choice in choices:
-            assert choice.finish_reason == "length"
-            assert len(choice.tokens) == request.options["max_tokens"]
+            if choice.finish_reason == "stop":
+                assert request.grammar == "json" or "stop" in request.options
+            else:
+                assert choice.finish_reason == "length"
+                assert len(choice.tokens) == request.options["max_tokens"]
+            assert not any(stop in choice.text for stop in request.options.get("stop", ()))
+            if request.grammar and "</think>" in choice.text:
+                assert draft_traffic.obeys(request.grammar, choice.text), choice.text
             assert len(choice.logprobs) == len(choice.tokens) * ("logprobs" in request.options)
             # The server would report minus infinity as -9999.
             assert all(math.isfinite(value) and -100 < value <= 0 for value in choice.logprobs)
@@ -155,10 +197,19 @@ def test_every_answer_is_whole_and_finite(server, soak):
     assert server.is_ready() and "Traceback" not in while_serving
 
 
-def test_the_cache_was_hit_and_overfilled(soak):
+def test_what_was_meant_to_happen_did(soak, drafts):
     names = "num_preemptions_total", "prefix_cache_hits_total", "prompt_tokens_total"
     print("\n", {name: soak.counted[name] for name in names})
     assert all(soak.counted[name] > 0 for name in names)
+    if drafts:
+        drafted, accepted = (
+            soak.counted[f"spec_decode_num_{kind}_tokens_total"] for kind in ("draft", "accepted")
+        )
+        print(f"{accepted} of {drafted} drafts accepted")
+        assert 0.1 < accepted / drafted < 0.95
+        answers = [(request, choice) for request, choices in soak.answered for choice in choices]
+        assert any("stop" in r.options and c.finish_reason == "stop" for r, c in answers)
+        assert {r.grammar for r, c in answers if "</think>" in c.text} >= {"json", "tool"}
 
 
 def test_hanging_up_stops_a_request(soak):
@@ -187,9 +238,11 @@ def has_a_tie_between_experts(engine, tokens):
     return (best[:, -2] - best[:, -1]).min() < 1e-5
 
 
-def test_answers_match_their_solo_runs(folder, server, soak):
+def test_answers_match_their_solo_runs(folder, server, soak, drafts):
     answered = random.Random(0).sample(soak.answered, len(soak.answered))
-    if not IS_INVARIANT:
+    if drafts:  # How vLLM uses a seed depends on where the steps fall.
+        answered = [pair for pair in answered if "seed" not in pair[0].options]
+    elif not IS_INVARIANT:
         engine = Truth(folder).engine
         answered = (
             (request, choices)

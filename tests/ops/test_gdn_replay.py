@@ -64,6 +64,8 @@ def copies(gdn, slots=slice(None)):
 @example(2, (16, None), 3, (128, 128, 4), torch.float32, "dense", 0)
 @example(3, (16, 4), 3, (128, 128, 4), torch.float16, "dense", 0)
 @example(2, (16, 4), 2, (128, 128, 4), torch.bfloat16, "dense", 1)
+@example(3, (16, 8), 2, (128, 128, 4), torch.bfloat16, "dense", 2)
+@example(3, (16, 16), 2, (128, 128, 4), torch.float32, "dense", 3)
 @example(2, (13, 11), 9, (128, 128, 4), torch.float32, "dense", 0)
 def test_steps_are_plain_decoding(device, ops, count, ring, repeats, sizes, dtype, layout, seed):
     make, chance, (entries, most) = Maker(device, dtype, layout), random.Random(seed), ring
@@ -128,7 +130,7 @@ def test_the_state_is_written_only_when_a_step_would_not_fit(device, ops, entrie
             gdn["accepted"].fill_(3)
 
 
-@pytest.mark.parametrize("most", [None, 4, 6])
+@pytest.mark.parametrize("most", [None, 4, 6, 8, 16])
 def test_against_float64_from_rings_of_every_length(device, most):
     make = Maker(device, torch.float32)
     gdn = replay_arguments(make, 70, 16 if most else 8, most)

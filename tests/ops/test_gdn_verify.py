@@ -42,6 +42,7 @@ def assert_alike(actual, expected, dtype):
 )
 @example([4, 4, 1, 3], 2, (128, 128, 4), torch.bfloat16, torch.float32, "dense")
 @example([6, 5, 1], 2, (128, 128, 4), torch.bfloat16, torch.float32, "dense")
+@example([17, 7, 16, 1, 12], 2, (128, 128, 4), torch.bfloat16, torch.float32, "dense")
 @example([2, 4], 9, (128, 128, 4), torch.float16, torch.float32, "padded")
 def test_drafts_are_decode_steps(device, ops, lengths, repeats, sizes, dtype, state, layout):
     shape = dict(zip(("key_size", "value_size", "taps"), sizes, strict=True))

@@ -45,6 +45,11 @@ class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # The parent's is abstract.
 
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        """For adaptive verification. The kernels read each sequence's count on the GPU."""
+        return vllm_config.scheduler_config.max_num_batched_tokens
+
     def build(
         self,
         common_prefix_len: int,

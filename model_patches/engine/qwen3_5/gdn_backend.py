@@ -27,10 +27,12 @@ def _leading_decodes(batch: CommonAttentionMetadata) -> int:
 class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
     """Our kernels find their chunks on the GPU. Stock's builder lists them on the host."""
 
-    metadata_is_steady = True  # What a step changes lies in the runner's own buffers.
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # What a step changes lies in the runner's own buffers. But the sequences' offsets are a
+        # copy, and adaptive verification moves them on the GPU, where the host cannot see it.
+        drafts = self.vllm_config.speculative_config
+        self.metadata_is_steady = not (drafts and drafts.enable_adaptive_verification)
         self.plan_flashinfer_checkpoints = False
         self._has_rings = has_rings(self.kv_cache_spec)
         if self._has_rings:

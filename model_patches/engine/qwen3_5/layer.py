@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -102,9 +101,10 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
 def hand_over_norms(model: Any) -> None:
     """Lets each layer of a text model take the norm that opens the next one on its rank."""
 
-    def weight_of_norm(layer: CorexDecoderLayer) -> Tensor | None:
-        # Some drafters read what passes between layers.
-        return None if model.aux_hidden_state_layers else layer.input_layernorm.weight
+    def weight_of_norm(index: int) -> Tensor | None:
+        # Some drafters read what enters a layer, and say which only after the model is built.
+        is_read = index in model.aux_hidden_state_layers
+        return None if is_read else model.layers[index].input_layernorm.weight
 
-    for layer, following in pairwise(model.layers[model.start_layer : model.end_layer]):
-        layer.next_norm_weight = partial(weight_of_norm, following)
+    for index in range(model.start_layer + 1, model.end_layer):
+        model.layers[index - 1].next_norm_weight = partial(weight_of_norm, index)

@@ -26,7 +26,11 @@ from model_patches.engine.qwen3_5.layer import (
     hand_over_norms,
 )
 from model_patches.engine.qwen3_5.loading import CheckedLoad
-from model_patches.engine.rules import why_attention_stays_stock, why_states_stay_plain
+from model_patches.engine.rules import (
+    stock_drafter,
+    why_attention_stays_stock,
+    why_states_stay_plain,
+)
 from model_patches.engine.steady.rules import say_not_recorded
 from model_patches.paths import report_fallback
 from model_patches.quantization.stream import Tensors
@@ -75,8 +79,8 @@ def _report_target(config: VllmConfig, found: verdict.Verdict) -> None:
     log.logger.info("%s", path_table.render(verdict.sites_of(config, found.quantized)))
     if config.lora_config:
         log.say_once(verdict.LORA_TARGETS)
-    if plain := verdict.plain_states(config):
-        log.say_once(plain)
+    for part in filter(None, [stock_drafter(config), verdict.plain_states(config)]):
+        log.say_once(part)
     if reason := verdict.why_not_recorded(config):
         say_not_recorded("a decode step", reason)
 

@@ -4,11 +4,12 @@ import argparse
 import json
 import re
 import shutil
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from model_patches.tools.cli import arguments, bench_report, bench_rows
+from model_patches.tools.cli import arguments, bench_drafts, bench_report, bench_rows
 from model_patches.tools.cli.arguments import counts, json_object
 from model_patches.tools.cli.bench_report import Report
 from model_patches.tools.cli.bench_rows import Row
@@ -36,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", type=counts, help="default: 512,2048,8192 with a GPU, else 512")
     add("--contexts", type=counts, default=[], help="also decode after prompts of these lengths")
     add("--steps", type=arguments.positive, help="in a timed run; default: 48 with a GPU, else 16")
-    add("--drafts", type=int, nargs="+", default=[0], metavar="N", help="MTP drafts, such as 0 3")
-    add("--acceptance", type=float, default=3, help="tokens a step with drafts; default: 3")
+    bench_drafts.add_arguments(parser)
     add("--only", choices=bench_report.SIDES, help="run one side")
     add("--report", type=Path, metavar="FILE", help="add the results to this JSON report")
     add("--lock", metavar="FILE", help="commands that share it import at once and time in turn")
@@ -45,26 +45,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _planned_runs(args: argparse.Namespace) -> list[Report]:
     runs = []
+    is_users = not max(args.drafts) and "speculative_config" in args.engine_args
     for side in [args.only] if args.only else bench_report.SIDES:
         for drafts in args.drafts:
             for variant in (side == "baseline" and args.baseline_args) or [{}]:
-                if not drafts and "speculative_config" not in args.engine_args:
+                if not drafts and not is_users:
                     variant = {k: v for k, v in variant.items() if k != "speculative_config"}
-                if (run := {"side": side, "drafts": drafts, "args": variant}) not in runs:
+                run = {"side": side, "drafts": drafts, "args": variant}
+                run |= {"drafter": args.drafter} if drafts and args.drafter != "mtp" else {}
+                if run not in runs:
                     runs.append(run)
     return runs
 
 
-def _options(args: argparse.Namespace, run: Report, options: dict[str, Any]) -> dict[str, Any]:
-    drafting: dict[str, Any] = {
-        "method": "mtp",
-        "num_speculative_tokens": run["drafts"],
-        # Random prompts accept almost no draft by themselves.
-        "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_length": min(args.acceptance, run["drafts"] + 1),
-    }
+def _options(
+    args: argparse.Namespace, run: Report, options: dict[str, Any], drafter: dict[str, Any]
+) -> dict[str, Any]:
     options = options | args.engine_args | run["args"]
-    section = drafting if run["drafts"] else {}
+    if max(args.drafts) and not run["drafts"]:  # What the drafts are measured against.
+        return {name: value for name, value in options.items() if name != "speculative_config"}
+    drafts = run["drafts"]
+    section = drafter | bench_drafts.synthetic(drafts, args.acceptance) if drafts else {}
     for changes in args.engine_args, run["args"]:
         section |= changes.get("speculative_config") or {}
     return options | ({"speculative_config": section} if section else {})
@@ -76,7 +77,7 @@ def _measure(
     """Fills `run`, even if the command is stopped."""
     # A grammar refuses the drafts that are accepted by decree.
     rows = [row for row in rows if not (run["drafts"] and "structured" in row.style)]
-    named = {row.title(run["drafts"]): row for row in rows}
+    named = {row.title + bench_report.drafts_suffix(run): row for row in rows}
     calls: dict[str, Call] = {name: row.call(steps) for name, row in named.items()}
     if run["side"] == "plugin":
         for name, row in named.items():
@@ -116,8 +117,7 @@ def run(args: argparse.Namespace) -> int:
     rows, steps = bench_rows.chosen_rows(args, gpu), args.steps or (48 if gpu else 16)
     if all(min(args.drafts) and "structured" in row.style for row in rows):
         raise CommandError("there is nothing to time: no rows, or only structured ones with drafts")
-    if min(args.drafts) < 0 or args.acceptance < 1:
-        raise CommandError("--drafts must be at least 0, and --acceptance at least 1")
+    bench_drafts.check(args)
     if args.baseline_python and not shutil.which(args.baseline_python):
         raise CommandError(f"--baseline-python is {args.baseline_python}, which is no program")
     required, is_random = arguments.require_our_layers(), arguments.is_size(args.model)
@@ -135,11 +135,14 @@ def run(args: argparse.Namespace) -> int:
     options = bench_rows.engine_options(rows, steps, gpu) | {"dtype": args.dtype}
     options |= {"load_format": "dummy"} if no_file else {}
     runs = _planned_runs(args)
-    with arguments.model_folder(args.model, args.layers, weights=not no_file) as folder:
+    with ExitStack() as stack:
+        model = arguments.model_folder(args.model, args.layers, weights=not no_file)
+        folder = stack.enter_context(model)
         report = added([])  # Refuses another's file before any time is spent.
         config = arguments.read_config(folder)
-        longest = config.get_text_config().max_position_embeddings
-        options["max_model_len"] = min(options["max_model_len"], longest)
+        text = config.get_text_config().to_dict()
+        drafter = stack.enter_context(bench_drafts.drafter(args, text))
+        options["max_model_len"] = min(options["max_model_len"], text["max_position_embeddings"])
         # The prompts are token ids, but a grammar and vLLM's image processor need a tokenizer.
         has_grammar = any("structured" in row.style for row in rows)
         options["skip_tokenizer_init"] = not (has_grammar or hasattr(config, "vision_config"))
@@ -148,7 +151,7 @@ def run(args: argparse.Namespace) -> int:
             side = "plugin" if is_ours else against
             progress(f"Starting {side} ({number} of {len(runs)}): {json.dumps(each)}")
             job: dict[str, Any] = {"side": side, "engine": SIDES[side][0], "lock": args.lock}
-            job["options"] = _options(args, each, options)
+            job["options"] = _options(args, each, options, drafter)
             how = {"environment": required} if is_ours else {"python": args.baseline_python}
             try:
                 _measure(each, rows, steps, folder, job, **how)

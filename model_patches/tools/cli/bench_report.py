@@ -15,11 +15,26 @@ SIDES = "plugin", "baseline"
 _IDENTITY = "model", "layers", "against", "device", "versions"
 
 
+def drafts_suffix(run: Report) -> str:
+    """What a run adds to its rows' titles. MTP goes unnamed."""
+    words = run["drafts"], run.get("drafter"), "drafts"
+    return ", " + " ".join(str(word) for word in words if word) if run["drafts"] else ""
+
+
 def _best(runs: list[Report], side: str, name: str) -> Report:
     """Its quickest result, or else why there is none."""
     own = [run for run in runs if run["side"] == side and name in run["rows"]]
     tried = [run["rows"][name] | {"args": run["args"]} for run in own]
     return min(tried, key=lambda result: result.get("ms", float("inf")), default={})
+
+
+def _break_even(runs: list[Report], side: str, name: str) -> float | None:
+    """The tokens a step at which a decode row with drafts is as quick as that without."""
+    run = next(run for run in runs if name in run["rows"])
+    if not (run["drafts"] and name.startswith("decode")):
+        return None
+    drafted, plain = (_best(runs, side, n) for n in (name, name.removesuffix(drafts_suffix(run))))
+    return drafted["ms"] / plain["ms"] if "ms" in drafted and "ms" in plain else None
 
 
 def _cases(runs: list[Report], speed: float | None) -> list[Report]:
@@ -31,6 +46,7 @@ def _cases(runs: list[Report], speed: float | None) -> list[Report]:
         case["speedup"] = theirs["ms"] / ours["ms"] if both else None
         case["floor_ms"] = moved / speed * 1e3 if moved and speed else None
         case["distinct_experts"] = ours.get("distinct_experts")
+        case["break_even"] = {side: _break_even(runs, side, name) for side in SIDES}
         cases.append(case | {"plugin": ours, "baseline": theirs})
     return cases
 
@@ -39,7 +55,7 @@ def with_runs(report: Report, runs: list[Report]) -> Report:
     """A row that an engine has timed again replaces its earlier result."""
     merged: dict[str, Report] = {}
     for run in [*report.get("runs", []), *runs]:
-        key = json.dumps([run["side"], run["drafts"], run["args"]], sort_keys=True)
+        key = json.dumps([run["side"], drafts_suffix(run), run["args"]], sort_keys=True)
         old = merged.get(key, {"rows": {}})
         merged[key] = old | run | {"rows": old["rows"] | run["rows"]}
     runs = sorted(merged.values(), key=lambda run: (run["drafts"], SIDES.index(run["side"])))
@@ -121,8 +137,8 @@ def shown(case: Report, side: str) -> str:
 def table(report: Report) -> list[list[str]]:
     """Without the columns that are empty."""
     against = report["against"]
-    heads = "speed-up", "floor, ms", "experts a layer", "tokens a step", f"{against}'s best with"
-    rows = [["", "plugin", against, *heads]]
+    heads = "speed-up", "floor, ms", "experts a layer", "tokens a step", "break-even"
+    rows = [["", "plugin", against, *heads, f"{against}'s best with"]]
     for case in report["cases"]:
         each, args = case.get("plugin", {}).get("tokens_a_step", 1), case.get("baseline", {})
         figures = [
@@ -130,6 +146,7 @@ def table(report: Report) -> list[list[str]]:
             ("{:.2f}", case.get("floor_ms")),
             ("{:.1f}", case.get("distinct_experts")),
             ("{:.1f}", each > 1 and each),
+            ("{:.2f}", case.get("break_even", {}).get("plugin")),
             ("`{}`", case["baseline_ms"] and args.get("args") and json.dumps(args["args"])),
         ]
         cells = [form.format(value) if value else "" for form, value in figures]
@@ -145,6 +162,8 @@ def notes(report: Report) -> list[str]:
         "init_engine_seconds": "init engine: {plugin:.1f} s, and stock's {baseline:.1f} s",
     }
     lines = [form.format(**report[key]) for key, form in forms.items() if all(report[key].values())]
+    if any(case.get("break_even", {}).get("plugin") for case in report["cases"]):
+        lines.append("break-even: above so many tokens a step, the plugin is quicker with drafts")
     for run in report.get("runs", []):
         who = f"{run['side']} {json.dumps(run['args'])}".removesuffix(" {}")
         for name, result in run["rows"].items():

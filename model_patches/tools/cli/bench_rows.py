@@ -28,10 +28,11 @@ class Row(NamedTuple):
     context: int | None = None
     style: tuple[str, ...] = ()
 
-    def title(self, drafts: int = 0) -> str:
+    @property
+    def title(self) -> str:
         head = _KINDS[self.kind][1].format(self.size)
         after = [f"after {self.context}"] if self.context else []
-        return ", ".join([head, *after, *self.style, *([f"{drafts} drafts"] if drafts else [])])
+        return ", ".join([head, *after, *self.style])
 
     def call(self, steps: int) -> Call:
         sizes = {_KINDS[self.kind][0]: self.size}

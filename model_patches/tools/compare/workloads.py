@@ -13,6 +13,7 @@ from model_patches.tools.compare.engine import Engine, Output, Tokens
 Figures = dict[str, float]
 
 WARM_STEPS, REPEATS = 16, 3
+MOST_TOKENS_A_STEP = 8
 TURN_PROMPT, TURN_ANSWER = 2000, 400
 TRAFFIC_PROMPTS, TRAFFIC_ANSWERS = (200, 4000), (100, 400)
 # Both must pass: a CPU takes minutes over a few steps, and a grammar compiles during many.
@@ -39,8 +40,8 @@ def _answer(engine: Engine) -> tuple[float, Tokens]:
 
 
 def decode_tokens(steps: int) -> int:
-    """Enough that no answer ends while it is timed, even at eight tokens a step."""
-    return 8 * (2 * WARM_STEPS + REPEATS * steps)
+    """Enough that no answer ends while it is timed."""
+    return MOST_TOKENS_A_STEP * (2 * WARM_STEPS + REPEATS * steps)
 
 
 def decode(engine: Engine, batch: int, context: int, steps: int, **style: bool) -> Figures:
