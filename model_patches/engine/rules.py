@@ -136,10 +136,12 @@ def why_states_stay_plain(config: VllmConfig) -> str | None:
 
 
 def stock_drafter(config: VllmConfig) -> str | None:
-    """Says which drafter runs vLLM's layers beside ours, if one does."""
+    """Says what of the drafter is vLLM's own beside our layers, if any of its model is."""
     drafts = config.speculative_config
     if drafts and drafts.method in _DRAFTERS:
         return f"the drafter ({drafts.method}) runs on vLLM's layers"
+    if drafts and drafts.method == "mtp" and drafts.attention_backend:
+        return "the MTP drafter has vLLM's attention, since its backend was chosen"
     return None
 
 

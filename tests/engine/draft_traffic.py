@@ -71,14 +71,14 @@ def just_past_a_block():
     requests = {}
     for i in range(3):
         prompt = language.text(BLOCK + 1 + i, 100 + i)
-        requests[f"block {i} first"] = _ask(prompt, 5 + 12 * i)
+        requests[f"block {i} first"] = _ask(prompt, 6 + 12 * i)
         requests[f"block {i} hit"] = _ask(prompt, 10) | {"after": f"block {i} first"}
     return requests
 
 
 def grammars(variants):
     return {
-        f"{kind} {i}": _ask(in_thought(12, 600 + i, 1 + i % 4), CALL_TOKENS) | {"grammar": grammar}
+        f"{kind} {i}": _ask(in_thought(12, 600 + i, 4 - i % 4), CALL_TOKENS) | {"grammar": grammar}
         for i in range(variants)
         for kind, grammar in KINDS_OF_GRAMMAR.items()
     }
@@ -99,14 +99,16 @@ def in_turn(requests):
 def start(folder, calls, drafts=None, environment=None, **options):
     """As `run_engine`. Without a GPU, drafts take vLLM's GPU runner, with Triton interpreted."""
     engine, variables = "tests.engine.drafting_probe:DraftingProbe", {"VLLM_COREX_REQUIRED": "1"}
-    if drafts and not ON_GPU:
+    variables |= environment or {}
+    # Invariant bits also depend on whose kernel takes the logarithm.
+    if (drafts or "VLLM_BATCH_INVARIANT" in variables) and not ON_GPU:
         engine = "tests.engine.interpreted_probe:InterpretedProbe"
         variables |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "-1"}
     if ON_GPU:  # FlashInfer would compile its sampler, and each graph of a prompt takes a while.
         variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+        variables["VLLM_USE_COREX_FUSED_PAGED_PREFILL"] = "1"  # Our attention, even in float32.
         options["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [64, 256]}
     options = {"dtype": "float32", "block_size": BLOCK, "max_model_len": LONGEST} | options
     options |= {"max_num_seqs": 8, "max_num_batched_tokens": 512, "enable_trace_replay": False}
     options |= {"structured_outputs_config": GRAMMARS, "speculative_config": drafts}
-    variables |= environment or {}
     return run_engine(folder, calls, engine=engine, environment=variables, **options)

@@ -49,7 +49,8 @@ class DraftingProbe(Probe):
                     steps[names[key]].append((state.num_tokens, count, sampled))
             return update(plan, output)
 
-        self.llm.reset_prefix_cache()
+        self.cancel()  # The last run may have left steps in flight.
+        assert self.llm.reset_prefix_cache()
         admit(None)
         with mock.patch.object(self.scheduler, "update_from_output", recording_update):
             while engine.has_unfinished_requests():
@@ -84,9 +85,8 @@ class DraftingProbe(Probe):
 
     def make_tokens_dear(self):
         """A tiny model verifies drafts for nothing, so adaptive verification would drop none."""
-        self._own_runner().adaptive_verification.set_cost_curves(
-            [(1, 0)], [(1, 1), (2, 1.05), (512, 26)]
-        )
+        costs = [(tokens, 1 + tokens / 20) for tokens in range(1, 513)]
+        self._own_runner().adaptive_verification.set_cost_curves([(1, 0)], costs)
 
     def slots_for_drafts(self):
         groups = self.scheduler.kv_cache_config.kv_cache_groups

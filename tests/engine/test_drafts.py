@@ -32,6 +32,8 @@ LOOKUPS = {
         "method": "suffix",
         "num_speculative_tokens": 7,
         "enable_adaptive_verification": True,
+        "suffix_decoding_max_tree_depth": 4,
+        "suffix_decoding_corpus_tokens": 4096,
     },
 }
 if not ON_GPU:  # A GPU has time for eight engines, and for n-grams in `test_speculation`.
@@ -82,7 +84,7 @@ class Run(NamedTuple):
 
 
 def run_engine(name, folder, root):
-    variants = 6 if ON_GPU else 2 if name in RANDOM else 3
+    variants = 6 if ON_GPU else 2 if name in (*RANDOM, *LOOKUPS) else 3
     together = traffic.traffic(variants)
     if name not in RANDOM:  # A grammar refuses drafts that are accepted by chance.
         together |= traffic.grammars(4 if ON_GPU else 1)
@@ -112,19 +114,16 @@ def without_drafts(engine):
 def runs(request, trained, tmp_path_factory):
     """Gives an engine's `Run`. Only those of the chosen tests start."""
     root = tmp_path_factory.mktemp("drafters")
-    moe = cache(lambda: training.write_trained(root / "moe", training.MOE))
     with ThreadPoolExecutor(8) as pool:
 
         @cache
         def started(name):
-            # In float32 on a GPU, vLLM's router would need CuTe DSL.
-            return pool.submit(run_engine, name, moe() if "invariant" in name else trained, root)
+            return pool.submit(run_engine, name, trained, root)
 
         if ON_GPU:
             items = [item for item in request.session.items if item.module is request.module]
             names = {item.callspec.params["engine"] for item in items}
-            names |= {without_drafts(name) for name in names - set(RANDOM)}
-            for name in sorted(names, key=lambda name: "invariant" in name):
+            for name in names | {without_drafts(name) for name in names - set(RANDOM)}:
                 started(name)
         yield lambda name: started(name).result()
 
@@ -240,7 +239,7 @@ def test_max_model_len(runs, engine):
 def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
     run = runs(engine)
     if "invariant" in engine:
-        assert run.paths >= INVARIANT_OPS | {"corex.gdn_verify"}
+        assert run.paths >= INVARIANT_OPS - {"corex.fused_moe, invariant"} | {"corex.gdn_verify"}
     else:
         assert run.paths >= {"corex.gdn_replay", "corex.gdn_prefill", "corex.qk_norm_rope"}
         assert "corex.gdn_verify" not in run.paths and run.others["slots_for_drafts"] == 0

@@ -155,7 +155,10 @@ def folder(tmp_path_factory, drafts):
 @pytest.fixture(scope="module")
 def server(folder, drafts):
     options = OPTIONS | (WITH_DRAFTS if drafts else {})
-    with serve_our_layers(folder, {"VLLM_COMPUTE_NANS_IN_LOGITS": "1"}, **options) as server:
+    variables = {"VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
+    if drafts:  # Our attention even in float32, and so steps that are played from recordings.
+        variables["VLLM_USE_COREX_FUSED_PAGED_PREFILL"] = "1"
+    with serve_our_layers(folder, variables, **options) as server:
         yield server
 
 
