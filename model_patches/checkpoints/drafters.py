@@ -58,7 +58,7 @@ def drafter_config(method: str, target: Config, **overrides: Any) -> Config:
     kinds = {"dflash": _dflash, "eagle3": _eagle3}
     if method not in kinds:
         raise ValueError(f"there is no random {method!r} drafter; choose {' or '.join(kinds)}")
-    config = {name: target[name] for name in _OF_TARGET} | {
+    config: Config = {name: target[name] for name in _OF_TARGET} | {
         "dtype": "bfloat16",
         "hidden_act": "silu",
         "intermediate_size": 3 * target["hidden_size"],

@@ -37,14 +37,16 @@ def in_thought(length, seed, tokens=1):
     return language.text(length, seed) + language.encode(language.THOUGHT)[:tokens]
 
 
-def obeys(kind, text):
-    """Whether a whole answer has what its kind of grammar demands after the thought."""
+def checked_calls(kind, text):
+    """The whole calls after a thought, each of which must obey this kind of grammar."""
     answer = text.partition("</think>")[2]
     if kind == "tool":
         calls = re.findall("<tool_call>(.*?)</tool_call>", answer, re.DOTALL)
-        return bool(calls) and all(re.fullmatch(_CALL_PATTERN, call) for call in calls)
+        assert all(re.fullmatch(_CALL_PATTERN, call) for call in calls), text
+        return calls
     call = json.loads(answer, strict=False)
-    return call["name"] in language.TOOLS and call["arguments"]["n"] in (1, 2)
+    assert call["name"] in language.TOOLS and call["arguments"]["n"] in (1, 2), text
+    return [call]
 
 
 def _ask(prompt, new, **options):

@@ -194,7 +194,7 @@ def test_a_json_schema_after_a_thought(runs, engine):
     answers = assert_as_without_drafts(runs, engine, "json")
     assert_a_grammar_overruled_drafts(answers)
     assert any(starts_among_accepted_drafts(answer, "</think>") for answer in answers)
-    assert all(traffic.obeys("json", answer["text"]) for answer in answers)
+    assert all(traffic.checked_calls("json", answer["text"]) for answer in answers)
 
 
 @HAZARDS
@@ -202,7 +202,7 @@ def test_a_tool_call(runs, engine):
     answers = assert_as_without_drafts(runs, engine, "tool")
     assert_a_grammar_overruled_drafts(answers)
     assert any(starts_among_accepted_drafts(answer, "<tool_call>") for answer in answers)
-    assert all(traffic.obeys("tool", answer["text"]) for answer in answers)
+    assert all(traffic.checked_calls("tool", answer["text"]) for answer in answers)
 
 
 @HAZARDS

@@ -56,10 +56,9 @@ def with_an_ending(request, chance):
     if kind < 0.5:
         kind, grammar = chance.choice(list(draft_traffic.KINDS_OF_GRAMMAR.items()))
         thought = draft_traffic.in_thought(0, 0, chance.randint(1, 5))
-        # A penalty, or chance, could keep the thought from ending.
-        options = {key: options[key] for key in options.keys() & {"stream", "logprobs"}}
-        options |= {"structured_outputs": grammar, "max_tokens": draft_traffic.CALL_TOKENS}
-        return Request(prompt + thought, options | {"ignore_eos": False}, None, kind)
+        options = options | {"structured_outputs": grammar, "ignore_eos": False}
+        options["max_tokens"] = draft_traffic.CALL_TOKENS
+        return Request(prompt + thought, options, None, kind)
     return request
 
 
@@ -104,6 +103,9 @@ def send_all(server, requests):
     pool = ThreadPoolExecutor(CLIENTS)
     try:
         return list(pool.map(lambda request: send(server, request), requests))
+    except Exception:
+        print(*[line for line in server.log().splitlines() if "ERROR" in line][:200], sep="\n")
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -185,13 +187,11 @@ def test_every_answer_is_whole_and_finite(server, soak):
     for request, choices in soak.answered:
         for choice in choices:
             if choice.finish_reason == "stop":
-                assert request.grammar == "json" or "stop" in request.options
+                assert request.grammar or "stop" in request.options
             else:
                 assert choice.finish_reason == "length"
                 assert len(choice.tokens) == request.options["max_tokens"]
             assert not any(stop in choice.text for stop in request.options.get("stop", ()))
-            if request.grammar and "</think>" in choice.text:
-                assert draft_traffic.obeys(request.grammar, choice.text), choice.text
             assert len(choice.logprobs) == len(choice.tokens) * ("logprobs" in request.options)
             # The server would report minus infinity as -9999.
             assert all(math.isfinite(value) and -100 < value <= 0 for value in choice.logprobs)
@@ -212,7 +212,10 @@ def test_what_was_meant_to_happen_did(soak, drafts):
         assert 0.1 < accepted / drafted < 0.95
         answers = [(request, choice) for request, choices in soak.answered for choice in choices]
         assert any("stop" in r.options and c.finish_reason == "stop" for r, c in answers)
-        assert {r.grammar for r, c in answers if "</think>" in c.text} >= {"json", "tool"}
+        whole = [(r.grammar, c) for r, c in answers if r.grammar]
+        whole = [(kind, c) for kind, c in whole if kind == "tool" or c.finish_reason == "stop"]
+        called = [kind for kind, c in whole if draft_traffic.checked_calls(kind, c.text)]
+        assert set(called) == {"json", "tool"}
 
 
 def test_hanging_up_stops_a_request(soak):
