@@ -39,11 +39,14 @@ from corex_ops.ops.norm import (
     rms_norm_into,
     widen_and_square,
 )
+from corex_ops.ops.sampling import sample
 from corex_ops.ops.sorted_experts import gather_rows, grouped_linear, sort_routes
+from corex_ops.sampling import SamplingSettings, pack_settings
 from corex_ops.support import why_not
 
 __all__ = [
     "QuantizedWeight",
+    "SamplingSettings",
     "add_rms_norm",
     "apply_inverse_rms",
     "attention_decode",
@@ -69,11 +72,13 @@ __all__ = [
     "norm_linear",
     "pack_blocks",
     "pack_int4",
+    "pack_settings",
     "paged_attention",
     "qk_norm_rope",
     "reduce_experts",
     "rms_norm_into",
     "rotary_embedding",
+    "sample",
     "scatter_blocks",
     "sigmoid_gate",
     "silu_gate",

@@ -4,6 +4,7 @@
 #include "gdn/gdn.h"
 #include "moe/fused_moe.h"
 #include "moe/sort_routes.h"
+#include "sampling/sample.h"
 
 namespace corex {
 
@@ -16,6 +17,7 @@ bool gdn_replay_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_steps_head128(const GdnArgs&, const Cuda&) { return false; }
 bool grouped_moe(const FusedMoeArgs&, const Cuda&) { return false; }
 bool rms_norm_in_registers(const RmsNormArgs&, const Cuda&) { return false; }
+bool sample_in_clusters(const SampleArgs&, const Cuda&) { return false; }
 bool sort_by_scanning(const SortRoutesArgs&, const Cuda&) { return false; }
 bool topk_softmax_in_warps(const TopkSoftmaxArgs&, const Cuda&) { return false; }
 

@@ -38,7 +38,8 @@ def test_the_cases_cover_every_op():
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("corex::")}
     assert registered == {f"corex::{name}" for name in OPS}
     assert {n for n, value in vars(reference).items() if callable(value)} == {*OPS, "dequantize"}
-    assert set(corex_ops.__all__) - {"why_not", "QuantizedWeight", "pack_int4"} == set(OPS)
+    helpers = {"why_not", "QuantizedWeight", "pack_int4", "SamplingSettings", "pack_settings"}
+    assert set(corex_ops.__all__) - helpers == set(OPS)
 
 
 @each_op

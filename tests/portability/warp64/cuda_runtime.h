@@ -58,6 +58,17 @@ T __shfl_xor_sync(unsigned, T value, int gap, int width) {
   return value;
 }
 
+// A fiber runs until it waits for another, so any change is atomic.
+template <typename T>
+T replaced(T* place, T value) {
+  const T old = *place;
+  return *place = value, old;
+}
+#define atomicAdd(place, value) replaced(place, *(place) + (value))
+#define atomicOr(place, bits) replaced(place, *(place) | (bits))
+#define atomicMax(place, value) replaced(place, *(place) < (value) ? (value) : *(place))
+#define atomicMin(place, value) replaced(place, *(place) > (value) ? (value) : *(place))
+
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }

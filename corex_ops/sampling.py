@@ -1,0 +1,54 @@
+"""What a request asks of `sample`, and how that is packed for the device."""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MOST_TOKENS = 1 << 18  # in a vocabulary
+_FLOATS, _INTEGERS = 7, 9
+_LAYOUT = struct.Struct(f"<{_FLOATS}f{_INTEGERS}iQ")  # `Settings`, in kernels/sampling/sample.h
+WORDS = _LAYOUT.size // 4
+
+
+class SamplingSettings(NamedTuple):
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+    draft_temperature: float = 0.0  # at which drafts are drawn from `draft_logits`, if they are
+    top_k: int = 0  # 0 is all
+    prompt_length: int = 0  # bad words are looked for after it
+    prefill_length: int = 0  # a shorter sequence gets no token yet
+    min_length: int = 0  # a shorter one gets none of its `stops`
+    stops_yield: int = 0  # 1: unless no other token is left
+    # How much of its row in each table the request uses:
+    allowed: int = 0
+    biased: int = 0
+    stops: int = 0
+    bad_words: int = 0
+    seed: int = 0
+
+    def words(self) -> tuple[int, ...]:
+        largest = torch.finfo(torch.float32).max
+        floats = [max(min(value, largest), -largest) for value in self[:_FLOATS]]
+        packed = _LAYOUT.pack(*floats, *self[_FLOATS:-1], self.seed % 2**64)
+        return struct.unpack(f"<{WORDS}i", packed)
+
+
+def pack_settings(requests: Iterable[SamplingSettings], device: object = None) -> Tensor:
+    """The `settings` of `sample`, with a row for each of `requests`."""
+    rows = [request.words() for request in requests]
+    return torch.tensor(rows, dtype=torch.int32, device=device).view(-1, WORDS)  # type: ignore[arg-type]
+
+
+def unpack_settings(packed: Tensor) -> dict[str, Tensor]:
+    """Each field, as a column (N, 1)."""
+    floats, integers = packed[:, :_FLOATS].contiguous().view(torch.float32), packed[:, _FLOATS:]
+    *plain, low, high = integers.long().split(1, 1)
+    columns = *floats.split(1, 1), *plain, high << 32 | low & 0xFFFFFFFF
+    return dict(zip(SamplingSettings._fields, columns, strict=True))

@@ -1,0 +1,181 @@
+// One row of logits: whose it is, and its values after masks, bias and penalties.
+#pragma once
+
+#include <float.h>
+
+#include "common/search.h"
+#include "sampling/crew.h"
+#include "sampling/sample.h"
+
+namespace corex {
+
+// With NaN for `value`, gives `best`.
+COREX_DEVICE float greater_of(float best, float value) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(best, value);
+#else
+  return value > best ? value : best;
+#endif
+}
+
+// Sorts like `value`, which is no NaN. Infinity counts as the largest float, and -0 as 0.
+COREX_DEVICE uint32_t rank_of(float value) {
+  const uint32_t bits = to_bits(smaller(value, FLT_MAX) + 0.0f);
+  return bits ^ (static_cast<int32_t>(bits) >> 31 | 0x80000000);
+}
+
+COREX_DEVICE float value_of_rank(uint32_t rank) {
+  return from_bits(rank ^ (static_cast<int32_t>(~rank) >> 31 | 0x80000000));
+}
+
+COREX_DEVICE bool is_below(int32_t index, int32_t end) {
+  return static_cast<uint32_t>(index) < static_cast<uint32_t>(end);
+}
+
+// The tokens that a request feeds in this step: its last one, and then its drafts.
+struct StepTokens {
+  Integers ids, indices;
+  int first_row;
+
+  COREX_DEVICE int operator[](int place) const {
+    const int index = indices[first_row + place];
+    return is_below(index, ids.size) ? ids[index] : -1;
+  }
+};
+
+// Lives in shared memory, where one lane writes it.
+struct RowState {
+  Settings settings;  // with the lists' lengths cut to their tables'
+  int request, slot;  // the slot is -1 for a row that belongs to no request
+  int place, places;  // among the request's rows
+  int position;
+  int drafts;  // that lie before this row
+  StepTokens fed;
+  const int32_t *counts, *bias_ids, *stops;
+  const uint32_t *prompt_bits, *mask;
+  const float* bias;
+  bool has_penalties, has_edits;
+
+  // The drafts of a step that starts inside the prefill only fill places.
+  COREX_DEVICE bool has_real_drafts() const { return position - place >= settings.prefill_length; }
+
+  COREX_DEVICE void read(const SampleArgs& a, int row) {
+    const int requests = a.slots.size;
+    // Most often all requests have as many rows.
+    int b = static_cast<uint32_t>(row) / static_cast<uint32_t>(a.rows() / requests);
+    b = smaller(b, requests - 1);
+    int first = a.starts[b], end = a.starts[b + 1], own = a.slots[b];
+    const int index = a.indices[row], mask_row = a.mask_rows.data ? a.mask_rows[row] : row;
+    if (row < first || row >= end) {
+      b = run_holding(row, requests, [&](int64_t i) { return a.starts[i]; });
+      first = a.starts[b], end = a.starts[b + 1], own = a.slots[b];
+    }
+    const bool is_owned = is_below(own, a.settings.rows) && first >= 0 && row < end &&
+                          end <= a.rows() && is_below(row - first, a.sampled.width);
+    const int safe = is_owned ? own : 0;
+    Settings s = *reinterpret_cast<const Settings*>(a.settings.row(safe));
+    const int at = is_below(index, a.positions.size) ? a.positions[index] : 0;
+
+    s.allowed = smaller(s.allowed, a.allowed.width);
+    s.biased = smaller(s.biased, a.bias_ids.width);
+    s.stops = at + 1 < s.min_length ? smaller(s.stops, a.stops.width) : 0;
+    s.bad_words = smaller(s.bad_words, a.word_starts.width - 1);
+    settings = s;
+    request = b, slot = is_owned ? own : -1, place = row - first, places = end - first;
+    position = at;
+    drafts = has_real_drafts() ? place : 0;
+    fed = {a.token_ids, a.indices, first};
+    counts = a.counts.row(safe),
+    prompt_bits = s.repetition != 1 ? a.prompt_bits.row(safe) : nullptr;
+    bias_ids = a.bias_ids.row(safe), bias = a.bias.row(safe), stops = a.stops.row(safe);
+    mask = is_below(mask_row, a.bitmask.rows) ? a.bitmask.row(mask_row) : nullptr;
+    has_penalties = s.repetition != 1 || s.frequency != 0 || s.presence != 0;
+    has_edits =
+        has_penalties || mask || s.allowed > 0 || s.biased > 0 || s.stops > 0 || s.bad_words > 0;
+  }
+};
+
+// Changes the values of the tokens from `first` on that have a bit in `marked`.
+COREX_DEVICE Pack adjusted(const RowState& row, int first, uint32_t marked, Pack values) {
+  const Settings& s = row.settings;
+  int counts[kPack];
+  const bool has_counts = row.has_penalties && row.counts;
+  COREX_FOR_ELEMENT(j) counts[j] = has_counts && marked >> j & 1 ? row.counts[first + j] : 0;
+  if (s.biased > 0) {
+    const auto id_of = [&](int64_t i) { return row.bias_ids[i]; };
+    COREX_NO_UNROLL
+    for (int i = run_holding(first, s.biased, id_of); i < s.biased && id_of(i) < first + kPack;
+         ++i) {
+      COREX_FOR_ELEMENT(j) values.at[j] += id_of(i) == first + j ? row.bias[i] : 0.0f;
+    }
+  }
+  COREX_NO_UNROLL
+  for (int i = 0; i < s.stops; ++i) {
+    COREX_FOR_ELEMENT(j) values.at[j] = row.stops[i] == first + j ? -INFINITY : values.at[j];
+  }
+  if (!row.has_penalties) return values;
+  const uint32_t in_prompt = row.prompt_bits ? row.prompt_bits[first / 32] >> first % 32 : 0;
+  COREX_NO_UNROLL
+  for (int place = 1; place <= row.drafts; ++place) {
+    const int draft = row.fed[place];
+    COREX_FOR_ELEMENT(j) counts[j] += draft == first + j;
+  }
+  const float inverse = 1 / s.repetition;
+  COREX_FOR_ELEMENT(j) {
+    float& value = values.at[j];
+    if (counts[j] > 0 || in_prompt >> j & 1) {
+      value = unfused_product(value, value > 0 ? inverse : s.repetition);
+    }
+    if (counts[j] > 0) value = value - unfused_product(s.frequency, counts[j]) - s.presence;
+  }
+  return values;
+}
+
+// One copy for all the passes of a kernel that has many.
+#ifdef __CUDACC__
+__device__
+#endif
+    __attribute__((noinline)) inline Pack adjusted_out_of_line(const RowState& row, int first,
+                                                               uint32_t marked, Pack values) {
+  return adjusted(row, first, marked, values);
+}
+
+// A pack's eight bits of the word that holds it.
+COREX_DEVICE uint32_t bits_of_pack(uint32_t word, int pack) {
+  return word >> (pack & 3) * kPack & 0xff;
+}
+
+COREX_DEVICE Pack without(uint32_t bits, Pack values) {
+  if (bits == 0) return values;
+  COREX_FOR_ELEMENT(j) values.at[j] = bits >> j & 1 ? -INFINITY : values.at[j];
+  return values;
+}
+
+COREX_DEVICE float largest_of(const Pack& values) {
+  float best = -INFINITY;
+  COREX_FOR_ELEMENT(j) best = greater_of(best, values.at[j]);
+  return best;
+}
+
+// Indexing by a variable would move the pack out of its registers.
+COREX_DEVICE float element_of(const Pack& values, int index) {
+  float value = values.at[0];
+  COREX_FOR_ELEMENT(j) value = j == index ? values.at[j] : value;
+  return value;
+}
+
+// Reads logits of any dtype and stride. Past their end lies -inf.
+struct AnyLogits {
+  using Raw = Pack;
+  Row row;
+
+  COREX_DEVICE explicit AnyLogits(const Row& logits) : row(logits) {}
+  COREX_DEVICE Raw fetch(int pack) const {
+    Pack values = row.load(pack * kPack);
+    COREX_FOR_ELEMENT(j) values.at[j] = pack * kPack + j < row.size ? values.at[j] : -INFINITY;
+    return values;
+  }
+  COREX_DEVICE Pack decode(const Raw& raw) const { return raw; }
+};
+
+}  // namespace corex
