@@ -93,6 +93,7 @@ ATTENTION_DECODE = _ours(
     "attention_decode", "_USE_COREX_ATTN_HEAD_RMS_NORM", *PAGED_ATTENTION.flags
 )
 GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_GATHER",))
+SAMPLE = _ours("sample", "_USE_COREX_SAMPLER")  # of no layer: engine/sampling/ has its rules
 
 # For each step of a layer, its paths, best first. The last one takes anything.
 PATHS: dict[str, tuple[Path, ...]] = {

@@ -235,6 +235,15 @@ MIRRORED = {
         "vllm.model_executor.models.utils:AutoWeightsLoader",
         f"{_LAYERS}.fused_moe.routed_experts:RoutedExperts.load_weights",
     ],
+    "sampling.samplers": [
+        "vllm.v1.worker.gpu.sample.states:SamplingStates",
+        "vllm.v1.worker.gpu.sample.logit_bias:_bias_kernel",
+        "vllm.v1.worker.gpu.sample.penalties:_penalties_kernel",
+        "vllm.v1.worker.gpu.sample.bad_words:_bad_words_kernel",
+        "vllm.v1.worker.gpu.sample.gumbel:gumbel_noised_argmax",
+        "vllm.v1.worker.gpu.spec_decode.rejection_sampler:_gather_draft_sampled_kernel",
+        "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils:_rejection_kernel",
+    ],
     "steady.runner": [
         f"{_RUNNER}:GPUModelRunner.update_requests",
         f"{_RUNNER}:GPUModelRunner.prepare_attn",

@@ -27,6 +27,8 @@ def test_the_ops_page_lists_every_op_and_its_examples_run():
         "why_not",
         "QuantizedWeight",
         "pack_int4",
+        "SamplingSettings",
+        "pack_settings",
     }
     names = run_examples("ops.md")
     assert names["ids"].shape == (2, 3) and names["y"].shape == (2, 96)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.compat
 FAMILIES = "every_op attention gdn gdn_parts gdn_prefill gdn_verify kv_cache linear norm norm_parts"
 TESTS = [f"test_{family}.py" for family in [*FAMILIES.split(), "paged_attention", "sorted_experts"]]
 TESTS += ["test_gdn_replay.py::test_steps_are_plain_decoding"]
+TESTS += ["test_sampling.py::test_mixed_batches"]
 TESTS += ["test_attention_decode.py::test_attention_decode"]
 TESTS += ["test_quantized.py::test_linear", "test_quantized.py::test_fused_moe"]
 TESTS += [f"test_moe.py::test_{op}" for op in ("topk_softmax", "experts_up")]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corex_ops import planner, reference
+from corex_ops import SamplingSettings, pack_settings, planner, reference
 from corex_ops.formats import QuantizedWeight, Weight, parts_of
 from model_patches.tools.op_bench.inputs import Inputs
 
@@ -73,7 +73,7 @@ def applies(name: str, tokens: int) -> bool:
         return tokens > 1
     if name == "gdn_verify":
         return tokens <= _MOST_VERIFIED
-    return tokens <= _MOST_SEQUENCES or name not in _STATE_FOR_EACH_TOKEN
+    return tokens <= _MOST_SEQUENCES or name not in (*_STATE_FOR_EACH_TOKEN, "sample")
 
 
 def _input_norm(m: Inputs, t: int) -> tuple[Any, ...]:
@@ -278,6 +278,11 @@ def _block_copy(m: Inputs, t: int, into_cache: bool = False) -> Case:
     return Case(ends[into_cache], m.ints(range(blocks)).flip(0), ends[not into_cache], m.ints([0]))
 
 
+def _sample(m: Inputs, t: int) -> Case:
+    settings = pack_settings([SamplingSettings(top_k=20, top_p=0.95)] * t, m.device)
+    return Case(m.random(t, m.config["vocab_size"]), settings, m.ints(range(t)), m.ints(range(t)))
+
+
 # Each takes the inputs and the number of tokens. The first kind's weights can be quantized.
 QUANTIZED_CASES: dict[str, Callable[[Inputs, int], Case]] = {
     "linear": _linear,
@@ -296,6 +301,7 @@ CASES: dict[str, Callable[[Inputs, int], Case]] = {
     "lm_head": lambda m, t: Case(
         m.random(t, m.hidden), [m.weight("lm_head.weight")], static_weights=True
     ),
+    "sample": _sample,
     "add_rms_norm": lambda m, t: Case(*_input_norm(m, t)),
     "rms_norm_into": _rms_norm_into,
     "topk_softmax": lambda m, t: Case(m.random(t, m.experts), m.top_k, True),

@@ -1,0 +1,1 @@
+"""vLLM's sampler and rejection sampler, on `corex_ops.sample`."""

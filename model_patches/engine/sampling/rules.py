@@ -1,0 +1,56 @@
+"""Which engines sample with our op, and which of their batches."""
+
+from typing import Any
+
+import numpy as np
+import vllm
+
+from corex_ops.sampling import MOST_TOKENS
+from model_patches import flags
+
+_STOCK_PROCESSORS = 3  # bias, penalties and bad words
+
+
+def _first(conditions: dict[str, Any]) -> str | None:
+    return next((reason for reason, holds in conditions.items() if holds), None)
+
+
+def _flag_is_off() -> dict[str, bool]:
+    return {"VLLM_USE_COREX_SAMPLER is off": not flags._USE_COREX_SAMPLER}
+
+
+def why_not_our_sampler(config: Any, stock: Any) -> str | None:
+    """`stock` is the sampler that vLLM has built."""
+    if vllm.__version__.startswith("0.35."):
+        return "ours needs vLLM 0.36"
+    drafting = config.speculative_config
+    method = drafting.rejection_sample_method if drafting else "standard"
+    return _first(
+        {
+            **_flag_is_off(),
+            "watermarking is on": config.watermark_config,
+            "sampling is sharded by batch": config.parallel_config.enable_batch_sharded_sampling,
+            f"drafts are verified by the {method} method": method not in ("standard", "synthetic"),
+            "drafts have a FLy window": drafting and drafting.fly_window_size,
+            "there are custom logits processors": len(stock.logits_processors) > _STOCK_PROCESSORS,
+            "sampling masks are returned": stock.return_sampling_mask,
+            "noise is drawn in float64": stock.use_fp64_gumbel,
+            f"there are over {MOST_TOKENS} tokens": stock.req_states.vocab_size > MOST_TOKENS,
+        }
+    )
+
+
+def why_not_these_requests(sampler: Any, slots: np.ndarray) -> str | None:
+    thinking, traces = sampler.thinking_budget_state, sampler.trace_replay_state
+    has_budget = thinking.enabled and thinking.use_thinking_budget[slots].any()
+    return _first(
+        {
+            **_flag_is_off(),
+            "a request has a thinking budget": has_budget,
+            "a request replays a trace": traces and traces.trace_len.np[slots].any(),
+        }
+    )
+
+
+def may_refuse_requests(sampler: Any) -> bool:
+    return bool(sampler.thinking_budget_state.enabled or sampler.trace_replay_state)

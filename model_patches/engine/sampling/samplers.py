@@ -1,0 +1,155 @@
+"""The two classes that vLLM's runner calls: one for steps without drafts, and one for the rest."""
+
+import copy
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.v1.worker.gpu.metrics.logits import get_num_nans
+from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, get_max_chunk_logits
+
+import corex_ops
+from corex_ops.reference.logit_edits import masked
+from corex_ops.support import may_read_values
+from model_patches import log, paths
+from model_patches.dispatch.table import ENGINE, SAMPLE
+from model_patches.engine.sampling import rules
+from model_patches.engine.sampling.requests import RequestTables
+
+
+class Grammar(NamedTuple):
+    """Masks on the device, in place of those that the runner would write into the logits."""
+
+    bitmask: Tensor  # (M, ceil(V / 32)), int32, with a bit set for each token that may follow
+    rows: Tensor  # for each row of logits its row there, or -1. It may be longer than the batch
+
+
+class CorexSampler(Sampler):
+    grammar: Grammar | None = None  # for every call, of the rejection sampler too, while it is set
+
+    def __init__(self, stock: Sampler, has_adaptive_drafts: bool) -> None:
+        vars(self).update(vars(stock))  # Its states take a megabyte a request.
+        self._has_adaptive_drafts = has_adaptive_drafts
+        self._tables = RequestTables(self)
+        self._logprob_counts = self.logprob_token_ids_state.num_token_ids.gpu.clone()
+        self._scores_processed = self.logprobs_mode in PROCESSED_LOGPROBS_MODES
+        # vLLM compiles its kernels and measures their memory on its own requests, which come first.
+        self._warms_stock = rules.may_refuse_requests(self) or self._scores_processed
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> None:
+        if "warmup" not in self.req_states.index_to_req_id.get(req_idx, "warmup"):
+            self._warms_stock = False
+        if sampling_params.logit_bias:
+            sampling_params = copy.copy(sampling_params)
+            sampling_params.logit_bias = dict(sorted(sampling_params.logit_bias.items()))
+        super().add_request(req_idx, sampling_params)
+        self._tables.add(req_idx)
+
+    def apply_staged_writes(self) -> None:
+        super().apply_staged_writes()
+        self._tables.apply_staged_writes()
+        counts = self.logprob_token_ids_state.num_token_ids
+        counts.gpu = self._logprob_counts.copy_(counts.gpu)  # A graph cannot follow vLLM's buffers.
+
+    def why_not(self, batch: Any) -> str | None:
+        """Why vLLM's sampler takes this batch, or None if ours does."""
+        is_large = len(batch.logits_indices) > get_max_chunk_logits(self.req_states.vocab_size)
+        if is_large and self._scores_processed and self.get_logprobs_dims(batch.idx_mapping_np):
+            return "its processed logits would take over a gigabyte"
+        return rules.why_not_these_requests(self, batch.idx_mapping_np)
+
+    def graph_key(self, batch: Any) -> Hashable | None:
+        """None if vLLM's sampler takes the batch. Otherwise all that a CUDA graph of the call holds,
+        but for the addresses of the logits, the batch's tensors and the grammar's."""
+        if self.why_not(batch):
+            return None
+        scores = self.get_logprobs_dims(batch.idx_mapping_np)
+        sizes = batch.num_reqs, len(batch.logits_indices), batch.num_draft_tokens > 0
+        return *sizes, self.grammar is not None, scores and (scores, *batch.cu_num_logits_np.tolist())
+
+    def __call__(self, logits: Tensor, input_batch: Any) -> SamplerOutput:
+        return self.run(logits, input_batch, partial(super().__call__, input_batch=input_batch))
+
+    def run(
+        self, logits: Tensor, batch: Any, stock: Callable[[Tensor], SamplerOutput], **drafts: Any
+    ) -> SamplerOutput:
+        """`stock` is vLLM's way from logits to the same output. `drafts` are for the op."""
+        if reason := self.why_not(batch):
+            log.say_once(f"vLLM's sampler takes a batch: {reason}")
+            paths.count("sampling", ENGINE.name)
+            self._tables.lose_track_of(batch.idx_mapping)
+            return stock(self._masked(logits))
+        if self._warms_stock and may_read_values(logits):
+            stock(logits)
+        paths.count("sampling", SAMPLE.name)
+        scores = self.get_logprobs_dims(batch.idx_mapping_np)
+        processed = None
+        if scores and self._scores_processed:
+            processed = logits.new_empty(logits.shape, dtype=torch.float32)
+        sampled, num_sampled, num_rejected, tokens = corex_ops.sample(
+            logits,
+            slots=batch.idx_mapping,
+            positions=batch.positions,
+            indices=batch.logits_indices,
+            processed=processed,
+            **self._tables.arguments | self._masks_for(logits) | drafts,
+        )
+        logprobs = None
+        if scores:
+            scored = self._masked(logits) if processed is None else processed
+            logprobs = self._logprobs(scored, tokens, batch, *scores)
+        nans = get_num_nans(logits) if self.compute_nans else None
+        return SamplerOutput(sampled, logprobs, nans, num_sampled, num_rejected)
+
+    def _masks_for(self, logits: Tensor) -> dict[str, Tensor]:
+        if self.grammar is None:
+            return {}
+        return {"bitmask": self.grammar.bitmask, "mask_rows": self.grammar.rows[: len(logits)]}
+
+    def _masked(self, logits: Tensor) -> Tensor:
+        """As the runner would have handed them over."""
+        return masked(logits, **self._masks_for(logits)) if self.grammar else logits
+
+    def _logprobs(self, logits: Tensor, tokens: Tensor, batch: Any, best: int, named: int) -> Any:
+        starts = None
+        if len(logits) != batch.num_reqs:
+            is_on_device = self._has_adaptive_drafts
+            starts = batch.cu_num_logits.clone() if is_on_device else batch.cu_num_logits_np.tolist()
+        return compute_topk_scores(
+            logits,
+            best,
+            tokens,
+            starts,
+            self.logprob_token_ids_state,
+            batch.expanded_idx_mapping,
+            named,
+            logits_mode=self.logprobs_mode.endswith("logits"),
+        )
+
+
+class CorexRejectionSampler(RejectionSampler):
+    sampler: CorexSampler
+
+    def __call__(self, logits: Tensor, input_batch: Any, draft_logits: Any = None) -> SamplerOutput:
+        return self.sampler.run(
+            logits,
+            input_batch,
+            partial(super().__call__, input_batch=input_batch, draft_logits=draft_logits),
+            max_drafts=self.num_speculative_steps,
+            starts=input_batch.cu_num_logits,
+            token_ids=input_batch.input_ids,
+            draft_logits=None if draft_logits is None else draft_logits.values,
+            rates=self.synthetic_conditional_rates,
+        )
+
+
+def replacing(stock: Sampler, drafting: Any) -> tuple[CorexSampler, CorexRejectionSampler | None]:
+    """`drafting` is the engine's speculative config, if it has one."""
+    sampler = CorexSampler(stock, bool(drafting and drafting.enable_adaptive_verification))
+    return sampler, drafting and CorexRejectionSampler(sampler, drafting, stock.req_states.device)

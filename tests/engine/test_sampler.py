@@ -1,0 +1,83 @@
+"""Our sampler in vLLM's GPU runner. The probe checks each step against vLLM's own kernels."""
+
+import re
+from itertools import pairwise
+
+import pytest
+import torch
+
+from model_patches.checkpoints import write_random_checkpoint
+from tests.engine.harness import ON_GPU, Truth, float32_config, run_engine, sequences
+from tests.engine.variants import write_drafter
+
+vllm = pytest.importorskip("vllm")
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.skipif(vllm.__version__.startswith("0.35."), reason="vLLM's sampler stays"),
+]
+
+NEW, FEW = 40 if ON_GPU else 8, [10, 20, 30]
+CARD = {"top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "seed": 1}
+# The third prompt takes two steps, and the last request takes over another's slot.
+PROMPTS = sequences(9, 1, 70, 5)
+OPTIONS = [
+    CARD | {"logit_bias": [[200, 3.0], [7, 2.5]], "temperature": 0.3, "min_p": 0.01},
+    {"temperature": 0, "min_tokens": NEW, "stop_token_ids": list(range(99))},
+    {"seed": -2, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "temperature": 0.1},
+    {"seed": 3, "allowed_token_ids": FEW, "bad_words": [[10, 10], [20, 20], [30, 30], [10, 20, 30]]},
+]
+SAMPLING_KERNEL = re.compile("topk|ranks|gumbel|reject|sample|bincount|penalt|bias|bad_words|write")
+TRACE = [2, 4, 6]
+DRAFTING = {
+    "greedy": {},
+    "probabilistic": {"draft_sample_method": "probabilistic"},
+    "synthetic": {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5},
+}
+
+
+def sampled(prompts, options):
+    return "sampled", {"prompts": prompts, "options": [{"max_tokens": NEW} | o for o in options]}
+
+
+@pytest.mark.parametrize(
+    "drafts", ["greedy", *(pytest.param(name, marks=pytest.mark.gpu) for name in list(DRAFTING)[1:])]
+)
+def test_every_option_in_one_batch(tmp_path, drafts):
+    source = write_random_checkpoint(tmp_path / "model", float32_config(), dtype=torch.bfloat16)
+    folder = write_drafter(source, tmp_path / "drafter")
+    interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "-1"}
+    (*first, _, answers, (drafted, accepted), _, masked, compared, (taken,)), _, log = run_engine(
+        folder,
+        [
+            *[sampled(PROMPTS, OPTIONS)] * ON_GPU,
+            ("compare_from_now_on", {}),
+            sampled(PROMPTS, OPTIONS),
+            ("drafts", {}),
+            ("mask_odd_tokens", {}),
+            # vLLM's sampler gives the first request its first tokens, which ours must then count.
+            sampled(PROMPTS[:2], [CARD, {"trace_decode_token_ids": TRACE, "max_tokens": 3}]),
+            ("compared", {}),
+            ("paths_taken", {}),
+        ],
+        engine="tests.engine.sampling_probe:SamplingProbe",
+        environment={"VLLM_USE_COREX_STEADY_STEPS": "0"} | ({} if ON_GPU else interpreted),
+        speculative_config={"method": "mtp", "num_speculative_tokens": 3} | DRAFTING[drafts],
+        dtype="float32",
+        max_num_seqs=3,
+        max_num_batched_tokens=64,
+        disable_log_stats=False,
+    )
+    assert {path for step, path, _ in taken if step == "sampling"} == {"corex.sample", "vLLM"}
+    assert log.count("vLLM's sampler takes a batch: a request replays a trace") == 1
+    assert compared["rows"] > 4 * NEW and compared["without a token"] > 0
+    assert 0 < accepted < drafted
+    assert Truth(folder).of_answers(answers).max() < 1e-4
+    assert masked[1]["tokens"][-3:] == TRACE
+    if drafts != "synthetic":  # which accepts any token
+        few = answers[3]["tokens"][-NEW:]
+        assert set(few) <= set(FEW) and all(one != other for one, other in pairwise(few))
+        assert all(token % 2 == 0 for token in masked[0]["tokens"][-NEW:])
+    if first:
+        assert [a["tokens"] for a in first[0]] == [a["tokens"] for a in answers]
+        compiled = re.findall(r"during inference: (\w+)", log.partition("comparing from now on")[0])
+        assert not list(filter(SAMPLING_KERNEL.search, compiled))
