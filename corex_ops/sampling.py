@@ -52,3 +52,10 @@ def unpack_settings(packed: Tensor) -> dict[str, Tensor]:
     *plain, low, high = integers.long().split(1, 1)
     columns = *floats.split(1, 1), *plain, high << 32 | low & 0xFFFFFFFF
     return dict(zip(SamplingSettings._fields, columns, strict=True))
+
+
+def as_bits(flags: Tensor) -> Tensor:
+    """Booleans (..., V) as int32 (..., ceil(V / 32)), with token 0 in the lowest bit."""
+    padded = torch.nn.functional.pad(flags.int(), (0, -flags.shape[-1] % 32))
+    shifts = torch.arange(32, dtype=torch.int32, device=flags.device)
+    return (padded.unflatten(-1, (-1, 32)) << shifts).sum(-1, dtype=torch.int32)

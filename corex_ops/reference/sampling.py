@@ -78,6 +78,7 @@ def sample(
     word_starts: Tensor | None = None,
     history: Tensor | None = None,
     processed: Tensor | None = None,
+    static_inputs: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Draws a token from each row of logits (R, V), and verifies drafts.
 

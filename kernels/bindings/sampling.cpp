@@ -42,7 +42,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> sample_op(
     OptionalTensor mask_rows, OptionalTensor counts, OptionalTensor seen,
     OptionalTensor prompt_bits, OptionalTensor allowed, OptionalTensor bias_ids,
     OptionalTensor bias, OptionalTensor stops, OptionalTensor word_tokens,
-    OptionalTensor word_starts, OptionalTensor history, OptionalTensor processed) {
+    OptionalTensor word_starts, OptionalTensor history, OptionalTensor processed,
+    bool static_inputs) {
   Call call("sample", logits);
   SampleArgs a{};
   a.logits = call.floats("logits", logits, "R V");
@@ -81,6 +82,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> sample_op(
   call.require(bitmask || !mask_rows, "mask_rows needs a bitmask");
   a.bitmask = a.bitmask.of(table(call, "bitmask", bitmask, mask_rows ? "M V/32" : "R V/32"));
   a.mask_rows = integers("mask_rows", mask_rows, "R", -1, a.bitmask.rows);
+  require_together(call, "counts and seen", counts.has_value(), seen.has_value());
   a.counts = a.counts.of(table(call, "counts", counts, "S V"));
   a.seen = a.seen.of(call.writable("seen", table(call, "seen", seen, "S V/32")));
   a.prompt_bits = a.prompt_bits.of(table(call, "prompt_bits", prompt_bits, "S V/32"));
@@ -97,6 +99,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> sample_op(
   a.history = a.history.of(table(call, "history", history, "S length"));
   a.processed = a.processed.of(
       call.writable("processed", table(call, "processed", processed, "R V", DType::f32)));
+  a.static_inputs = static_inputs;
 
   const Call::Output sampled = call.output(DType::i64, {requests, max_drafts + 1});
   const Call::Output num_sampled = call.output(DType::i32, {requests});
@@ -120,7 +123,8 @@ COREX_OP(sample,
          "Tensor? mask_rows=None, Tensor? counts=None, Tensor(s!)? seen=None, "
          "Tensor? prompt_bits=None, Tensor? allowed=None, Tensor? bias_ids=None, "
          "Tensor? bias=None, Tensor? stops=None, Tensor? word_tokens=None, "
-         "Tensor? word_starts=None, Tensor? history=None, Tensor(p!)? processed=None) "
+         "Tensor? word_starts=None, Tensor? history=None, Tensor(p!)? processed=None, "
+         "bool static_inputs=False) "
          "-> (Tensor, Tensor, Tensor, Tensor)")
 
 }  // namespace corex

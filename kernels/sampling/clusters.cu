@@ -8,7 +8,7 @@
 namespace corex {
 namespace {
 
-constexpr int kScanThreads = 256, kMostDrawThreads = 512, kMostBlocks = 8;
+constexpr int kScanThreads = 256, kMostDrawThreads = kMostWarps * kWarpSize;
 
 struct AlignedLogits {
   using Raw = Words;
@@ -23,21 +23,18 @@ struct AlignedLogits {
   }
 };
 
-template <int kResident>
-__global__ void __launch_bounds__(kScanThreads, resident_blocks(kResident))
-    scan_kernel(const __grid_constant__ SampleArgs args, int part_groups, int fetch) {
+template <int kInFlight>
+__global__ void __launch_bounds__(kScanThreads, 4)
+    scan_kernel(const __grid_constant__ SampleArgs args, int part_groups) {
   __shared__ ScanMemory memory;
-  wait_for_earlier_kernels();
-  // Only now, so that the draw may read the op's inputs before its own wait.
+  // Either way, the draw may read all inputs but the logits before its own wait.
+  if (!args.static_inputs) wait_for_earlier_kernels();
   let_next_kernel_start();
-  const int first = blockIdx.y * part_groups * kGroupTokens;
-  // The first logits travel while one lane finds out whose row this is.
-  const int ahead = threadIdx.x * 64;
-  if (fetch && ahead < part_groups * kGroupTokens && first + ahead < args.tokens()) {
-    fetch_to_l2(args.logits.row(blockIdx.x).address(first + ahead));
-  }
   const Crew crew{static_cast<int>(threadIdx.x), kScanThreads};
-  Scan(args, crew, memory, blockIdx.x, blockIdx.y, part_groups).run<AlignedLogits>();
+  const Scan scan(args, crew, memory, blockIdx.x, blockIdx.y, part_groups);
+  scan.prepare();
+  wait_for_earlier_kernels();
+  scan.run<AlignedLogits, kInFlight>();
 }
 
 template <int kResident>
@@ -47,14 +44,10 @@ __global__ void __launch_bounds__(kMostDrawThreads, kResident)
   let_next_kernel_start();
   const Crew crew{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x),
                   static_cast<int>(blockIdx.x), blocks};
-  const int row = blockIdx.y;
-  prepare_draw(args, crew, memory, row);
-  // A step leaves no code in any cache, so the usual rows get a short stretch of their own.
-  Draw<AlignedLogits, true> draw(args, crew, memory, row);
+  prepare_draw(args, crew, memory, blockIdx.y);
+  Draw<AlignedLogits> draw(args, crew, memory, blockIdx.y);
   wait_for_earlier_kernels();
-  if (draw.run()) return;
-  sync_block();
-  Draw<AlignedLogits>(args, crew, memory, row).run();
+  draw.run();
 }
 
 int knob(const char* name, int value) {
@@ -64,24 +57,24 @@ int knob(const char* name, int value) {
 
 void launch_both(const SampleArgs& a, const Cuda& device) {
   const int rows = a.rows(), multiprocessors = device.chip.multiprocessors;
-  int part_groups = 16;
+  int part_groups = 32;
   while (part_groups < kMostPartGroups &&
-         rows * ceil_div(a.groups(), part_groups) > 6 * multiprocessors) {
+         rows * ceil_div(a.groups(), part_groups) > 8 * multiprocessors) {
     part_groups *= 2;
   }
   int blocks = device.chip.code_arch >= 90 ? kMostBlocks : 1;
-  while (blocks > 1 && rows * blocks > multiprocessors) blocks /= 2;
+  // Large clusters leave some multiprocessors of the chip over.
+  while (blocks > 1 && rows * blocks > multiprocessors * (blocks > 2 ? 3 : 4) / 4) blocks /= 2;
   int threads = rows <= 2 * multiprocessors ? 512 : 256;
   part_groups = knob("K_PART", part_groups), blocks = knob("K_BLOCKS", blocks);
   threads = knob("K_THREADS", threads);
 
-  const auto scan = knob("K_SCAN", 6) == 6 ? scan_kernel<6> : scan_kernel<4>;
-  const auto draw =
-      knob("K_RES", rows <= multiprocessors ? 1 : 2) == 1 ? draw_kernel<1> : draw_kernel<2>;
+  const auto scan = knob("K_SCAN", 4) == 8 ? scan_kernel<8> : scan_kernel<4>;
+  const auto draw = knob("K_RES", 2) == 1 ? draw_kernel<1> : draw_kernel<2>;
   prefer_shared_memory(reinterpret_cast<const void*>(scan), 0);
   prefer_shared_memory(reinterpret_cast<const void*>(draw), 0);
   launch(device, {dim3(rows, ceil_div(a.groups(), part_groups)), kScanThreads, 0, true}, scan, a,
-         part_groups, knob("K_FETCH", 1));
+         part_groups);
   if (knob("K_DRAW", 1))
     launch(device, {dim3(blocks, rows), threads, 0, true, blocks}, draw, a, blocks);
 }

@@ -18,7 +18,8 @@ class Noise {
   COREX_DEVICE float gumbel(uint32_t token) const {
     const float u = uniform(token);
     const float series = u + u * u * (0.5f + u * (1.0f / 3 + u * 0.25f));
-    return -logarithm(u < 0x1p-5f ? series : -logarithm(larger(1 - u, 0x1p-24f)));
+    const float direct = -logarithm(larger(1 - u, 0x1p-24f));
+    return -logarithm(u < 0x1p-5f ? series : direct);
   }
 
   // In [0, 1), and independent of every token's noise.
@@ -27,7 +28,8 @@ class Noise {
  private:
   COREX_DEVICE static float logarithm(float x) {
 #if COREX_NVIDIA_ARCH
-    return __logf(x);
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));  // It never meets a subnormal.
+    return x * 0.6931472f;
 #else
     return logf(x);
 #endif

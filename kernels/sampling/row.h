@@ -20,12 +20,12 @@ COREX_DEVICE float greater_of(float best, float value) {
 
 // Sorts like `value`, which is no NaN. Infinity counts as the largest float, and -0 as 0.
 COREX_DEVICE uint32_t rank_of(float value) {
-  const uint32_t bits = to_bits(smaller(value, FLT_MAX) + 0.0f);
-  return bits ^ (static_cast<int32_t>(bits) >> 31 | 0x80000000);
+  const uint32_t bits = to_bits(smaller(value, FLT_MAX));
+  return bits >> 31 ? -bits : bits | 0x80000000;
 }
 
 COREX_DEVICE float value_of_rank(uint32_t rank) {
-  return from_bits(rank ^ (static_cast<int32_t>(~rank) >> 31 | 0x80000000));
+  return from_bits(rank >> 31 ? rank ^ 0x80000000 : -rank);
 }
 
 COREX_DEVICE bool is_below(int32_t index, int32_t end) {
@@ -54,7 +54,9 @@ struct RowState {
   const int32_t *counts, *bias_ids, *stops;
   const uint32_t *prompt_bits, *mask;
   const float* bias;
+  float inverse_repetition;
   bool has_penalties, has_edits;
+  bool may_rise;  // a marked token's value
 
   // The drafts of a step that starts inside the prefill only fill places.
   COREX_DEVICE bool has_real_drafts() const { return position - place >= settings.prefill_length; }
@@ -89,55 +91,34 @@ struct RowState {
     prompt_bits = s.repetition != 1 ? a.prompt_bits.row(safe) : nullptr;
     bias_ids = a.bias_ids.row(safe), bias = a.bias.row(safe), stops = a.stops.row(safe);
     mask = is_below(mask_row, a.bitmask.rows) ? a.bitmask.row(mask_row) : nullptr;
+    inverse_repetition = 1 / s.repetition;
     has_penalties = s.repetition != 1 || s.frequency != 0 || s.presence != 0;
+    may_rise = s.biased > 0 || !(s.repetition >= 1 && s.frequency >= 0 && s.presence >= 0);
     has_edits =
         has_penalties || mask || s.allowed > 0 || s.biased > 0 || s.stops > 0 || s.bad_words > 0;
   }
 };
 
-// Changes the values of the tokens from `first` on that have a bit in `marked`.
-COREX_DEVICE Pack adjusted(const RowState& row, int first, uint32_t marked, Pack values) {
+// A token's logit after its bias, the minimum length and the penalties.
+COREX_DEVICE float adjusted(const RowState& row, int token, float value) {
   const Settings& s = row.settings;
-  int counts[kPack];
-  const bool has_counts = row.has_penalties && row.counts;
-  COREX_FOR_ELEMENT(j) counts[j] = has_counts && marked >> j & 1 ? row.counts[first + j] : 0;
+  int count = row.has_penalties && row.counts ? row.counts[token] : 0;
+  const bool is_in_prompt = row.prompt_bits && row.prompt_bits[token >> 5] >> (token & 31) & 1;
   if (s.biased > 0) {
-    const auto id_of = [&](int64_t i) { return row.bias_ids[i]; };
-    COREX_NO_UNROLL
-    for (int i = run_holding(first, s.biased, id_of); i < s.biased && id_of(i) < first + kPack;
-         ++i) {
-      COREX_FOR_ELEMENT(j) values.at[j] += id_of(i) == first + j ? row.bias[i] : 0.0f;
-    }
+    const int i = run_holding(token, s.biased, [&](int64_t i) { return row.bias_ids[i]; });
+    if (row.bias_ids[i] == token) value += row.bias[i];
   }
   COREX_NO_UNROLL
-  for (int i = 0; i < s.stops; ++i) {
-    COREX_FOR_ELEMENT(j) values.at[j] = row.stops[i] == first + j ? -INFINITY : values.at[j];
-  }
-  if (!row.has_penalties) return values;
-  const uint32_t in_prompt = row.prompt_bits ? row.prompt_bits[first / 32] >> first % 32 : 0;
+  for (int i = 0; i < s.stops; ++i) value = row.stops[i] == token ? -INFINITY : value;
+  if (!row.has_penalties) return value;
+  int drafted = 0;
   COREX_NO_UNROLL
-  for (int place = 1; place <= row.drafts; ++place) {
-    const int draft = row.fed[place];
-    COREX_FOR_ELEMENT(j) counts[j] += draft == first + j;
+  for (int place = 1; place <= row.drafts; ++place) drafted += row.fed[place] == token;
+  count += drafted;
+  if (count > 0 || is_in_prompt) {
+    value = unfused_product(value, value > 0 ? row.inverse_repetition : s.repetition);
   }
-  const float inverse = 1 / s.repetition;
-  COREX_FOR_ELEMENT(j) {
-    float& value = values.at[j];
-    if (counts[j] > 0 || in_prompt >> j & 1) {
-      value = unfused_product(value, value > 0 ? inverse : s.repetition);
-    }
-    if (counts[j] > 0) value = value - unfused_product(s.frequency, counts[j]) - s.presence;
-  }
-  return values;
-}
-
-// One copy for all the passes of a kernel that has many.
-#ifdef __CUDACC__
-__device__
-#endif
-    __attribute__((noinline)) inline Pack adjusted_out_of_line(const RowState& row, int first,
-                                                               uint32_t marked, Pack values) {
-  return adjusted(row, first, marked, values);
+  return count > 0 ? value - unfused_product(s.frequency, count) - s.presence : value;
 }
 
 // A pack's eight bits of the word that holds it.

@@ -15,8 +15,8 @@ Tasks tasks_with(int64_t count, int64_t tokens) {
 
 void sample(SampleArgs a, const Target& device) {
   if (a.rows() == 0) return;
-  a.maxima =
-      reinterpret_cast<uint32_t*>(device.host.scratch(DType::i32, {a.rows(), a.groups()}).data);
+  a.bounds =
+      reinterpret_cast<Bounds*>(device.host.scratch(DType::i64, {a.rows(), a.groups()}).data);
   a.edits = reinterpret_cast<Edits*>(
       device.host.scratch(DType::i64, {a.rows(), a.groups(), kGroupWords}).data);
   if (sample_in_clusters(a, device)) return;
@@ -26,8 +26,10 @@ void sample(SampleArgs a, const Target& device) {
       device, tasks_with<ScanMemory>(int64_t{a.rows()} * parts, a.tokens() / parts),
       COREX_TASK(int64_t task, const Team& team) {
         ScanMemory& memory = *reinterpret_cast<ScanMemory*>(team.scratch);
-        Scan(a, {team.lane, team.width}, memory, task / parts, task % parts, kMostPartGroups)
-            .run<AnyLogits>();
+        const Scan scan(a, {team.lane, team.width}, memory, task / parts, task % parts,
+                        kMostPartGroups);
+        scan.prepare();
+        scan.run<AnyLogits, 1>();
       });
   for_each_task(
       device, tasks_with<DrawMemory>(a.rows(), a.tokens()),

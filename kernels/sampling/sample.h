@@ -1,5 +1,5 @@
 // From logits to the tokens of a step, drafts verified. corex_ops/reference/sampling.py is the
-// contract. A scan leaves the largest value of each group of tokens, and a draw then reads only the
+// contract. A scan bounds the largest value of each group of tokens, and a draw then reads only the
 // groups that can matter. Tokens have one order, probabilities add up as integers, and noise is a
 // hash, so no result depends on how a row is shared out.
 #pragma once
@@ -55,6 +55,12 @@ struct alignas(8) Edits {
   uint32_t banned, marked;
 };
 
+// Of a group's tokens that are not banned, as `rank_of` orders values.
+struct alignas(8) Bounds {
+  uint32_t reached;  // the largest value of those that are not marked
+  uint32_t limit;    // which none passes once its logit has been changed
+};
+
 struct SampleArgs {
   View logits;  // (R, V)
   Table<const int32_t> settings;
@@ -66,14 +72,15 @@ struct SampleArgs {
   View draft_logits;  // (S, K, Vd)
   Row rates;
   Table<float> processed;
+  bool static_inputs;  // all but the logits may be read while earlier kernels run
 
   Table<int64_t> sampled;  // (B, K + 1)
   int32_t *num_sampled, *num_rejected;
   int64_t* row_tokens;
 
   // From the scan to the draw. Only a row that has edits writes its own.
-  uint32_t* maxima;  // (R, groups), as `rank_of` orders them
-  Edits* edits;      // (R, groups * kGroupWords)
+  Bounds* bounds;  // (R, groups)
+  Edits* edits;    // (R, groups * kGroupWords)
 
   COREX_INLINE int rows() const { return static_cast<int>(logits.size[0]); }
   COREX_INLINE int tokens() const { return static_cast<int>(logits.size[1]); }

@@ -1,4 +1,4 @@
-// The first step of sample.h, on a part of a row: finds its edits, and its groups' largest values.
+// The first step of sample.h, on a part of a row: finds its edits, and its groups' bounds.
 #pragma once
 
 #include "sampling/row.h"
@@ -10,9 +10,6 @@ constexpr int kMostPartGroups = 128;
 struct ScanMemory {
   RowState row;
   Edits edits[kMostPartGroups * kGroupWords];
-  uint32_t maxima[kMostPartGroups];
-  uint16_t marked_packs[kMostPartGroups * kGroupPacks];
-  uint32_t marked_count;
 };
 
 class Scan {
@@ -27,19 +24,24 @@ class Scan {
         groups(smaller(part_groups, args.groups() - first_group)),
         first_token(first_group * kGroupTokens) {}
 
-  template <typename Logits>
+  // Reads no logits, and writes only shared memory.
+  COREX_DEVICE void prepare() const {
+    if (crew.lane == 0) m.row.read(a, index);
+    crew.sync();
+    if (m.row.slot >= 0 && m.row.has_edits) find_edits();
+  }
+
+  template <typename Logits, int kInFlight>
   COREX_DEVICE void run() const {
-    if (crew.lane == 0) m.row.read(a, index), m.marked_count = 0;
-    if (crew.lane == crew.width - 1 && first_group == 0 && index < a.slots.size) start_request();
-    crew.sync();
-    if (m.row.slot < 0) return;
-    if (m.row.has_edits) find_edits();
-    const Logits logits(a.logits.row(index));
-    find_maxima(logits);
-    crew.sync();
-    if (m.marked_count > 0) add_marked(logits);
-    uint32_t* maxima = a.maxima + int64_t{index} * a.groups() + first_group;
-    COREX_FOR_CREW(group, crew, groups) maxima[group] = m.maxima[group];
+    if (m.row.slot >= 0) {
+      find_bounds<kInFlight>(Logits(a.logits.row(index)));
+      Edits* out = a.edits + (int64_t{index} * a.groups() + first_group) * kGroupWords;
+      COREX_FOR_CREW(i, crew, m.row.has_edits ? groups * kGroupWords : 0) out[i] = m.edits[i];
+    }
+    // The last part is the shortest.
+    if (crew.lane == crew.width - 1 && first_group + groups == a.groups() && index < a.slots.size) {
+      start_request();
+    }
   }
 
  private:
@@ -59,7 +61,7 @@ class Scan {
   }
 
   COREX_DEVICE void flag(uint32_t Edits::* plane, int token) const {
-    if (holds(token)) set_bits(&(m.edits[(token - first_token) / 32].*plane), 1u << token % 32);
+    if (holds(token)) set_bits(&(m.edits[(token - first_token) >> 5].*plane), 1u << (token & 31));
   }
 
   // Whether the output so far, with the drafts before this row, ends with these tokens.
@@ -92,17 +94,27 @@ class Scan {
       COREX_FOR_CREW(i, crew, s.allowed) flag(&Edits::marked, a.allowed.row(row.slot)[i]);
       crew.sync();
     }
-    COREX_FOR_CREW(i, crew, words) {
-      const int word = first_word + i, left = a.tokens() - word * 32;
-      uint32_t open = left >= 32 ? ~0u : left > 0 ? (1u << left) - 1 : 0, marked = 0;
-      if (left > 0) {
-        if (row.mask) open &= row.mask[word];
-        if (row.prompt_bits) marked = row.prompt_bits[word];
-        if (row.has_penalties && row.counts)
-          marked |= a.seen.data ? a.seen.row(row.slot)[word] : ~0u;
+    const uint32_t *mask = row.mask, *prompt = row.prompt_bits;
+    const uint32_t* seen = row.has_penalties ? a.seen.row(row.slot) : nullptr;
+    const int last_word = (a.tokens() - 1) / 32;
+    constexpr int kAtOnce = 4;
+    COREX_NO_UNROLL
+    for (int first = crew.lane; first < words; first += kAtOnce * crew.width) {
+      Edits found[kAtOnce];
+      COREX_UNROLL
+      for (int j = 0; j < kAtOnce; ++j) {
+        const int word =
+            smaller(first_word + smaller(first + j * crew.width, words - 1), last_word);
+        found[j] = {mask ? ~mask[word] : 0, (prompt ? prompt[word] : 0) | (seen ? seen[word] : 0)};
       }
-      if (s.allowed > 0) open &= m.edits[i].marked;
-      m.edits[i] = {~open, marked};
+      COREX_UNROLL
+      for (int j = 0; j < kAtOnce; ++j) {
+        const int i = first + j * crew.width, left = a.tokens() - (first_word + i) * 32;
+        if (i >= words) continue;
+        if (left < 32) found[j].banned |= ~0u << larger(left, 0);
+        if (s.allowed > 0) found[j].banned |= ~m.edits[i].marked;
+        m.edits[i] = found[j];
+      }
     }
     crew.sync();
     flag(&Edits::marked, draft);
@@ -121,36 +133,36 @@ class Scan {
       }
     }
     crew.sync();
-    Edits* out = a.edits + int64_t{index} * a.groups() * kGroupWords + first_word;
-    COREX_FOR_CREW(i, crew, words) {
-      const Edits edits = {m.edits[i].banned, m.edits[i].marked & ~m.edits[i].banned};
-      out[i] = edits;
-      if (edits.marked == 0) continue;
-      COREX_NO_UNROLL
-      for (int pack = 4 * i; pack < 4 * i + 4; ++pack) {
-        if (bits_of_pack(edits.marked, pack) == 0) continue;
-        m.marked_packs[add_to(&m.marked_count, 1)] = pack;
-        if (row.counts) fetch_early(row.counts + first_token + pack * kPack);
-      }
-    }
   }
 
-  // Of the tokens without edits. A warp takes a group, and has the loads of several in flight.
-  template <typename Logits>
-  COREX_DEVICE void find_maxima(const Logits& logits) const {
-    constexpr int kInFlight = sizeof(typename Logits::Raw) == sizeof(Words) ? 4 : 2;
-    const int warps = crew.width / kWarpLanes, in_warp = crew.lane % kWarpLanes;
-    const int first_pack = first_group * kGroupPacks;
+  // Raises `reached` and `limit` to those of a pack.
+  COREX_DEVICE void bound_pack(int pack, Pack values, float& reached, float& limit) const {
+    const Edits edits = m.edits[pack >> 2];
+    const uint32_t banned = bits_of_pack(edits.banned, pack);
+    const uint32_t marked = bits_of_pack(edits.marked, pack) & ~banned;
+    values = without(banned, values);
+    float largest = largest_of(values);
+    limit = greater_of(limit, marked && m.row.may_rise ? FLT_MAX : largest);
+    if (marked) largest = largest_of(without(marked, values));
+    reached = greater_of(reached, largest);
+  }
+
+  // A warp takes a group, and has the loads of several in flight.
+  template <int kInFlight, typename Logits>
+  COREX_DEVICE void find_bounds(const Logits& logits) const {
+    const int warps = crew.width / kWarpLanes, first_pack = first_group * kGroupPacks;
     const int last = smaller(groups * kGroupPacks, a.packs() - first_pack) - 1;
     const bool has_edits = m.row.has_edits;
+    Bounds* bounds = a.bounds + int64_t{index} * a.groups() + first_group;
     COREX_NO_UNROLL
     for (int group = crew.lane / kWarpLanes; group < groups; group += warps * kInFlight) {
-      float best[kInFlight];
+      float reached[kInFlight], limit[kInFlight];
       COREX_UNROLL
-      for (int i = 0; i < kInFlight; ++i) best[i] = -INFINITY;
-      COREX_NO_UNROLL
-      for (int in_group = in_warp; in_group < kGroupPacks; in_group += kWarpLanes) {
-        // To see the last pack again changes no maximum.
+      for (int i = 0; i < kInFlight; ++i) reached[i] = limit[i] = -INFINITY;
+      COREX_UNROLL
+      for (int first = 0; first < kGroupPacks; first += kWarpLanes) {
+        // To see a group's last pack again changes no bound.
+        const int in_group = smaller(first + crew.in_warp(), kGroupPacks - 1);
         const auto pack_of = [&](int i) {
           return smaller((group + i * warps) * kGroupPacks + in_group, last);
         };
@@ -159,31 +171,20 @@ class Scan {
         for (int i = 0; i < kInFlight; ++i) raw[i] = logits.fetch(first_pack + pack_of(i));
         COREX_UNROLL
         for (int i = 0; i < kInFlight; ++i) {
-          const Edits edits = has_edits ? m.edits[pack_of(i) >> 2] : Edits{};
-          const uint32_t left_out = bits_of_pack(edits.banned | edits.marked, pack_of(i));
-          best[i] = greater_of(best[i], largest_of(without(left_out, logits.decode(raw[i]))));
+          const Pack values = logits.decode(raw[i]);
+          if (has_edits) {
+            bound_pack(pack_of(i), values, reached[i], limit[i]);
+          } else {
+            reached[i] = limit[i] = greater_of(limit[i], largest_of(values));
+          }
         }
       }
       COREX_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t rank = warp_max(rank_of(best[i]));
-        if (in_warp == 0 && group + i * warps < groups) m.maxima[group + i * warps] = rank;
+        const Bounds found = {warp_max(rank_of(reached[i])), warp_max(rank_of(limit[i]))};
+        if (crew.in_warp() == 0 && group + i * warps < groups) bounds[group + i * warps] = found;
       }
     }
-  }
-
-  // They are few and far apart, so a list of them keeps a warp's lanes busy.
-  template <typename Logits>
-  COREX_DEVICE void add_marked(const Logits& logits) const {
-    COREX_FOR_CREW(i, crew, static_cast<int>(m.marked_count)) {
-      const int pack = m.marked_packs[i], in_row = first_group * kGroupPacks + pack;
-      const Edits edits = m.edits[pack >> 2];
-      const uint32_t marked = bits_of_pack(edits.marked & ~edits.banned, pack);
-      const Pack values =
-          adjusted(m.row, in_row * kPack, marked, logits.decode(logits.fetch(in_row)));
-      raise_to(&m.maxima[pack / kGroupPacks], rank_of(largest_of(without(~marked, values))));
-    }
-    crew.sync();
   }
 
   const SampleArgs& a;

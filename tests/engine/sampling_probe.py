@@ -22,7 +22,11 @@ from tests.engine.probe import answer_of
 
 def _by_vllm(sampler, logits, batch):
     """Each row's processed logits, and the token that its noise gives."""
-    slots, places, states = batch.expanded_idx_mapping, batch.expanded_local_pos, sampler.sampling_states
+    slots, places, states = (
+        batch.expanded_idx_mapping,
+        batch.expanded_local_pos,
+        sampler.sampling_states,
+    )
     fed = batch.input_ids, batch.positions, batch.logits_indices
     ids, positions = gather_draft_sampled(*fed, slots, places, sampler.req_states.prefill_len.gpu)
     mapping = slots, batch.idx_mapping, batch.idx_mapping_np

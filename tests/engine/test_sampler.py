@@ -24,7 +24,11 @@ OPTIONS = [
     CARD | {"logit_bias": [[200, 3.0], [7, 2.5]], "temperature": 0.3, "min_p": 0.01},
     {"temperature": 0, "min_tokens": NEW, "stop_token_ids": list(range(99))},
     {"seed": -2, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "temperature": 0.1},
-    {"seed": 3, "allowed_token_ids": FEW, "bad_words": [[10, 10], [20, 20], [30, 30], [10, 20, 30]]},
+    {
+        "seed": 3,
+        "allowed_token_ids": FEW,
+        "bad_words": [[10, 10], [20, 20], [30, 30], [10, 20, 30]],
+    },
 ]
 SAMPLING_KERNEL = re.compile("topk|ranks|gumbel|reject|sample|bincount|penalt|bias|bad_words|write")
 TRACE = [2, 4, 6]
@@ -40,7 +44,8 @@ def sampled(prompts, options):
 
 
 @pytest.mark.parametrize(
-    "drafts", ["greedy", *(pytest.param(name, marks=pytest.mark.gpu) for name in list(DRAFTING)[1:])]
+    "drafts",
+    ["greedy", *(pytest.param(name, marks=pytest.mark.gpu) for name in list(DRAFTING)[1:])],
 )
 def test_every_option_in_one_batch(tmp_path, drafts):
     source = write_random_checkpoint(tmp_path / "model", float32_config(), dtype=torch.bfloat16)

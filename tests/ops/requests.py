@@ -6,15 +6,9 @@ from itertools import accumulate
 import torch
 
 from corex_ops import SamplingSettings, pack_settings
+from corex_ops.sampling import as_bits
 
 MODEL_CARD = SamplingSettings(top_k=20, top_p=0.95, presence=1.5)
-
-
-def as_bits(flags):
-    """(N, V) booleans, 32 to a word."""
-    padded = torch.nn.functional.pad(flags.long(), (0, -flags.shape[1] % 32))
-    shifts = torch.arange(32, device=flags.device)
-    return (padded.unflatten(1, (-1, 32)) << shifts).sum(2).int()
 
 
 def one_request(logits, settings, first_position=0):
@@ -79,7 +73,9 @@ def mixed_step(make, lengths, size, max_drafts=3, seed=0):
     bias_ids = [sorted(chance.sample(likely, min(size, 5))) for _ in range(slots)]
     return {
         "logits": peaked(rows),
-        "settings": pack_settings([_random_settings(chance, size) for _ in range(slots)], make.device),
+        "settings": pack_settings(
+            [_random_settings(chance, size) for _ in range(slots)], make.device
+        ),
         "slots": make.ints(chance.sample(range(slots), len(lengths))),
         "positions": positions,
         "indices": indices,

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import SamplingSettings, pack_settings, reference
-from tests.ops.requests import MODEL_CARD, as_bits, mixed_step, one_request
+from corex_ops.sampling import as_bits
+from tests.ops.requests import MODEL_CARD, mixed_step, one_request
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_all_same, exact, kernels_of
 
 VOCABULARY = 248320
@@ -27,6 +28,10 @@ def assert_as_reference(arguments):
     *expected, kept = run({name: exact(value) for name, value in arguments.items()}, reference)
     torch.testing.assert_close(processed, kept, rtol=1e-6, atol=0)
     assert_all_same(integers, expected)
+    # Without processed logits to write, most lanes leave early.
+    assert_all_same(
+        corex_ops.sample(**arguments | {"processed": None}, static_inputs=True), expected[:4]
+    )
 
 
 def kept_by(logits, settings):
@@ -60,7 +65,7 @@ def test_mixed_batches(device, dtype, layout, size, lengths, acceptance, seed):
     if "synthetic" in acceptance:
         arguments["rates"] = make.ints([0.75, 0.5, 0.5], torch.float32)
     if seed % 3 == 0:
-        del arguments["seen"]
+        del arguments["seen"], arguments["counts"]
     assert_as_reference(arguments)
 
 
@@ -92,6 +97,17 @@ def test_rows_of_every_shape(device, settings):
     # A rounded sum of this many terms may end one token sooner or later.
     assert ((processed > -INF) != (kept > -INF)).sum(1).max() <= (settings.top_p < 1)
     assert torch.equal(tokens, expected)
+
+
+@pytest.mark.parametrize("presence", [1.5, 50, -3])
+@pytest.mark.parametrize("seen", [10, 3000])
+def test_penalties_on_the_best_tokens(device, presence, seen):
+    """So many may have been seen that no short list holds those that could still win."""
+    logits = Maker(device, torch.bfloat16)(1, 40000, scale=2)
+    counts = torch.zeros_like(logits, dtype=torch.int32).scatter(1, logits.topk(seen).indices, 1)
+    tables = {"counts": counts, "seen": as_bits(counts > 0)}
+    for settings in MODEL_CARD, SamplingSettings(0), SamplingSettings(top_p=0.5):
+        assert_as_reference(one_request(logits, settings._replace(presence=presence)) | tables)
 
 
 @pytest.mark.parametrize("spread", [0.1, 3], ids=["flat", "peaked"])
@@ -279,7 +295,7 @@ def test_a_graph_serves_other_requests():
 @pytest.mark.gpu
 def test_indices_out_of_range_give_tokens_in_range():
     make = Maker("cuda", torch.bfloat16)
-    for name in "slots starts indices token_ids mask_rows allowed word_starts positions".split():
+    for name in ["slots", "starts", "indices", "token_ids", "mask_rows", "allowed", "word_starts", "positions"]:
         for wrong in -7, 1 << 30:
             arguments = mixed_step(make, [4, 2, 3], 1000)
             arguments[name].view(-1)[1::2] = wrong
@@ -294,3 +310,9 @@ def test_a_step_is_two_tuned_kernels():
     arguments = mixed_step(Maker("cuda", torch.bfloat16), [4], VOCABULARY)
     names = kernels_of(lambda: corex_ops.sample(**arguments))
     assert names.count("_kernel") == 2 and "scan_kernel" in names and "draw_kernel" in names
+
+
+def test_bias_ids_out_of_order_are_refused():
+    lists = {"bias_ids": torch.tensor([[5, 2]]).int(), "bias": torch.ones(1, 2)}
+    with pytest.raises(ValueError, match="bias_ids holds 2 after 5; expected ascending ids"):
+        corex_ops.sample(**one_request(torch.ones(1, 8), SamplingSettings(biased=2)), **lists)

@@ -76,6 +76,21 @@ def ints(*values):
         ("rms_norm_into", {"out": lambda o: o[:1].expand_as(o)}, "out is changed in place, but"),
         ("qk_norm_rope", {"cos_sin": lambda t: t[:, 1:]}, "cos_sin has 63 columns"),
         ("qk_norm_rope", {"positions": lambda p: p.expand(3, 3)}, "with three rows of positions"),
+        ("sample", {"settings": lambda s: s[:, 1:]}, "settings has shape (4, 17); expected (S, fi"),
+        (
+            "sample",
+            {"logits": lambda x: x[:, :0]},
+            "logits has 0 tokens a row; expected 1 to 262144",
+        ),
+        (
+            "sample",
+            {"bitmask": lambda m: m[:, 1:]},
+            "bitmask has shape (3, 31); expected (M=3, V/32",
+        ),
+        ("sample", {"stops": lambda s: s[:, ::2]}, "stops has a last stride of 2; expected 1"),
+        ("sample", {"seen": lambda _: None}, "counts and seen come together"),
+        ("sample", {"history": lambda _: None}, "word_tokens needs a history"),
+        ("sample", {"token_ids": lambda _: None}, "max_drafts is 7, which needs starts and token_"),
     ],
 )
 def test_the_error_names_the_argument(device, name, change, message):
@@ -91,6 +106,9 @@ def test_the_error_names_the_argument(device, name, change, message):
         ("gdn_conv", {"starts": ints(0, 2, 1, 3)}, "starts falls from 2 to 1"),
         ("gdn_conv", {"starts": ints(0, 1, 2, 4)}, "starts holds 4; expected less than 4"),
         ("qk_norm_rope", {"positions": ints(0, -1, 2)}, "positions holds -1; expected at least 0"),
+        ("sample", {"slots": ints(0, 4)}, "slots holds 4; expected less than 4"),
+        ("sample", {"starts": ints(0, 3, 2)}, "starts gives request 1 -1 rows; expected 0 to"),
+        ("sample", {"mask_rows": ints(0, -1, 3)}, "mask_rows holds 3; expected less than 3"),
     ],
 )
 def test_the_cpu_also_checks_indices(name, change, message):

@@ -7,9 +7,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
 from corex_ops import SamplingSettings, pack_settings
-from corex_ops.sampling import WORDS
-
-_EVERY_BIT = -1
+from corex_ops.sampling import WORDS, as_bits
 
 
 class RequestTables:
@@ -23,6 +21,7 @@ class RequestTables:
         self._settings = StagedWriteTensor((slots, WORDS), torch.int32, device)
         self._settings.gpu.copy_(pack_settings([SamplingSettings()]))
         self._seen = torch.zeros_like(self._penalties.prompt_bin_mask)
+        self._resumed: list[int] = []
         self.arguments: dict[str, Tensor] = {
             "settings": self._settings.gpu,
             "counts": self._penalties.output_bin_counts,
@@ -62,12 +61,18 @@ class RequestTables:
         settings = SamplingSettings(**{name: s.np[slot].item() for name, s in sources.items()})
         self._settings.stage_write(slot, 0, list(settings.words()))
         if penalties.use_penalty[slot]:
-            is_resumed = settings.prefill_length > settings.prompt_length
-            self._seen[slot].fill_(_EVERY_BIT if is_resumed else 0)
+            self._seen[slot].zero_()
+            if settings.prefill_length > settings.prompt_length:
+                self._resumed.append(slot)
 
     def apply_staged_writes(self) -> None:
+        """After vLLM's, which count the tokens that a resumed request already has."""
         self._settings.apply_write()
+        while self._resumed:
+            slot = self._resumed.pop()
+            self._seen[slot] = as_bits(self._penalties.output_bin_counts[slot] > 0)
 
-    def lose_track_of(self, slots: Tensor) -> None:
-        """These requests get tokens that the op does not see, so it must read all their counts."""
-        self._seen.index_fill_(0, slots.long(), _EVERY_BIT)
+    def mark_seen(self, slots: Tensor, sampled: Tensor) -> None:
+        """For tokens that the op did not draw. It does no harm to mark those that do not count."""
+        for tokens in sampled.clamp(0, self._requests.vocab_size - 1).int().unbind(1):
+            self._seen[slots, tokens // 32] |= 1 << tokens % 32

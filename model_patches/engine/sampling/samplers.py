@@ -71,7 +71,11 @@ class CorexSampler(Sampler):
             return None
         scores = self.get_logprobs_dims(batch.idx_mapping_np)
         sizes = batch.num_reqs, len(batch.logits_indices), batch.num_draft_tokens > 0
-        return *sizes, self.grammar is not None, scores and (scores, *batch.cu_num_logits_np.tolist())
+        return (
+            *sizes,
+            self.grammar is not None,
+            scores and (scores, *batch.cu_num_logits_np.tolist()),
+        )
 
     def __call__(self, logits: Tensor, input_batch: Any) -> SamplerOutput:
         return self.run(logits, input_batch, partial(super().__call__, input_batch=input_batch))
@@ -83,8 +87,9 @@ class CorexSampler(Sampler):
         if reason := self.why_not(batch):
             log.say_once(f"vLLM's sampler takes a batch: {reason}")
             paths.count("sampling", ENGINE.name)
-            self._tables.lose_track_of(batch.idx_mapping)
-            return stock(self._masked(logits))
+            output = stock(self._masked(logits))
+            self._tables.mark_seen(batch.idx_mapping, output.sampled_token_ids)
+            return output
         if self._warms_stock and may_read_values(logits):
             stock(logits)
         paths.count("sampling", SAMPLE.name)
@@ -98,6 +103,7 @@ class CorexSampler(Sampler):
             positions=batch.positions,
             indices=batch.logits_indices,
             processed=processed,
+            static_inputs=True,  # The LM head runs between their writers and this.
             **self._tables.arguments | self._masks_for(logits) | drafts,
         )
         logprobs = None
@@ -120,7 +126,9 @@ class CorexSampler(Sampler):
         starts = None
         if len(logits) != batch.num_reqs:
             is_on_device = self._has_adaptive_drafts
-            starts = batch.cu_num_logits.clone() if is_on_device else batch.cu_num_logits_np.tolist()
+            starts = (
+                batch.cu_num_logits.clone() if is_on_device else batch.cu_num_logits_np.tolist()
+            )
         return compute_topk_scores(
             logits,
             best,
