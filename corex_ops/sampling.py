@@ -2,12 +2,13 @@
 
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 MOST_TOKENS = 1 << 18  # in a vocabulary
+LARGEST = float.fromhex("0x1.fffffep127")  # float32, which stands for infinity
 _FLOATS, _INTEGERS = 7, 9
 _LAYOUT = struct.Struct(f"<{_FLOATS}f{_INTEGERS}iQ")  # `Settings`, in kernels/sampling/sample.h
 WORDS = _LAYOUT.size // 4
@@ -34,16 +35,15 @@ class SamplingSettings(NamedTuple):
     seed: int = 0
 
     def words(self) -> tuple[int, ...]:
-        largest = torch.finfo(torch.float32).max
-        floats = [max(min(value, largest), -largest) for value in self[:_FLOATS]]
+        floats = [max(min(value, LARGEST), -LARGEST) for value in self[:_FLOATS]]
         packed = _LAYOUT.pack(*floats, *self[_FLOATS:-1], self.seed % 2**64)
         return struct.unpack(f"<{WORDS}i", packed)
 
 
-def pack_settings(requests: Iterable[SamplingSettings], device: object = None) -> Tensor:
+def pack_settings(requests: Iterable[SamplingSettings], device: Any = None) -> Tensor:
     """The `settings` of `sample`, with a row for each of `requests`."""
     rows = [request.words() for request in requests]
-    return torch.tensor(rows, dtype=torch.int32, device=device).view(-1, WORDS)  # type: ignore[arg-type]
+    return torch.tensor(rows, dtype=torch.int32, device=device).view(-1, WORDS)
 
 
 def unpack_settings(packed: Tensor) -> dict[str, Tensor]:

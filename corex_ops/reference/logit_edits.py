@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-_LARGEST = torch.finfo(torch.float32).max
+from corex_ops.sampling import LARGEST
 
 
 def without_nan(values: Tensor) -> Tensor:
-    return values.nan_to_num(-torch.inf, _LARGEST, -torch.inf)
+    return values.nan_to_num(-torch.inf, LARGEST, -torch.inf)
 
 
 def bits_of(words: Tensor, size: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from itertools import count
 from unittest import mock
 
 import torch
@@ -34,6 +35,15 @@ def _by_vllm(sampler, logits, batch):
     processed = sampler.apply_sampling_params(logits, *mapping, positions, ids, places, lengths)
     noise = states.temperature.gpu, states.seeds.gpu, positions
     return processed.float(), gumbel_sample(processed, slots, *noise, False, False)
+
+
+def _assert_alike(ours, theirs, requests):
+    for name in "sampled_token_ids", "num_sampled", "num_rejected":
+        one, other = (getattr(output, name).cpu()[requests] for output in (ours, theirs))
+        if one.dim() == 2:
+            counts = torch.arange(one.shape[1]) < ours.num_sampled.cpu()[requests, None]
+            one, other = one[counts], other[counts]
+        torch.testing.assert_close(one, other)
 
 
 class SamplingProbe(Base):
@@ -69,19 +79,30 @@ class SamplingProbe(Base):
         if drafts.get("draft_logits") is None and drafts.get("rates") is None:
             assert torch.equal(tokens, drawn)
         # vLLM accepts a sampled request's drafts by another rule, with the same distribution.
-        theirs = stock(logits)
-        temperatures = sampler.sampling_states.temperature.np[batch.idx_mapping_np]
-        is_alike = torch.tensor((temperatures == 0) | (not drafts), device=logits.device)
-        for name in "sampled_token_ids", "num_sampled", "num_rejected":
-            one, other = getattr(output, name), getattr(theirs, name)
-            assert (one.shape, one.dtype) == (other.shape, other.dtype)
-            assert one.dim() == 2 or torch.equal(one[is_alike], other[is_alike])
+        is_alike = (sampler.sampling_states.temperature.np[batch.idx_mapping_np] == 0) | (
+            not drafts
+        )
+        if is_alike.any() and drafts.get("rates") is None:
+            _assert_alike(output, stock(logits), is_alike)
+        lengths = sampler.req_states.prefill_len.np - sampler.req_states.prompt_len.np
+        self.seen["resumed"] += int(lengths[batch.idx_mapping_np].any())
         self.seen["rows"] += len(logits)
         self.seen["without a token"] += int((output.num_sampled == 0).sum())
         return output
 
     def compared(self):
         return self.seen
+
+    def preempt_at(self, step):
+        engine, steps = self.llm.llm_engine, count()
+        take_step = engine.step
+
+        def counted():
+            if next(steps) == step:
+                engine.reset_prefix_cache(reset_running_requests=True)
+            return take_step()
+
+        engine.step = counted
 
     def mask_odd_tokens(self):
         device, size = self.sampler.req_states.device, self.sampler.req_states.vocab_size

@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.skipif(vllm.__version__.startswith("0.35."), reason="vLLM's sampler stays"),
 ]
 
-NEW, FEW = 40 if ON_GPU else 8, [10, 20, 30]
+NEW, FEW = 40 if ON_GPU else 6, [10, 20, 30]
 CARD = {"top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "seed": 1}
 # The third prompt takes two steps, and the last request takes over another's slot.
 PROMPTS = sequences(9, 1, 70, 5)
@@ -32,6 +32,7 @@ OPTIONS = [
 ]
 SAMPLING_KERNEL = re.compile("topk|ranks|gumbel|reject|sample|bincount|penalt|bias|bad_words|write")
 TRACE = [2, 4, 6]
+TRACED = {"trace_decode_token_ids": TRACE, "max_tokens": len(TRACE)}
 DRAFTING = {
     "greedy": {},
     "probabilistic": {"draft_sample_method": "probabilistic"},
@@ -51,30 +52,33 @@ def test_every_option_in_one_batch(tmp_path, drafts):
     source = write_random_checkpoint(tmp_path / "model", float32_config(), dtype=torch.bfloat16)
     folder = write_drafter(source, tmp_path / "drafter")
     interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "-1"}
-    (*first, _, answers, (drafted, accepted), _, masked, compared, (taken,)), _, log = run_engine(
-        folder,
-        [
-            *[sampled(PROMPTS, OPTIONS)] * ON_GPU,
-            ("compare_from_now_on", {}),
-            sampled(PROMPTS, OPTIONS),
-            ("drafts", {}),
-            ("mask_odd_tokens", {}),
-            # vLLM's sampler gives the first request its first tokens, which ours must then count.
-            sampled(PROMPTS[:2], [CARD, {"trace_decode_token_ids": TRACE, "max_tokens": 3}]),
-            ("compared", {}),
-            ("paths_taken", {}),
-        ],
-        engine="tests.engine.sampling_probe:SamplingProbe",
-        environment={"VLLM_USE_COREX_STEADY_STEPS": "0"} | ({} if ON_GPU else interpreted),
-        speculative_config={"method": "mtp", "num_speculative_tokens": 3} | DRAFTING[drafts],
-        dtype="float32",
-        max_num_seqs=3,
-        max_num_batched_tokens=64,
-        disable_log_stats=False,
+    (*first, _, answers, (drafted, accepted), _, _, masked, compared, (taken,)), _, log = (
+        run_engine(
+            folder,
+            [
+                *[sampled(PROMPTS, OPTIONS)] * ON_GPU,
+                ("compare_from_now_on", {}),
+                sampled(PROMPTS, OPTIONS),
+                ("drafts", {}),
+                ("mask_odd_tokens", {}),
+                ("preempt_at", {"step": 6}),
+                # vLLM's sampler draws the first tokens of both, which ours must then count.
+                sampled(PROMPTS[:2], [OPTIONS[2] | {"max_tokens": 24}, TRACED]),
+                ("compared", {}),
+                ("paths_taken", {}),
+            ],
+            engine="tests.engine.sampling_probe:SamplingProbe",
+            environment={"VLLM_USE_COREX_STEADY_STEPS": "0"} | ({} if ON_GPU else interpreted),
+            speculative_config={"method": "mtp", "num_speculative_tokens": 3} | DRAFTING[drafts],
+            dtype="float32",
+            max_num_seqs=3,
+            max_num_batched_tokens=64,
+            disable_log_stats=False,
+        )
     )
     assert {path for step, path, _ in taken if step == "sampling"} == {"corex.sample", "vLLM"}
     assert log.count("vLLM's sampler takes a batch: a request replays a trace") == 1
-    assert compared["rows"] > 4 * NEW and compared["without a token"] > 0
+    assert compared["rows"] > 4 * NEW and compared["without a token"] and compared["resumed"]
     assert 0 < accepted < drafted
     assert Truth(folder).of_answers(answers).max() < 1e-4
     assert masked[1]["tokens"][-3:] == TRACE

@@ -295,7 +295,8 @@ def test_a_graph_serves_other_requests():
 @pytest.mark.gpu
 def test_indices_out_of_range_give_tokens_in_range():
     make = Maker("cuda", torch.bfloat16)
-    for name in ["slots", "starts", "indices", "token_ids", "mask_rows", "allowed", "word_starts", "positions"]:
+    of_the_batch = "slots", "starts", "indices", "token_ids", "mask_rows", "positions"
+    for name in *of_the_batch, "allowed", "word_starts":
         for wrong in -7, 1 << 30:
             arguments = mixed_step(make, [4, 2, 3], 1000)
             arguments[name].view(-1)[1::2] = wrong

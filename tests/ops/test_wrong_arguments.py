@@ -76,7 +76,7 @@ def ints(*values):
         ("rms_norm_into", {"out": lambda o: o[:1].expand_as(o)}, "out is changed in place, but"),
         ("qk_norm_rope", {"cos_sin": lambda t: t[:, 1:]}, "cos_sin has 63 columns"),
         ("qk_norm_rope", {"positions": lambda p: p.expand(3, 3)}, "with three rows of positions"),
-        ("sample", {"settings": lambda s: s[:, 1:]}, "settings has shape (4, 17); expected (S, fi"),
+        ("sample", {"settings": lambda s: s[:, 1:]}, "settings has shape (4, 17); expected (S=4, "),
         (
             "sample",
             {"logits": lambda x: x[:, :0]},

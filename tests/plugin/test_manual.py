@@ -34,6 +34,11 @@ def test_the_ops_page_lists_every_op_and_its_examples_run():
     assert names["ids"].shape == (2, 3) and names["y"].shape == (2, 96)
 
 
+def test_the_example_of_sampling_runs():
+    names = run_examples("sampling.md")
+    assert names["tokens"][1, 0] == names["logits"][1].argmax()
+
+
 def test_the_example_of_the_modules_runs():
     names = run_examples("modules.md")
     assert names["ids"].tolist() == names["logits"].topk(8).indices.tolist()

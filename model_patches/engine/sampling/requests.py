@@ -22,7 +22,7 @@ class RequestTables:
         self._settings.gpu.copy_(pack_settings([SamplingSettings()]))
         self._seen = torch.zeros_like(self._penalties.prompt_bin_mask)
         self._resumed: list[int] = []
-        self.arguments: dict[str, Tensor] = {
+        self.arguments: dict[str, Any] = {
             "settings": self._settings.gpu,
             "counts": self._penalties.output_bin_counts,
             "seen": self._seen,

@@ -34,7 +34,7 @@ class CorexSampler(Sampler):
     grammar: Grammar | None = None  # for every call, of the rejection sampler too, while it is set
 
     def __init__(self, stock: Sampler, has_adaptive_drafts: bool) -> None:
-        vars(self).update(vars(stock))  # Its states take a megabyte a request.
+        self.__dict__.update(vars(stock))  # Its states take a megabyte a request.
         self._has_adaptive_drafts = has_adaptive_drafts
         self._tables = RequestTables(self)
         self._logprob_counts = self.logprob_token_ids_state.num_token_ids.gpu.clone()
@@ -65,7 +65,7 @@ class CorexSampler(Sampler):
         return rules.why_not_these_requests(self, batch.idx_mapping_np)
 
     def graph_key(self, batch: Any) -> Hashable | None:
-        """None if vLLM's sampler takes the batch. Otherwise all that a CUDA graph of the call holds,
+        """None if vLLM's sampler takes the batch. Else all that a CUDA graph of the call holds,
         but for the addresses of the logits, the batch's tensors and the grammar's."""
         if self.why_not(batch):
             return None
@@ -113,7 +113,7 @@ class CorexSampler(Sampler):
         nans = get_num_nans(logits) if self.compute_nans else None
         return SamplerOutput(sampled, logprobs, nans, num_sampled, num_rejected)
 
-    def _masks_for(self, logits: Tensor) -> dict[str, Tensor]:
+    def _masks_for(self, logits: Tensor) -> dict[str, Any]:
         if self.grammar is None:
             return {}
         return {"bitmask": self.grammar.bitmask, "mask_rows": self.grammar.rows[: len(logits)]}
