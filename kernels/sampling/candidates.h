@@ -70,7 +70,7 @@ class Candidates {
         const float light = static_cast<float>(total - target) / (4 * a.tokens());
         drop_those_behind_by(-logf(light / Softmax::kTopMass));
       }
-      cut_by_histograms(top, by_mass, target);
+      cut_by_histograms(by_mass, target);
     }
     return true;
   }
@@ -81,15 +81,23 @@ class Candidates {
     floor = larger(floor, lowest_key(rank_of(greater_of(-FLT_MAX, value))));
   }
 
-  // Reduces `term(value, token)` over the kept tokens.
-  template <typename Reduction, typename Term>
-  COREX_DEVICE uint64_t reduce(Term term) const {
-    if (listed) return m.list.template reduce<Reduction>(crew, listed, floor, term);
-    return reduce_row<Reduction>(floor, term);
+  // The kept token with the largest `score(value, token)`, which is -inf if the value is.
+  template <typename Score>
+  COREX_DEVICE int best(Score score) const {
+    if (!listed) return token_of(best_in_row(floor, score));
+    return token_of(m.list.template reduce<Largest>(
+        crew, listed, floor,
+        [&](float value, int token) { return key_of(rank_of(score(value, token)), token); }));
   }
 
   COREX_DEVICE uint64_t mass() const {
-    return reduce<Sum>([&](float value, int) -> uint64_t { return softmax.mass(value); });
+    const auto mass_of = [&](float value, int = 0) -> uint64_t { return softmax.mass(value); };
+    if (listed) return m.list.template reduce<Sum>(crew, listed, floor, mass_of);
+    uint64_t total = 0;
+    walk.each(crew, floor, kCeiling, [&](int, const Pack& values) {
+      COREX_FOR_ELEMENT(j) total += mass_of(values.at[j]);
+    });
+    return crew.reduce<Sum>(total, m.of_warps);
   }
 
  private:
@@ -97,16 +105,17 @@ class Candidates {
     return larger<uint64_t>(ceil(static_cast<double>(total) * larger(s.top_p, 0.0f)), 1);
   }
 
-  template <typename Reduction, typename Term>
-  COREX_DEVICE uint64_t reduce_row(Key from, Term term) const {
-    uint64_t result = 0;
-    walk.each(crew, from, kCeiling, [&](int first, const Pack& values) {
-      COREX_FOR_ELEMENT(j) {
-        const uint64_t mask = -uint64_t{values.at[j] > -INFINITY};
-        result = Reduction::of(result, term(values.at[j], first + j) & mask);
-      }
+  template <typename Score>
+  COREX_DEVICE Key best_in_row(Key from, Score score) const {
+    Key best = 0;
+    walk.each(crew, from, kCeiling, [&](int first, Pack values) {
+      COREX_FOR_ELEMENT(j) values.at[j] = score(values.at[j], first + j);
+      const float largest = largest_of(values);
+      int own = 0;
+      COREX_FOR_ELEMENT(j) own = values.at[kPack - 1 - j] == largest ? kPack - 1 - j : own;
+      best = larger(best, key_of(rank_of(largest), first + own));
     });
-    return crew.reduce<Reduction>(result, m.of_warps);
+    return crew.reduce<Largest>(best, m.of_warps);
   }
 
   // Finds a value that one token reaches and, for a small count, one that so many do: the largest
@@ -144,11 +153,8 @@ class Candidates {
     const float least = value_of(floor);
     const bool may_rise = m.row.may_rise;
     const auto offer = [&](int pack, const Pack& logits, uint32_t marked) {
-      uint32_t chosen = 0;
-      COREX_FOR_ELEMENT(j) {
-        const float bar = may_rise && marked >> j & 1 ? -FLT_MAX : least;
-        chosen |= (logits.at[j] >= bar) << j;
-      }
+      uint32_t chosen = bits_where([&](int j) { return logits.at[j] >= least; });
+      if (may_rise) chosen |= marked & bits_where([&](int j) { return logits.at[j] > -INFINITY; });
       m.list.add(pack * kPack, logits, chosen);
     };
     const bool is_whole = walk.each_unadjusted(crew.alone(), floor, kMostListed, offer);
@@ -170,9 +176,8 @@ class Candidates {
   COREX_DEVICE Key find_top() const {
     if (!m.row.has_edits && !is_greedy) return key_of(m.reached, 0);
     for (;;) {
-      const Key top =
-          reduce_row<Largest>(larger(lowest_key(m.reached), kBottom),
-                              [](float value, int token) { return key_of(rank_of(value), token); });
+      const Key from = larger(lowest_key(m.reached), kBottom);
+      const Key top = best_in_row(from, [](float value, int) { return value; });
       if (top >= kBottom || s.stops <= 0 || !s.stops_yield) return top;
       // A grammar has left nothing but the stop tokens that a minimum length holds back.
       sync_block();
@@ -181,8 +186,8 @@ class Candidates {
     }
   }
 
-  COREX_DEVICE void cut_by_histograms(Key top, bool by_mass, uint64_t target) {
-    Span span{floor, top, target, 0};
+  COREX_DEVICE void cut_by_histograms(bool by_mass, uint64_t target) {
+    Span span{floor, key_of(rank_of(softmax.top), 0), target, 0};
     do {
       span = m.histogram.narrow(crew, walk, span, softmax, by_mass);
     } while (span.tokens > kMostListed);
@@ -192,9 +197,7 @@ class Candidates {
     if (crew.lane == 0) m.list.count = crew.block == 0 ? 0 : span.tokens;
     crew.sync();
     walk.each(crew, span.low, span.high, [&](int first, const Pack& values) {
-      uint32_t chosen = 0;
-      COREX_FOR_ELEMENT(j) chosen |= (values.at[j] > -INFINITY) << j;
-      first_list.add(first, values, chosen);
+      first_list.add(first, values, bits_where([&](int j) { return values.at[j] > -INFINITY; }));
     });
     crew.sync();
     COREX_FOR_CREW(i, crew, crew.block == 0 ? 0 : static_cast<int>(span.tokens)) {

@@ -1,14 +1,13 @@
 // sample.h on aligned 16-bit logits. Few rows are spread over the whole chip: the scan in small
 // parts, and from Hopper on the draw over a cluster, whose blocks share any pass over a whole row.
-#include <cstdlib>
-
 #include "sampling/draw.h"
 #include "sampling/scan.h"
 
 namespace corex {
 namespace {
 
-constexpr int kScanThreads = 256, kMostDrawThreads = kMostWarps * kWarpSize;
+constexpr int kScanThreads = 256, kResidentScans = 4, kInFlight = 4;
+constexpr int kMostDrawThreads = kMostWarps * kWarpSize;
 
 struct AlignedLogits {
   using Raw = Words;
@@ -23,8 +22,7 @@ struct AlignedLogits {
   }
 };
 
-template <int kInFlight>
-__global__ void __launch_bounds__(kScanThreads, 4)
+__global__ void __launch_bounds__(kScanThreads, kResidentScans)
     scan_kernel(const __grid_constant__ SampleArgs args, int part_groups) {
   __shared__ ScanMemory memory;
   // Either way, the draw may read all inputs but the logits before its own wait.
@@ -37,8 +35,7 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   scan.run<AlignedLogits, kInFlight>();
 }
 
-template <int kResident>
-__global__ void __launch_bounds__(kMostDrawThreads, kResident)
+__global__ void __launch_bounds__(kMostDrawThreads, 1)
     draw_kernel(const __grid_constant__ SampleArgs args, int blocks) {
   __shared__ DrawMemory memory;
   let_next_kernel_start();
@@ -50,43 +47,29 @@ __global__ void __launch_bounds__(kMostDrawThreads, kResident)
   draw.run();
 }
 
-int knob(const char* name, int value) {
-  const char* text = getenv(name);
-  return text && *text ? atoi(text) : value;
-}
-
-void launch_both(const SampleArgs& a, const Cuda& device) {
-  const int rows = a.rows(), multiprocessors = device.chip.multiprocessors;
-  int part_groups = 32;
-  while (part_groups < kMostPartGroups &&
-         rows * ceil_div(a.groups(), part_groups) > 8 * multiprocessors) {
-    part_groups *= 2;
-  }
-  int blocks = device.chip.code_arch >= 90 ? kMostBlocks : 1;
-  // Large clusters leave some multiprocessors of the chip over.
-  while (blocks > 1 && rows * blocks > multiprocessors * (blocks > 2 ? 3 : 4) / 4) blocks /= 2;
-  int threads = rows <= 2 * multiprocessors ? 512 : 256;
-  part_groups = knob("K_PART", part_groups), blocks = knob("K_BLOCKS", blocks);
-  threads = knob("K_THREADS", threads);
-
-  const auto scan = knob("K_SCAN", 4) == 8 ? scan_kernel<8> : scan_kernel<4>;
-  const auto draw = knob("K_RES", 2) == 1 ? draw_kernel<1> : draw_kernel<2>;
-  prefer_shared_memory(reinterpret_cast<const void*>(scan), 0);
-  prefer_shared_memory(reinterpret_cast<const void*>(draw), 0);
-  launch(device, {dim3(rows, ceil_div(a.groups(), part_groups)), kScanThreads, 0, true}, scan, a,
-         part_groups);
-  if (knob("K_DRAW", 1))
-    launch(device, {dim3(blocks, rows), threads, 0, true, blocks}, draw, a, blocks);
-}
-
 }  // namespace
 
 bool sample_in_clusters(const SampleArgs& a, const Cuda& device) {
   constexpr int kMostGridRows = 65535;
-  if (a.logits.dtype == DType::f32 || !a.logits.has_aligned_rows() || a.rows() > kMostGridRows) {
+  const int rows = a.rows(), multiprocessors = device.chip.multiprocessors;
+  if (a.logits.dtype == DType::f32 || !a.logits.has_aligned_rows() || rows > kMostGridRows)
     return false;
+
+  int part_groups = kInFlight * kScanThreads / kWarpSize;
+  while (part_groups < kMostPartGroups &&
+         rows * ceil_div(a.groups(), part_groups) > kResidentScans * multiprocessors) {
+    part_groups *= 2;
   }
-  launch_both(a, device);
+  int blocks = device.chip.code_arch >= 90 ? kMostBlocks : 1;
+  // Large clusters cannot fill the chip.
+  while (blocks > 1 && rows * blocks > multiprocessors * (blocks > 2 ? 3 : 4) / 4) blocks /= 2;
+  const int threads = rows <= multiprocessors ? kMostDrawThreads : kMostDrawThreads / 2;
+
+  prefer_shared_memory(reinterpret_cast<const void*>(scan_kernel), 0);
+  prefer_shared_memory(reinterpret_cast<const void*>(draw_kernel), 0);
+  launch(device, {dim3(rows, ceil_div(a.groups(), part_groups)), kScanThreads, 0, true},
+         scan_kernel, a, part_groups);
+  launch(device, {dim3(blocks, rows), threads, 0, true, blocks}, draw_kernel, a, blocks);
   return true;
 }
 

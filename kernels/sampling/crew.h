@@ -164,14 +164,14 @@ struct Crew {
     for (int i = lane >> shift; i - (in_warp() >> shift) < count; i += width >> shift) {
       const int item = smaller(i, count - 1);
       uint32_t place = 0;
+      int j = part;
       COREX_NO_UNROLL
-      for (int first = part; first < count; first += 4 * lanes) {
+      for (; j + 3 * lanes < count; j += 4 * lanes) {
         COREX_UNROLL
-        for (int step = 0; step < 4; ++step) {
-          const int j = first + step * lanes;
-          place += is_ahead(j < count ? j : item, item);
-        }
+        for (int step = 0; step < 4; ++step) place += is_ahead(j + step * lanes, item);
       }
+      COREX_NO_UNROLL
+      for (; j < count; j += lanes) place += is_ahead(j, item);
       COREX_NO_UNROLL
       for (int gap = 1; gap < lanes; gap *= 2) place += from_lane_across(place, gap);
       if (part == 0 && i < count) take(i, static_cast<int>(place));

@@ -69,13 +69,13 @@ class Draw {
         COREX_FOR_ELEMENT(j) visit(values.at[j]);
       }
     };
-    float top = -INFINITY;
+    float top = -FLT_MAX;
     each([&](float value) { top = greater_of(top, value); });
     q.softmax = {value_of_rank(crew.reduce<Largest>(rank_of(top), m.of_warps)),
                  Softmax::scale_for(s.draft_temperature)};
     uint64_t total = 0;
     each([&](float value) {
-      if (value > -INFINITY) total += q.softmax.mass(smaller(value, FLT_MAX));
+      total += q.softmax.mass(smaller(greater_of(-INFINITY, value), FLT_MAX));
     });
     q.total = crew.reduce<Sum>(total, m.of_warps);
     return q;
@@ -84,10 +84,12 @@ class Draw {
   // The kept token whose `logit(value, token)`, with its noise, is largest.
   template <typename Logit>
   COREX_DEVICE int race(Logit logit) const {
-    return token_of(kept.template reduce<Largest>([&](float value, int token) {
-      return key_of(rank_of(logit(value, token) + noise.gumbel(token)), token);
-    }));
+    return kept.best(
+        [&](float value, int token) { return logit(value, token) + noise.gumbel(token); });
   }
+
+  // For a token that wins only if no other can.
+  COREX_DEVICE static float last_resort(float value) { return smaller(value, -FLT_MAX); }
 
   // Accepts the draft with probability p / q, or else draws from what p has more than q.
   COREX_DEVICE Outcome weigh_draft(bool may_accept) const {
@@ -100,7 +102,7 @@ class Draw {
     if (may_accept && is_kept && p(own) > noise.chance() * q.probability(draft))
       return {draft, true};
     const auto surplus = [&](float value, int token) {
-      return logf(larger(p(value) - q.probability(token), 0.0f));
+      return greater_of(last_resort(value), logf(p(value) - q.probability(token)));
     };
     return {race(surplus), false};
   }
@@ -115,7 +117,7 @@ class Draw {
       const int refused = is_synthetic ? draft : -1;
       if (!is_synthetic && !kept.listed) kept.drop_those_behind_by(Noise::kSpan);
       token = race([&](float value, int token) {
-        return token == refused ? -INFINITY : kept.softmax.exponent(value);
+        return token == refused ? last_resort(value) : kept.softmax.exponent(value);
       });
     }
     return {token, !is_synthetic && token == draft};

@@ -20,16 +20,24 @@ class Histogram {
                            const Softmax& softmax, bool by_mass) {
     int shift = 0;
     while ((span.high - span.low) >> shift >= kBins) ++shift;
+    // A key's distance from the top needs only 32 bits: wide bins ignore ids, and start at id 0.
+    const bool has_ids = shift < kTokenBits;
+    const uint32_t top = span.high >> kTokenBits, of_rank = has_ids ? kMostTokens : 1;
+    const uint32_t of_id = has_ids, down = has_ids ? shift : shift - kTokenBits;
+    const uint32_t of_mass = by_mass ? ~0u : 0;
     COREX_FOR_CREW(bin, crew, kBins) counts[bin] = low_masses[bin] = high_masses[bin] = 0;
     walk.each(crew, span.low, span.high, [&](int first, const Pack& values) {
-      uint32_t bins[kPack], masses[kPack], sums[kPack];
+      uint32_t bins[kPack], masses[kPack], sums[kPack] = {};
       COREX_FOR_ELEMENT(j) {
-        bins[j] = (span.high - key_of(rank_of(values.at[j]), first + j)) >> shift;
-        masses[j] = sums[j] = by_mass ? softmax.mass(values.at[j]) : 0;
+        const uint32_t ranks = top - raw_rank_of(values.at[j]),
+                       ids = first + j - token_of(span.high);
+        bins[j] = (ranks * of_rank + ids * of_id) >> down;
+        masses[j] = softmax.mass(values.at[j]) & of_mass;
       }
       COREX_FOR_ELEMENT(j) {
-        if (values.at[j] > -INFINITY) add_to(&counts[bins[j]], 1);
-        if (masses[j]) sums[j] = add_to(&low_masses[bins[j]], masses[j]);
+        if (values.at[j] == -INFINITY) continue;
+        add_to(&counts[bins[j]], 1);
+        if (by_mass) sums[j] = add_to(&low_masses[bins[j]], masses[j]);
       }
       COREX_FOR_ELEMENT(j) {
         if (sums[j] + masses[j] < masses[j]) add_to(&high_masses[bins[j]], 1);

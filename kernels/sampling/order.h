@@ -19,6 +19,15 @@ COREX_DEVICE float value_of(Key key) { return value_of_rank(key >> kTokenBits); 
 constexpr Key kBottom = Key{0x00800001} << kTokenBits,
               kCeiling = (Key{0xff800000} << kTokenBits) - 1;
 
+COREX_DEVICE float power_of_two(float x) {
+#if COREX_NVIDIA_ARCH
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));  // A subnormal result has no mass anyway.
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
 // Probabilities up to a factor. Masses are integers, whose sum is the same in any order.
 struct Softmax {
   static constexpr float kTopMass = 0x1p31f;
@@ -29,7 +38,7 @@ struct Softmax {
   }
   COREX_DEVICE float exponent(float value) const { return unfused_product(value - top, scale); }
   COREX_DEVICE float weight(float value) const {
-    return unfused_product(exponential(exponent(value)), kTopMass);
+    return unfused_product(power_of_two(unfused_product(exponent(value), 1.442695f)), kTopMass);
   }
   COREX_DEVICE uint32_t mass(float value) const {
     return static_cast<uint32_t>(weight(value) + 0.5f);

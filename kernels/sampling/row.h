@@ -18,11 +18,14 @@ COREX_DEVICE float greater_of(float best, float value) {
 #endif
 }
 
-// Sorts like `value`, which is no NaN. Infinity counts as the largest float, and -0 as 0.
-COREX_DEVICE uint32_t rank_of(float value) {
-  const uint32_t bits = to_bits(smaller(value, FLT_MAX));
+// Sorts like `value`, which is no NaN. Both zeros have one rank.
+COREX_DEVICE uint32_t raw_rank_of(float value) {
+  const uint32_t bits = to_bits(value);
   return bits >> 31 ? -bits : bits | 0x80000000;
 }
+
+// Infinity counts as the largest float.
+COREX_DEVICE uint32_t rank_of(float value) { return raw_rank_of(smaller(value, FLT_MAX)); }
 
 COREX_DEVICE float value_of_rank(uint32_t rank) {
   return from_bits(rank >> 31 ? rank ^ 0x80000000 : -rank);
@@ -124,6 +127,13 @@ COREX_DEVICE float adjusted(const RowState& row, int token, float value) {
 // A pack's eight bits of the word that holds it.
 COREX_DEVICE uint32_t bits_of_pack(uint32_t word, int pack) {
   return word >> (pack & 3) * kPack & 0xff;
+}
+
+template <typename Holds>
+COREX_DEVICE uint32_t bits_where(Holds holds) {
+  uint32_t bits = 0;
+  COREX_FOR_ELEMENT(j) bits |= uint32_t{holds(j)} << j;
+  return bits;
 }
 
 COREX_DEVICE Pack without(uint32_t bits, Pack values) {

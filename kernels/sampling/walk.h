@@ -27,7 +27,7 @@ class Walk {
   // After all edits. Infinity becomes the largest float, and NaN stays.
   COREX_DEVICE Pack values_of(int pack) const {
     const Fetched fetched = fetch(pack);
-    return finish(pack, unbanned(pack, fetched), marks_of(pack, fetched));
+    return clamped(with_marks(pack, unbanned(pack, fetched), marks_of(pack, fetched)));
   }
 
   // Calls `visit(pack, logits, marked)` with the marked logits not yet adjusted, unless there are
@@ -61,16 +61,23 @@ class Walk {
   // values are -inf, so that a visit needs no branch, behind which its eight parts would queue.
   template <typename Visit>
   COREX_DEVICE void each(const Crew& crew, Key low, Key high, Visit visit) const {
-    const float least = value_of(low), most = value_of(high);
+    const uint32_t least = low >> kTokenBits, most = high >> kTokenBits;
+    const int last_of_least = token_of(low), first_of_most = token_of(high);
     each_unadjusted(crew, low, kMostGroups, [&](int pack, Pack values, uint32_t marked) {
-      values = finish(pack, values, marked);
-      const int first = pack * kPack, last_low = token_of(low) - first;
-      const int first_high = token_of(high) - first;
+      const int first = pack * kPack, last = first + kPack - 1;
+      values = with_marks(pack, values, marked);
+      if (m.limits[pack / kGroupPacks] == rank_of(FLT_MAX)) values = clamped(values);
+      // At either end only some ids are in, and at most two packs have those and others.
+      if (first <= last_of_least && last_of_least < last) {
+        values = without(ties_with(least, values) & ~1u << (last_of_least - first), values);
+      }
+      if (first < first_of_most && first_of_most <= last) {
+        values = without(ties_with(most, values) & ~(~0u << (first_of_most - first)), values);
+      }
+      const float from = value_of_rank(least + (first > last_of_least));
+      const float to = value_of_rank(most - (last < first_of_most));
       COREX_FOR_ELEMENT(j) {
-        float& value = values.at[j];
-        bool is_in = (value > least) | ((value == least) & (j <= last_low));
-        if (high != kCeiling) is_in &= (value < most) | ((value == most) & (j >= first_high));
-        value = is_in ? value : -INFINITY;
+        values.at[j] = (values.at[j] >= from) & (values.at[j] <= to) ? values.at[j] : -INFINITY;
       }
       if (largest_of(values) > -INFINITY) visit(first, values);
     });
@@ -95,15 +102,23 @@ class Walk {
     return bits_of_pack(fetched.edits.marked & ~fetched.edits.banned, pack);
   }
 
-  COREX_DEVICE Pack finish(int pack, Pack values, uint32_t marked) const {
+  COREX_DEVICE Pack with_marks(int pack, Pack values, uint32_t marked) const {
     COREX_NO_UNROLL
     for (; marked; marked &= marked - 1) {
       const int own = lowest_bit(marked);
       const float value = adjusted(row, pack * kPack + own, element_of(values, own));
       COREX_FOR_ELEMENT(j) values.at[j] = j == own ? value : values.at[j];
     }
+    return values;
+  }
+
+  COREX_DEVICE static Pack clamped(Pack values) {
     COREX_FOR_ELEMENT(j) values.at[j] = smaller(values.at[j], FLT_MAX);
     return values;
+  }
+
+  COREX_DEVICE static uint32_t ties_with(uint32_t rank, const Pack& values) {
+    return bits_where([&](int j) { return values.at[j] == value_of_rank(rank); });
   }
 
   const RowState& row;
