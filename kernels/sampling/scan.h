@@ -48,12 +48,14 @@ class Scan {
   // As if every draft were accepted. The draws take back the rest.
   COREX_DEVICE void start_request() const {
     const int places = a.starts[index + 1] - a.starts[index];
-    a.num_sampled[index] = is_below(a.slots[index], a.settings.rows) && places > 0
-                               ? smaller(places, a.sampled.width)
-                               : 0;
-    a.num_rejected[index] = 0;
+    const bool has_slot = is_below(a.slots[index], a.settings.rows);
+    const int count = has_slot ? larger(smaller(places, a.sampled.width), 0) : 0;
+    a.num_sampled[index] = count, a.num_rejected[index] = 0;
+    // If `starts` is wrong, no row may fill a place that counts.
     COREX_NO_UNROLL
-    for (int place = 0; place < a.sampled.width; ++place) a.sampled.row(index)[place] = -1;
+    for (int place = 0; place < a.sampled.width; ++place) {
+      a.sampled.row(index)[place] = place < count ? 0 : -1;
+    }
   }
 
   COREX_DEVICE bool holds(int token) const {
