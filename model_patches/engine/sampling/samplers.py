@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,14 +20,8 @@ from corex_ops.support import may_read_values
 from model_patches import log, paths
 from model_patches.dispatch.table import ENGINE, SAMPLE
 from model_patches.engine.sampling import rules
+from model_patches.engine.sampling.grammar import Grammar
 from model_patches.engine.sampling.requests import RequestTables
-
-
-class Grammar(NamedTuple):
-    """Masks on the device, in place of those that the runner would write into the logits."""
-
-    bitmask: Tensor  # (M, ceil(V / 32)), int32, with a bit set for each token that may follow
-    rows: Tensor  # for each row of logits its row there, or -1. It may be longer than the batch
 
 
 class CorexSampler(Sampler):
