@@ -3,7 +3,7 @@
 import sys
 
 from corex_ops import compat
-from corex_ops.formats import QuantizedWeight, pack_int4
+from corex_ops.formats import QuantizedWeight, pack_int4, pack_nvfp4
 from corex_ops.ops.attention import (
     attention_decode,
     paged_attention,
@@ -73,6 +73,7 @@ __all__ = [
     "norm_linear",
     "pack_blocks",
     "pack_int4",
+    "pack_nvfp4",
     "pack_settings",
     "paged_attention",
     "qk_norm_rope",

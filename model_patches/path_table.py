@@ -45,6 +45,8 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
     plain, mlp, gdn, lm_head = (site._replace(tokens=tokens) for site in model[:4])
 
     def choice(step: str, site: Site) -> Choice:
+        if reason := model.engine_runs.get(step):
+            return Choice(step, ENGINE, [PassedOver(PATHS[step][0], reason, False)], ENGINE.name)
         path, passed = explain(step, site)
         return Choice(step, path, passed, name_of(step, path, site))
 

@@ -25,6 +25,7 @@ class ModelOnRank(NamedTuple):
     routed: Switches  # of the routed experts alone
     engine_attends: str | None  # why vLLM's backend attends, if it does
     keeps_rings: bool  # beside the GDN states
+    engine_runs: dict[str, str]  # the steps whose weights are all left to vLLM, and why
     verifies_drafts: bool = False
 
 
@@ -43,6 +44,12 @@ def gdn_site(
 
 
 _EXPERTS = "mlp.experts.routed_experts.w13_weight", "mlp.experts.routed_experts.w2_weight"
+_MODULE_OF_STEP = {
+    "projections": "in_proj_qkvz",
+    "gate and up": "mlp.gate_up_proj",
+    "MoE block": "mlp.experts",
+    "LM head": "lm_head",
+}
 
 
 def matrices_on_rank(
@@ -56,6 +63,15 @@ def matrices_on_rank(
         if len(shape) > 1 and not module.endswith(("embed_tokens", "conv1d")):
             matrices[name] = Matrix(shape, formats.get(module, "plain"))
     return matrices
+
+
+def _steps_left(plan: Plan) -> dict[str, str]:
+    left, steps = plan.left(), {}
+    for step, module in _MODULE_OF_STEP.items():
+        owners = [owner for owner in plan.owners() if owner.endswith(module)]
+        if owners and all(owner in left for owner in owners):
+            steps[step] = left[owners[0]]
+    return steps
 
 
 def _site_with(site: Site, weights: list[Matrix], gated: bool = False, top_k: int = 0) -> Site:
@@ -98,4 +114,5 @@ def model_in_engine(
         routed.switches,
         why_engine_attends(device, dtype, config["head_dim"]),
         not why_no_rings(gdn),
+        _steps_left(plan) if plan else {},
     )

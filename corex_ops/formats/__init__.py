@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corex_ops.formats import fp8, int4
+from corex_ops.formats import fp8, int4, nvfp4
 
 # Each module has DTYPE and PER_VALUE, the elements in one of its values, and `dequantize`.
-FORMATS: dict[str, Any] = {"fp8": fp8, "int4": int4}
+FORMATS: dict[str, Any] = {"fp8": fp8, "int4": int4, "nvfp4": nvfp4}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -18,7 +18,8 @@ class QuantizedWeight:
     """A matrix (N, K), or a stack of them, that the ops take wherever they take a weight.
 
     Without a `format`, uint8 values are "int4", as `pack_int4` makes them, and others are "fp8":
-    float8_e4m3fn `values` (..., N, K), times float32 `scales` for blocks of 128 by 128.
+    float8_e4m3fn `values` (..., N, K), times float32 `scales` for blocks of 128 by 128, or
+    (..., N, 1) for rows. `pack_nvfp4` makes "nvfp4".
     """
 
     values: Tensor
@@ -58,6 +59,16 @@ def pack_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Qua
     has the activations' dtype. Both are (..., N, K / group), for a group of 32, 64 or 128.
     """
     return QuantizedWeight(*int4.pack(codes, scales, zeros), "int4")
+
+
+def pack_nvfp4(codes: Tensor, scales: Tensor, row_scales: Tensor) -> QuantizedWeight:
+    """The weight codes · scales · row_scales, in the layout that the kernels read.
+
+    `codes` (..., N, K / 2) is uint8 with two e2m1 numbers each, the first in the low bits, and K is
+    a multiple of 32. `scales` (..., N, K / 16) is float8_e4m3fn, and not negative. `row_scales` is
+    float32: (..., N), or one number.
+    """
+    return QuantizedWeight(*nvfp4.pack(codes, scales, row_scales), format="nvfp4")
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:

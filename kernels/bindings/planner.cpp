@@ -42,8 +42,8 @@ class Question {
     weight.tag = format;
     with_format(format, [&](auto known) {
       if constexpr (known != Format::plain) {
-        const ScaleShape scales = Layout<known>::scale_shape(rows, columns, 0, type);
-        weight.group_shift = scales.group_shift;
+        const ScaleShape scales = Layout<known>::scale_shape({rows, columns}, {}, type);
+        weight.group_shift = scales.group_shift, weight.row_shift = scales.row_shift;
         weight.scales = matrix(scales.dtype, scales.rows, scales.columns);
         if (scales.zero_columns >= 0)
           weight.zeros = matrix(DType::u8, scales.rows, scales.zero_columns);

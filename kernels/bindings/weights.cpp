@@ -34,16 +34,18 @@ Weight check_weight(Call& call, const char* name, const Tensor& values, const We
                    traits.name);
       call.require(weight.columns() % traits.column_unit == 0, name, " has rows of ",
                    weight.columns(), "; expected a multiple of ", traits.column_unit);
-      const int64_t rank = parts.scales->dim(),
-                    given_rows = rank < 2 ? 0 : parts.scales->sizes()[rank - 2];
+      const int64_t rank = parts.scales->dim();
+      const Extent given =
+          rank < 2 ? Extent{}
+                   : Extent{parts.scales->sizes()[rank - 2], parts.scales->sizes()[rank - 1]};
       const ScaleShape wanted =
-          Layout<format>::scale_shape(weight.rows(), weight.columns(), given_rows, type);
+          Layout<format>::scale_shape({weight.rows(), weight.columns()}, given, type);
       const auto check = [&](std::string part, const Tensor& tensor, int64_t columns, DType dtype) {
         std::vector<int64_t> sizes{wanted.rows, columns};
         if (weight.values.rank == 3) sizes.insert(sizes.begin(), weight.matrices());
         return call.sized((part + name).c_str(), tensor, sizes, dtype);
       };
-      weight.group_shift = wanted.group_shift;
+      weight.group_shift = wanted.group_shift, weight.row_shift = wanted.row_shift;
       weight.scales = check("scales of ", *parts.scales, wanted.columns, wanted.dtype);
       call.require(!parts.zeros || wanted.zero_columns >= 0, name,
                    " has zeros; expected none, since it is ", traits.name);

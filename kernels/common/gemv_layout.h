@@ -9,14 +9,14 @@ namespace gemv {
 
 constexpr int kUnitLanes = 4, kUnitBytes = kUnitLanes * sizeof(Words);  // a unit of a row
 constexpr int kSumBytes = 2 * sizeof(float);                            // of a unit, in both halves
-constexpr int kShortestRun = 2, kInt4Run = 4;
+constexpr int kShortestRun = 2, kPackedRun = 4;
 constexpr int kMaxDownRoutes = 16;  // in the experts' sum, a lane looks after each
 constexpr int kMostNormWarps = 16;
 constexpr int kDownHalf = 8;  // rows
 
 // Few registers leave room for the next kernels, so that they start early.
-constexpr int most_linear_threads(Format format) { return format == Format::int4 ? 512 : 640; }
-constexpr int most_expert_threads(Format format) { return format == Format::int4 ? 512 : 576; }
+constexpr int most_linear_threads(Format format) { return traits_of(format).is_packed ? 512 : 640; }
+constexpr int most_expert_threads(Format format) { return traits_of(format).is_packed ? 512 : 576; }
 
 // The shared memory of the experts' gate and up projections starts with this.
 struct Routing {
@@ -35,6 +35,8 @@ struct Cut {
   Divisor units;
   int half, run;  // rows
   bool gated;
+  int row_shift;
+  RowScales row_scales;
 
   // `run` is a power of two, which keeps a run within one block of FP8's scales.
   static Cut of(const Weight& stack, bool gated, int half, int run) {
@@ -49,7 +51,9 @@ struct Cut {
             stack.row_bytes() / kUnitBytes,
             half,
             run,
-            gated};
+            gated,
+            stack.row_shift,
+            stack.row_scales()};
   }
 
   // For a block of `threads`, with tiles of about `bytes`.
@@ -57,7 +61,7 @@ struct Cut {
     const int runs = threads * sizeof(Words) / stack.row_bytes();
     int run = kShortestRun;
     while (run < 16 && 4 * run * runs * stack.row_bytes() <= bytes) run *= 2;
-    if (stack.format() == Format::int4) run = kInt4Run;
+    if (traits_of(stack.format()).is_packed) run = kPackedRun;
     return of(stack, gated, runs * run, run);
   }
 
@@ -68,7 +72,9 @@ struct Cut {
   }
   COREX_INLINE int tile_outputs() const { return gated ? half : 2 * half; }
   COREX_INLINE int half_bytes() const { return half * units.value * kUnitBytes; }
-  COREX_INLINE int sums_bytes() const { return half * units.value * kSumBytes; }
+  // Any scales of the rows follow the sums, as (row of a half, half).
+  COREX_INLINE int row_scales_at() const { return half * units.value * kSumBytes; }
+  int sums_bytes() const { return row_scales_at() + (row_scales.data ? half * kSumBytes : 0); }
 };
 
 // The threads that take whole rows of `row_bytes`: about `wanted`, and at least one row's.

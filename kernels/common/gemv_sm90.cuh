@@ -65,6 +65,7 @@ class Share {
     const bool is_spare = number * cut.run >= cut.half;
     unit_ = thread / kUnitLanes - number * cut.units.value;
     first_ = is_spare ? 0 : number * cut.run;
+    is_spare_ = is_spare;
     has_sums_ = !is_spare && thread % kUnitLanes == thread % kWarpSize / 8;
   }
 
@@ -73,6 +74,7 @@ class Share {
     const int last_run = (tile_.cut.rows - 1) & -tile_.cut.run;
     const auto row = [&](int side) { return smaller(tile_.first_row(side) + first_, last_run); };
     lane_.load_scales(tile_.cut, larger(matrix, 0), {{row(0), row(1)}, unit_});
+    if (has_row_scales()) fetch_row_scales(larger(matrix, 0));
   }
 
   // `x` is the token, in global or shared memory.
@@ -84,12 +86,29 @@ class Share {
   }
 
   __device__ void multiply() const {
-    if (is_quantized()) return multiply(lane_);
-    multiply(Lane<kType, Format::plain>{{lane_.x[0]}});
+    if (!is_quantized()) return multiply(Lane<kType, Format::plain>{{lane_.x[0]}});
+    multiply(lane_);
+    if (has_row_scales()) wait_for_copies();
   }
 
  private:
   __device__ bool is_quantized() const { return kFormat != Format::plain && tile_.cut.scales; }
+  __device__ bool has_row_scales() const {
+    return Layout<kFormat>::kTraits.may_scale_rows && tile_.cut.row_scales.data;
+  }
+
+  // The lanes of a run share out its rows.
+  __device__ void fetch_row_scales(int matrix) const {
+    const Cut& cut = tile_.cut;
+    wait_for_copies();  // of an expert that was guessed wrongly
+    COREX_NO_UNROLL
+    for (int i = unit_ * kUnitLanes + threadIdx.x % kUnitLanes; !is_spare_ && i < 2 * cut.run;
+         i += cut.units.value * kUnitLanes) {
+      const int row = smaller(tile_.first_row(i % 2) + first_ + i / 2, cut.rows - 1);
+      copy_few_async<4>(tile_.sums_at + cut.row_scales_at() + (2 * first_ + i) * sizeof(float),
+                        cut.row_scales.of(matrix, row));
+    }
+  }
 
   template <typename Own>
   __device__ __forceinline__ void multiply(const Own& own) const {
@@ -120,12 +139,19 @@ class Share {
 
   Tile tile_;
   int unit_, first_;
-  bool has_sums_;
+  bool is_spare_, has_sums_;
   Lane<kType, kFormat> lane_;
 };
 
+// After a barrier: what the sum of a row in one half of a tile is still to be multiplied by.
+template <Format kFormat>
+__device__ __forceinline__ float row_scale(const Cut& cut, uint32_t sums_at, int row, int side) {
+  if (!Layout<kFormat>::kTraits.may_scale_rows || !cut.row_scales.data) return 1;
+  return load_shared<float>(sums_at + cut.row_scales_at() + (2 * row + side) * sizeof(float));
+}
+
 // After a barrier. The whole block adds up the sums, and calls emit(output, value) for each.
-template <typename Emit>
+template <Format kFormat, typename Emit>
 __device__ __forceinline__ void finish(const Tile& tile, int threads, Emit emit) {
   constexpr int kLanes = 8;  // for each row
   const Cut& cut = tile.cut;
@@ -135,6 +161,7 @@ __device__ __forceinline__ void finish(const Tile& tile, int threads, Emit emit)
   for (int row = threadIdx.x / (2 * kLanes); (row & ~1) < cut.half; row += threads / (2 * kLanes)) {
     const uint32_t sums =
         tile.sums_at + (2 * smaller(row, cut.half - 1) * cut.units.value + side) * sizeof(float);
+    const float scale = row_scale<kFormat>(cut, tile.sums_at, smaller(row, cut.half - 1), side);
     float value = 0;
     COREX_NO_UNROLL
     for (int first = team.lane; first < cut.units.value; first += 4 * kLanes) {
@@ -142,7 +169,7 @@ __device__ __forceinline__ void finish(const Tile& tile, int threads, Emit emit)
       for (int unit = first; unit < first + 4 * kLanes; unit += kLanes)
         value += unit < cut.units.value ? load_shared<float>(sums + unit * sizeof(float2)) : 0.0f;
     }
-    value = team.sum(value);
+    value = team.sum(value) * scale;
     if (cut.gated) value = silu(value) * __shfl_down_sync(~0u, value, kLanes);
     const int output = tile.first_row(side) + row;
     if (team.lane == 0 && row < cut.half && output < cut.outputs) emit(output, value);

@@ -32,7 +32,7 @@ struct TiledMatrix {
   int tile_outputs, half_rows;  // the second: how far a tile's second half is from its first
   bool gated;
   const char *scales, *zeros;
-  int group_shift, groups, scales_per_matrix;
+  int group_shift, row_shift, groups, scales_per_matrix;
 
   static TiledMatrix of(const Weight& stack, bool gated, int chunk, const Chip& chip) {
     const View &values = stack.values, &scales = stack.scales;
@@ -59,6 +59,7 @@ struct TiledMatrix {
             scales.data,
             stack.zeros.data,
             stack.group_shift,
+            stack.row_shift,
             static_cast<int>(ceil_div(stack.columns(), 1 << stack.group_shift)),
             static_cast<int>(scales.size[1] * scales.size[2])};
   }

@@ -38,6 +38,7 @@ struct Weight {
   View values{}, scales{}, zeros{};
   int group_shift = 0;
   Format tag = Format::plain;
+  int row_shift = 0;
 
   COREX_INLINE explicit operator bool() const { return values.rank != 0; }
   COREX_INLINE Format format() const { return tag; }
@@ -48,7 +49,7 @@ struct Weight {
 
   Weight as_stack() const {
     const auto stack = [](const View& view) { return view.split(0, 1, view.size[0]); };
-    return {stack(values), stack(scales), stack(zeros), group_shift, tag};
+    return {stack(values), stack(scales), stack(zeros), group_shift, tag, row_shift};
   }
 
   // Of a stack.
@@ -57,9 +58,20 @@ struct Weight {
     WeightRow found{{values.row(matrix, i), {}, {}, group_shift, 0}, kFormat};
     if constexpr (kFormat != Format::plain) {
       if (tag != kFormat) return row<kFormatBefore<kFormat>>(matrix, i);
-      Layout<kFormat>::find_scales(found, scales, zeros, matrix, i);
+      Layout<kFormat>::find_scales(found, scales, zeros, matrix, i, row_shift);
     }
     return found;
+  }
+
+  // Of a stack.
+  RowScales row_scales() const {
+    return with_format(tag, [&](auto known) {
+      if constexpr (known == Format::plain) {
+        return RowScales{};
+      } else {
+        return Layout<known>::row_scales(scales, group_shift);
+      }
+    });
   }
 
   // Whether the tuned kernels can read it beside activations of `type`.

@@ -64,22 +64,23 @@ __attribute__((noinline)) void multiply_tile(const RowProducts& job, const Tile&
     return job.weight.row(job.matrix,
                           job.first_row + smaller(tile.row + r * tile.gap, job.rows - 1));
   };
+  const WeightRow stored[kTileRows] = {row_of(0), row_of(1), row_of(2), row_of(3)};
   const char* rows[kTileRows];
   Reader readers[kTileRows];
   Floats sums[kInputs][kTileRows];
   COREX_WHOLLY_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
-    rows[r] = row_of(r).values.data;
+    rows[r] = stored[r].values.data;
     COREX_WHOLLY_UNROLL
     for (int i = 0; i < kInputs; ++i) sums[i][r] = Floats{};
   }
   const int64_t pitch = job.input_pitch, end = tile.end_column / kVectorStep;
   const float* inputs = job.inputs + tile.input * pitch;
-  const int64_t group_mask = (int64_t{1} << job.weight.group_shift) - 1;
+  const int64_t group_mask = ((int64_t{1} << job.weight.group_shift) - 1) % kPanelColumns;
   const auto enter = [&](int64_t step) {
     if (!Reader::kHasGroups || (step * kVectorStep & group_mask) != 0) return;
     COREX_WHOLLY_UNROLL
-    for (int r = 0; r < kTileRows; ++r) readers[r].enter(row_of(r), step * kVectorStep);
+    for (int r = 0; r < kTileRows; ++r) readers[r].enter(stored[r], step * kVectorStep);
   };
 
   const bool is_spread = tile.gap > 1;

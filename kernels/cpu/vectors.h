@@ -63,6 +63,23 @@ COREX_INLINE Bits extended(Halves halves) {
   return Bits(COREX_WIDE(cvtepu16_epi32)(RawHalves(halves)));
 }
 
+// Lane i gets the lane of `table` that the low bits of index i name.
+COREX_INLINE Floats picked(Floats table, Bits indices) {
+#ifdef __AVX512F__
+  return _mm512_permutexvar_ps(RawWords(indices), table);
+#else
+  return _mm256_permutevar8x32_ps(table, RawWords(indices));
+#endif
+}
+
+COREX_INLINE Floats repeated(Four four) {
+#ifdef __AVX512F__
+  return _mm512_broadcast_f32x4(four);
+#else
+  return _mm256_set_m128(four, four);
+#endif
+}
+
 // Each vector's sum, all four by the same tree.
 COREX_INLINE Four sums_of(Floats a, Floats b, Floats c, Floats d) {
   const Floats ab = COREX_WIDE(unpacklo_ps)(a, b) + COREX_WIDE(unpackhi_ps)(a, b);

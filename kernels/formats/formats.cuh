@@ -4,4 +4,5 @@
 #if __CUDA_ARCH__ >= 800
 #include "formats/fp8.cuh"
 #include "formats/int4.cuh"
+#include "formats/nvfp4.cuh"
 #endif

@@ -7,6 +7,7 @@
 
 #include "formats/fp8.h"
 #include "formats/int4.h"
+#include "formats/nvfp4.h"
 
 namespace corex {
 

@@ -85,7 +85,7 @@ __device__ __forceinline__ void multiply_fp8(const Words& low, const Words& high
 
 namespace stream {
 
-// The scales lie as (block, half of the tile). A line is a block.
+// The scales lie as (block, row of the tile). A line is a block.
 template <>
 struct Policy<Format::fp8> {
   static_assert(Layout<Format::fp8>::kTraits.scale_bytes == kWarpSize * sizeof(float));
@@ -101,22 +101,23 @@ struct Policy<Format::fp8> {
    public:
     template <typename Of>
     __device__ void enter(const TiledMatrix& of, const Run& run) {
-      const int group = smaller(run.chunk * Of::kLines + lane() / 2 % Of::kLines, of.groups - 1);
+      const int group =
+          smaller(run.chunk * Of::kLines + lane() / kTileRows % Of::kLines, of.groups - 1);
       first_ =
           kept(of.scales + (int64_t{run.matrix} * of.scales_per_matrix + group) * sizeof(float));
       pitch_ = kept<uint32_t>(of.groups * sizeof(float));
-      half_.enter(of);
+      offset_ = kept(lane() / kHalfTile % 2 * of.half_rows + lane() % kHalfTile);
     }
 
-    __device__ void fetch(const TiledMatrix&, int row, uint32_t to) const {
-      copy_few_async<4>(to + lane() * 4,
-                        first_ + uint64_t{pitch_} * (half_.first_row(row) >> kFp8BlockShift));
+    __device__ void fetch(const TiledMatrix& of, int first_row, uint32_t to) const {
+      const uint32_t row = smaller(first_row + offset_, of.rows - 1);
+      copy_few_async<4>(to + lane() * 4, first_ + uint64_t{pitch_} * (row >> of.row_shift));
     }
 
    private:
     const char* first_;
     uint32_t pitch_;
-    HalfOfLane half_;
+    int offset_;
   };
 
   struct Reader {
@@ -129,7 +130,7 @@ struct Policy<Format::fp8> {
       COREX_UNROLL
       for (int line = 0; line < Of::kLines; ++line) {
         const float scale =
-            load_shared<float>(job.scales() + product_row() / kHalfTile * 4 + line * 8) *
+            load_shared<float>(job.scales() + (line * kTileRows + product_row()) * 4) *
             kHalvesBoost;
         float sums[Of::kQuads][4] = {};
         multiply_fp8(
@@ -158,8 +159,10 @@ struct Lane<kType, Format::fp8> {
         reinterpret_cast<const float*>(cut.scales) + int64_t{matrix} * cut.scales_per_matrix;
     COREX_UNROLL
     for (int side = 0; side < 2; ++side)
-      scales[side] =
-          all[(place.rows[side] >> kFp8BlockShift) * ((cut.units.value + 1) / 2) + place.unit / 2];
+      scales[side] = cut.row_scales.data
+                         ? 1
+                         : all[(place.rows[side] >> cut.row_shift) * ((cut.units.value + 1) / 2) +
+                               place.unit / 2];
   }
 
   __device__ void take_input(const Words* from) {
@@ -188,7 +191,9 @@ class UnitChange {
   template <int kMost>
   __device__ UnitChange(Sums<kMost>& sums, const Ring& ring, const Work& work) {
     constexpr float kSmallest = 0x1p-50f;  // stands in for zero, which has no ratio
-    const float2 both = load_shared<float2>(ring.scales() + work.warp * sizeof(float2));
+    float2 both = {1, 1};
+    if (work.group_shift != kWholeRow)
+      both = load_shared<float2>(ring.scales() + work.warp * sizeof(float2));
     COREX_UNROLL
     for (int h = 0; h < 2; ++h) {
       const float given = h ? both.y : both.x, unit = fabsf(given) < kSmallest ? kSmallest : given;
@@ -209,7 +214,7 @@ class UnitChange {
   float ratios_[2];
 };
 
-// One for each half.
+// One for each half. Where the rows have their own scales, nothing reads what this fetches.
 template <>
 class ScaleFetch<Format::fp8> {
  public:
@@ -220,15 +225,19 @@ class ScaleFetch<Format::fp8> {
     const int row = smaller(rows.row(threadIdx.x, 0), of.weight_rows - 1);
     const int columns = (of.row_bytes + kFp8Block - 1) >> kFp8BlockShift;
     next_ = reinterpret_cast<const float*>(of.scales) + int64_t{rows.group} * of.scales_per_matrix +
-            ((row >> kFp8BlockShift) * columns + first_step);
+            ((row >> of.row_shift) * columns + first_step);
+    stride_ = kept<int>(!of.row_scales.data);
+    if (!stride_) next_ = reinterpret_cast<const float*>(of.scales);
   }
 
   __device__ void step(uint32_t to) {
-    if (threadIdx.x < 2 * kMultiplyingWarps) copy_few_async<4>(to + threadIdx.x * 4, next_++);
+    if (threadIdx.x < 2 * kMultiplyingWarps) copy_few_async<4>(to + threadIdx.x * 4, next_);
+    next_ += stride_;
   }
 
  private:
   const float* next_;
+  int stride_;
 };
 
 // wgmma takes x in order, so a lane needs two bytes of every eight.

@@ -1,19 +1,9 @@
 // Four-bit weights on tensor cores.
 #pragma once
 
-#include "formats/plain.cuh"
+#include "formats/nibbles.cuh"
 
 namespace corex {
-
-template <DType kType>
-__device__ __forceinline__ uint32_t pair_multiply_add(uint32_t a, uint32_t b, uint32_t c) {
-  if (kType == DType::bf16) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  }
-  return a;
-}
 
 // A code, put into the mantissa of this power of two, adds itself to it.
 template <DType kType>
@@ -36,13 +26,6 @@ __device__ __forceinline__ uint32_t widen_int4(uint32_t word, int pair, uint32_t
       : "=r"(raised)
       : "r"(word >> 4 * pair), "r"(kInt4Base<kType>));
   return pair_multiply_add<kType>(raised, kOnes, offset);
-}
-
-template <DType kType>
-__device__ __forceinline__ uint32_t scale_pair(uint32_t pair, uint16_t scale) {
-  uint32_t both;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(scale));
-  return pair_multiply_add<kType>(pair, both, 0x80008000);
 }
 
 // Widens the codes of one row, given its group's scale and zero point.
@@ -138,37 +121,16 @@ struct Policy<Format::int4> : AsTokensAre {
       with_int4_row<Of::kType>(has_zeros, [&](auto kind) {
         const int row =
             job.tile * of.tile_outputs + half * of.half_rows + product_row() % kHalfTile;
-        float sums[Of::kQuads][2][4] = {};
-        COREX_UNROLL
-        for (int line = 0; line < Of::kLines; ++line) {
-          const Words words[2] = {job.piece(line, 0), job.piece(line, 1)};
-          decltype(kind) rows[2];
-          COREX_UNROLL
-          for (int i = 0; i < 2; ++i) {
-            const int group = ((2 * line + job.half(i)) * 4 + lane() % 4) * 32 >> group_shift;
-            rows[i].enter(load_shared<uint16_t>(job.scales() + group * 16 + product_row() * 2),
-                          load_shared<uint32_t>(job.scales() + kZerosAt + group * 8 + half * 4) >>
-                              row % 8 * 4,
-                          has_zeros);
-          }
-          COREX_UNROLL
-          for (int i = 0; i < 8; ++i) {
-            const int piece = i / 2, word = i % 2 * 2;
-            uint32_t wide[4];
-            COREX_UNROLL
-            for (int j = 0; j < 4; ++j)
-              wide[j] = rows[j % 2].widened(words[j % 2].at[word + j / 2], piece);
-            COREX_UNROLL
-            for (int q = 0; q < Of::kQuads; ++q) {
-              const Words& own = x[q][4 * line + piece];
-              warp_product<Of::kType>(sums[q][i % 2], wide, own.at[word], own.at[word + 1]);
-            }
-          }
-        }
-        COREX_UNROLL
-        for (int q = 0; q < Of::kQuads; ++q)
-          products[q] =
-              (product_of(sums[q][0]) + product_of(sums[q][1])) * (kind.kBoost * kind.kBoost);
+        const auto row_at = [&](int piece) {
+          const int group = piece * 32 >> group_shift;
+          decltype(kind) own;
+          own.enter(
+              load_shared<uint16_t>(job.scales() + group * 16 + product_row() * 2),
+              load_shared<uint32_t>(job.scales() + kZerosAt + group * 8 + half * 4) >> row % 8 * 4,
+              has_zeros);
+          return own;
+        };
+        multiply_nibbles(job, x, row_at, kind.kBoost * kind.kBoost, products);
       });
     }
   };
@@ -179,9 +141,7 @@ struct Policy<Format::int4> : AsTokensAre {
 namespace gemv {
 
 template <DType kType>
-struct Lane<kType, Format::int4> {
-  static constexpr int kPieces = 4;
-  Words x[kPieces];
+struct Lane<kType, Format::int4> : NibbleLane<kType> {
   uint64_t scales[2];  // of the run's rows
   uint16_t zeros[2];
 
@@ -197,11 +157,6 @@ struct Lane<kType, Format::int4> {
     }
   }
 
-  __device__ void take_input(const Words* from) {
-    COREX_UNROLL
-    for (int i = 0; i < kPieces; ++i) x[i] = from[i];
-  }
-
   __device__ float scale(int row, int side) const {
     return decode(scales[side] >> 16 * row & 0xffff, kType);
   }
@@ -209,15 +164,9 @@ struct Lane<kType, Format::int4> {
   __device__ void multiply(int row, const Words& low, const Words& high, float (&sums)[4]) const {
     const uint32_t offsets[2] = {int4_offset<kType>(zeros[0] >> 4 * row),
                                  int4_offset<kType>(zeros[1] >> 4 * row)};
-    COREX_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int piece = i / 2, word = i % 2 * 2;
-      uint32_t wide[4];
-      COREX_UNROLL
-      for (int j = 0; j < 4; ++j)
-        wide[j] = widen_int4<kType>((j % 2 ? high : low).at[word + j / 2], piece, offsets[j % 2]);
-      warp_product<kType>(sums, wide, x[piece].at[word], x[piece].at[word + 1]);
-    }
+    this->multiply_widened(low, high, sums, [&](int side, uint32_t word, int pair) {
+      return widen_int4<kType>(word, pair, offsets[side]);
+    });
   }
 };
 
@@ -261,16 +210,14 @@ class ScaleFetch<Format::int4> {
 
 // Looks up the scales for every kPartsOfGroup parts.
 template <DType kType, typename Known, typename Row, int kPartsOfGroup>
-class Int4Reader {
+class Int4Reader : public NibbleReader<kType, Known> {
+  using Base = NibbleReader<kType, Known>;
+  using Base::lane;
+
  public:
-  static constexpr DType kOperand = kType;
-  static constexpr int kParts = 2 * Known::kPanels;
-  static constexpr bool kHasUnits = false;
   static constexpr float kBoost = Row::kBoost;
 
-  __device__ explicit Int4Reader(const Work& work)
-      : work_(work),
-        own_(weight_place<Known::kWeightBytes>(work.row(lane() / 16, lane() % 16), 0)) {}
+  __device__ explicit Int4Reader(const Work& work) : Base(work), work_(work) {}
 
   __device__ void weights(Fragments& to, const Ring& ring, int part) {
     if (part % kPartsOfGroup == 0) {
@@ -283,20 +230,11 @@ class Int4Reader {
                        zeros.at[i] >> lane() / 4 * 4, work_.has_zeros);
       }
     }
-    uint32_t words[4];
-    load_matrices(words, ring.stage() + (own_ ^ part * 16));
-    COREX_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      const int row = i % 4, pair = i / 4;
-      to[pair / 2][row / 2][pair % 2 * 2 + row % 2] = rows_[row].widened(words[row], pair);
-    }
+    this->widen(to, ring, part, rows_);
   }
 
  private:
-  static __device__ int lane() { return threadIdx.x % kWarpSize; }
-
   const Work& work_;
-  uint32_t own_;
   Row rows_[4];
 };
 

@@ -13,11 +13,14 @@ struct Layout<Format::int4> {
   static constexpr FormatTraits kTraits{"int4", 4, 384, 128, 640, 140, DType::u8, true, 32};
 
   // The scales' own shape tells the size of a group.
-  static ScaleShape scale_shape(int64_t rows, int64_t columns, int64_t groups, DType type) {
+  static ScaleShape scale_shape(Extent of, Extent given, DType type) {
     int shift = 7;
-    while (shift > 5 && (columns % (1 << shift) != 0 || columns >> shift < groups)) --shift;
-    return {shift, type, columns >> shift, rows, ceil_div(rows, 2)};
+    while (shift > 5 && (of.columns % (1 << shift) != 0 || of.columns >> shift < given.rows))
+      --shift;
+    return {shift, type, of.columns >> shift, of.rows, ceil_div(of.rows, 2)};
   }
+
+  static RowScales row_scales(const View&, int) { return {}; }
 
   static bool is_aligned(const View& scales, const View& zeros) {
     return scales.size[scales.rank - 1] % 8 == 0 && corex::is_aligned(scales.data) &&
@@ -25,7 +28,7 @@ struct Layout<Format::int4> {
   }
 
   static COREX_INLINE void find_scales(StoredRow& row, const View& scales, const View& zeros,
-                                       int64_t matrix, int64_t i) {
+                                       int64_t matrix, int64_t i, int) {
     row.scales = column(scales, matrix, i), row.zero_shift = i % 2 * 4;
     if (zeros) row.zeros = column(zeros, matrix, i / 2);
   }

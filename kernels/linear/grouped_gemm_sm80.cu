@@ -32,6 +32,8 @@ Operands operands_of(const Product& product, const Params& p, const Chip& chip) 
   operands.zeros = weight.zeros.data;
   operands.x_scales = reinterpret_cast<const float*>(product.x_scales.data);
   operands.group_shift = weight.group_shift;
+  operands.row_shift = weight.row_shift;
+  operands.row_scales = weight.row_scales();
   operands.scales_per_matrix = weight.scales.size[1] * weight.scales.size[2];
   if (!w || !chip.has_wgmma) return operands;
   operands.map = tensor_map(

@@ -5,6 +5,7 @@
 #include "common/launch.cuh"
 #include "linear/grouped_fetch_sm80.cuh"
 #include "linear/grouped_products_sm80.cuh"
+#include "linear/grouped_row_scales_sm80.cuh"
 #include "linear/grouped_stores_sm80.cuh"
 
 namespace corex {
@@ -50,8 +51,10 @@ __device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile,
   if (Known::kIsPlain || !of.is_quantized) {
     multiply<Known>(sums, ring, work, DirectReader<kType>(work));
   } else if constexpr (!Known::kIsPlain) {
+    const RowScaling<Known::kFormat, kMost> scaling(of, tile, warp);
     with_reader<kType>(Known{}, work,
                        [&](auto reader) { multiply<Known>(sums, ring, work, reader); });
+    scaling.apply(sums);
   }
   if (takes_turns) join_turns(sums, ring, tile.rows, turn);
   if (turn) return;

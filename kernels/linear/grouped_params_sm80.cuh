@@ -20,7 +20,8 @@ struct Operands {
   bool gated, is_quantized;
   const char *scales, *zeros;
   const float* x_scales;
-  int group_shift, scales_per_matrix;
+  int group_shift, row_shift, scales_per_matrix;
+  RowScales row_scales;
 
   // Rows outside a tensor map are slow to fill with zeros, so a small weight gets a small box.
   COREX_INLINE int box_rows() const { return smaller(weight_rows, +kBoxRows); }

@@ -67,7 +67,8 @@ __device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, 
     COREX_UNROLL
     for (int i = 0; i < 8; ++i) sums.half[i / 4][eight * 4 + i % 4] = own.at[i] + other.at[i];
   });
-  sums.units[0] = sums.units[1] = 1;
+  COREX_UNROLL
+  for (int i = 0; i < 4; ++i) sums.units[i / 2] = sums.row_scales[i] = 1;
 }
 
 template <typename Known, int kMost, typename Reader>

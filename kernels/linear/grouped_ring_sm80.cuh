@@ -81,6 +81,7 @@ struct Sums {
   // With FP8 weights, what the sums are still to be multiplied by. If the rows of x have scales,
   // their stage is held until the sums are stored.
   float units[2] = {1, 1};
+  float row_scales[4] = {1, 1, 1, 1};  // of the lane's rows of the weights
   uint32_t input_scales = 0;
   Barrier held{};
 
@@ -95,7 +96,8 @@ struct Sums {
     Pack pack;
     COREX_UNROLL
     for (int i = 0; i < 8; ++i)
-      pack.at[i] = half[i / 4][eight * 4 + i % 4] * (units[i / 4] * (i % 2 ? inputs.y : inputs.x));
+      pack.at[i] = half[i / 4][eight * 4 + i % 4] *
+                   (units[i / 4] * row_scales[i / 2] * (i % 2 ? inputs.y : inputs.x));
     return pack;
   }
 };

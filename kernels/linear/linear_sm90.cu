@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(most_linear_threads(kFormat), resident_blocks(
   arrived.wait(0);
   share.multiply();
   __syncthreads();
-  finish(tile, blockDim.x, [&](int output, float value) {
+  finish<kFormat>(tile, blockDim.x, [&](int output, float value) {
     if (segment.bias.data) value += segment.bias[output];
     if (segment.gives_floats) {
       reinterpret_cast<float*>(segment.out)[output] = value;

@@ -31,7 +31,7 @@ __device__ int id_of_route(const Params& p, int route) {
 }
 
 // Sixteen lanes make an output: one route's term each, and then the sum in order.
-template <DType kType>
+template <DType kType, Format kFormat>
 __device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weight) {
   const int route = threadIdx.x % kMaxDownRoutes;
   const int units = route < p.routes ? p.cuts[route == p.slots].units.value : 0;
@@ -47,6 +47,9 @@ __device__ void sum_routes(const Params& p, uint32_t sums_at, int id, float weig
       for (int unit = first; unit < first + 8; ++unit)
         product += unit < units ? load_shared<float>(sums + unit * sizeof(float2)) : 0.0f;
     }
+    if (route < p.routes)
+      product *= row_scale<kFormat>(p.cuts[route == p.slots], sums_at + route * p.sums_pitch,
+                                    row / 2, row % 2);
     const float term = route >= p.routes           ? 0.0f
                        : route == p.slots          ? sigmoid(weight) * product
                        : id < 0 || id >= p.experts ? result_without_expert(id)
@@ -107,7 +110,7 @@ __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(
   }
   share.multiply();
   __syncthreads();
-  sum_routes<kType>(p, base + p.sums_at, summed_id, weight);
+  sum_routes<kType, kFormat>(p, base + p.sums_at, summed_id, weight);
 #endif
 }
 

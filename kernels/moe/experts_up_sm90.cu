@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(
   Barrier{shared_address(&routing.barrier)}.wait(0);
   share.multiply();
   sync_threads(2, threads);
-  finish(tile, threads, [&](int output, float value) {
+  finish<kFormat>(tile, threads, [&](int output, float value) {
     p.out[int64_t{blockIdx.x} * p.cut.outputs + output] =
         encode(has_expert ? value : result_without_expert(id), kType);
   });

@@ -64,7 +64,7 @@ bool plan_gemv(Plan& plan, const ExpertsDownArgs& a, const Chip& chip) {
     return false;
   }
   const auto cut_of = [](const Weight& stack) {
-    const int run = stack.format() == Format::int4 ? gemv::kInt4Run : gemv::kDownHalf;
+    const int run = traits_of(stack.format()).is_packed ? gemv::kPackedRun : gemv::kDownHalf;
     return gemv::Cut::of(stack, false, gemv::kDownHalf, run);
   };
   GemvConfig& c = plan.gemv;

@@ -34,7 +34,7 @@ bool lay_out(GemmConfig& c, const GroupedGemmArgs& a, int bands, int boxes, cons
     c.tiling.steps[i] = ceil_div(product.weight.row_bytes(), method.step_bytes());
     const int x_at = boxes * kBoxRows * method.step_bytes();
     c.layouts[i] = {x_at, panel_bytes, x_at + method.panels() * panel_bytes};
-    const int groups = method.step_elements() >> product.weight.group_shift;
+    const int groups = larger(method.step_elements() >> product.weight.group_shift, 1);
     const int end = c.layouts[i].scales_at + groups * traits_of(method.format).group_bytes +
                     method.has_fp8_inputs * rows * sizeof(float);
     c.stage_bytes = larger<int>(c.stage_bytes, ceil_div(end, kAlignment) * kAlignment);

@@ -72,7 +72,7 @@ Why why_not_streamed(const Weight& weight, DType type, Format& format, bool gate
   return join_format(format, weight) ? why_misaligned(weight, type) : kTwoFormats;
 }
 
-// Whole rows are copied together, and in four bits a unit has one scale.
+// Whole rows are copied together, and in int4 a unit has one scale.
 bool suits_gemv(const Weight& weight) {
   const View& values = weight.values;
   return weight.rows() > 0 && weight.rows() < (1 << 23) &&

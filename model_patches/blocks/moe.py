@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import corex_ops
-from corex_ops.formats import Weight
+from corex_ops import formats
 from corex_ops.reference.moe import own_ids
 from model_patches import flags
 from model_patches.blocks.experts import expert_outputs
 from model_patches.blocks.mlp import MlpWeights, mlp_block
 from model_patches.blocks.projection import (
+    EngineLinear,
     InputNorm,
+    Weight,
     normalize,
     ops_for,
     project,
@@ -25,16 +27,21 @@ from model_patches.paths import choose
 
 class MoeWeights(NamedTuple):
     router: Weight  # (E, H)
-    w13: Weight  # (E, 2I, H), gate rows then up rows
-    w2: Weight  # (E, H, I)
+    w13: formats.Weight  # (E, 2I, H), gate rows then up rows
+    w2: formats.Weight  # (E, H, I)
     top_k: int
     shared: tuple[Weight, ...] = ()  # the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S)
     renormalize: bool = True
     first_expert: int | None = None  # if w13 and w2 hold one rank's experts, the first one's id
 
+    def own_others(self) -> list[formats.Weight] | None:
+        """The router and the shared expert, unless one of them is the engine's to apply."""
+        others = [w for w in (self.router, *self.shared) if not isinstance(w, EngineLinear)]
+        return others if len(others) > len(self.shared) else None
+
     def site(self, x: Tensor, engine_has_kernel: bool, is_whole: bool = True) -> Site:
         """Of the whole block, or else of the routed experts."""
-        weights = [self.w13, self.w2, *([self.router, *self.shared] if is_whole else [])]
+        weights = [self.w13, self.w2, *(self.own_others() or () if is_whole else ())]
         rest: dict[str, Any] = {
             "experts": self.router.shape[0],
             "engine_has_kernel": engine_has_kernel,
@@ -60,7 +67,7 @@ def moe_block(
     *,
     engine: Callable[[Tensor], Tensor] | None = None,
     static_weights: bool = False,
-    upcoming: Weight | None = None,
+    upcoming: formats.Weight | None = None,
     padding: Tensor | None = None,
     sum_ranks: Callable[[Tensor], Tensor] = _of_one_rank,
     next_norm_weight: Tensor | None = None,
@@ -83,9 +90,13 @@ def moe_block(
             return out, residual
         return normalize(out, InputNorm(residual, next_norm_weight, norm.eps))
 
-    w, site = weights, weights.site(x, engine is not None)
-    if (path := choose("MoE block", site)) != STEPS:
-        arguments = w.router, w.w13, w.w2, w.shared, w.top_k, w.renormalize, static_weights
+    w, others = weights, weights.own_others()
+    if not others and not isinstance(w.router, EngineLinear):
+        x, residual = normalize(x, norm)
+        routed, _ = moe_block(x, w._replace(shared=()), static_weights=static_weights)
+        return with_next_norm(sum_ranks(routed + shared_expert(x, w.shared)), residual)
+    if others and (path := choose("MoE block", w.site(x, engine is not None))) != STEPS:
+        arguments = others[0], w.w13, w.w2, others[1:], w.top_k, w.renormalize, static_weights
         options = w.first_expert, flags._BATCH_INVARIANT, path == FP8_MOE
         if norm is None:
             return sum_ranks(corex_ops.fused_moe(x, *arguments, *options)), x

@@ -3,6 +3,8 @@
 import copy
 from typing import Any
 
+from model_patches.quantization import names
+
 _DENSE: dict[str, Any] = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -85,6 +87,26 @@ def _block_fp8(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def mixed_nvfp4(config: dict[str, Any]) -> dict[str, Any]:
+    """As NVIDIA publishes it: the MLPs, the experts and the head in NVFP4, and the rest in FP8."""
+    in_fp8, in_nvfp4 = {"quant_algo": "FP8"}, {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    layers = {}
+    for layer, kind in enumerate(names.layer_types(config)):
+        for owner in names.modules_of(kind, config):
+            for module in [owner] if owner.endswith("experts") else names.parts_of(owner):
+                if not module.endswith(names.GDN_GATES):
+                    entry = in_nvfp4 if module.startswith("mlp") else in_fp8
+                    layers[f"model.layers.{layer}.{module}"] = entry
+    return {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "producer": {"name": "modelopt"},
+        "quantized_layers": layers | {names.HEAD: in_nvfp4},
+        "ignore": ["mtp*"],
+    }
+
+
+_FP8_CACHE = {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}}
 # The routed experts alone, which are nine tenths of the weights.
 _GPTQ_INT4 = {
     "quant_method": "gptq",
@@ -103,6 +125,8 @@ SIZES |= {
         ("35B-A3B", "GPTQ-Int4", _GPTQ_INT4),
         ("27B", "FP8", _block_fp8(SIZES["27B"])),
         ("27B", "Int4", _DENSE_INT4),
+        ("35B-A3B", "NVFP4", mixed_nvfp4(SIZES["35B-A3B"])),
+        ("27B", "NVFP4", mixed_nvfp4(SIZES["27B"]) | _FP8_CACHE),
     ]
 }
 

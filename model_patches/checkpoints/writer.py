@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from model_patches.checkpoints import tokenizer
 from model_patches.checkpoints.vision import PROCESSOR_FILES, with_vision_tower
+from model_patches.quantization.dialects import read_format
 from model_patches.quantization.plan import Plan
 
 _SHARD_BYTES = 2 << 30
@@ -46,8 +47,8 @@ def write_random_checkpoint(
     `dtype` replaces the config's. `fused_experts` stores each layer's experts as two stacked
     tensors instead of three matrices an expert. The values are drawn in fp32 on `device`, one
     parameter at a time, so one seed gives the same model in every dtype and both formats, but
-    another model on another kind of device. Under a `quantization_config` for block FP8 or
-    symmetric GPTQ they are quantized there too, and each expert is stored by itself.
+    another model on another kind of device. Under a `quantization_config` for block FP8,
+    symmetric GPTQ or ModelOpt they are quantized there too, and each expert is stored by itself.
     """
     # Importing transformers takes seconds, which `write_config` does not need to spend.
     from model_patches.checkpoints import quantizer, weights
@@ -56,7 +57,7 @@ def write_random_checkpoint(
         raise ValueError(f"dtype is {dtype!r}, but must be one of {_DTYPES}")
     generator = torch.Generator(device).manual_seed(seed)
     section = config.get("quantization_config")
-    plan = Plan(section, config) if section else None
+    plan = Plan(read_format(section), config) if section else None
 
     def tensors(shapes: dict[str, torch.Size]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, shape in shapes.items():

@@ -18,3 +18,10 @@ def why_chip_stays_stock(device: Device) -> str | None:
         f"vLLM has native tensor-core kernels for this GPU ({major}.{minor}), which ours lack "
         "(VLLM_COREX_ANY_GPU=1 runs ours)"
     )
+
+
+def why_fp4_stays_stock(device: Device) -> str | None:
+    """For the layers of a checkpoint that were calibrated for FP4 activations."""
+    if device.type != "cuda" or capability_of(device)[0] <= _NEWEST_WITH_OUR_TENSOR_CORES:
+        return None
+    return "this GPU multiplies FP4 activations, and our kernels do not"

@@ -11,6 +11,7 @@ from model_patches import flags
 from model_patches.dispatch.attention import why_engine_attends
 from model_patches.dispatch.gdn import why_no_rings
 from model_patches.dispatch.model import model_reasons
+from model_patches.engine.quantization.admission import why_experts_stay_stock
 from model_patches.engine.qwen3_5.gdn_rings import MOST_DRAFTS
 from model_patches.sites import gdn_site
 
@@ -18,35 +19,19 @@ _LOOKUPS = ("ngram", "ngram_gpu", "suffix")
 _DRAFTERS = ("dflash", "dspark", "dfly", "eagle", "eagle3", "draft_model", "extract_hidden_states")
 # Any other may ask more of the target than to verify drafts and to show its hidden states.
 _DRAFTING_METHODS = ("mtp", *_LOOKUPS, *_DRAFTERS)
+OWN_LOADERS = ("gguf", "bitsandbytes")  # which rename and reshape tensors before a model sees them
 # These fill the parameters directly, from files in the layout of vLLM's own kernels.
 _SAVED_PARAMETERS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "modelexpress")
-_IN_MOE_BLOCK = {"experts", "gate", "shared_expert_gate", "gate_up_proj"}
-_IN_MOE_BLOCK |= {"gate_proj", "up_proj", "down_proj"}
-
-
-def _quantization_conditions(config: VllmConfig) -> dict[str, object]:
-    lora, load_format = config.lora_config, config.load_config.load_format
-    backend = config.kernel_config.linear_backend
-    targets = lora and (lora.target_modules or _IN_MOE_BLOCK)
-    return {
-        # An adapted MoE block runs on vLLM's kernels, which need their own layout.
-        "LoRA may target a quantized model's MoE block (see --lora-target-modules)": targets
-        and config.model_config.is_moe
-        and any(target.rpartition(".")[2] in _IN_MOE_BLOCK for target in targets),
-        f"--load-format {load_format} holds quantized weights in vLLM's layout": load_format
-        in _SAVED_PARAMETERS,
-        f"--linear-backend {backend} lays out quantized weights in its own way": backend != "auto",
-    }
 
 
 def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
-    """Each setting that our layers do not serve, apart from a variant of quantization."""
+    """Each setting that our layers do not serve."""
     parallel, offload, on_gpu = (
         config.parallel_config,
         config.offload_config,
         current_platform.is_cuda(),
     )
-    backend = config.kernel_config.moe_backend
+    load_format, quantization = config.load_config.load_format, config.model_config.quantization
     lora, drafts = config.lora_config, config.speculative_config
     method = drafts and (getattr(drafts, "custom_method", None) or drafts.method)
     shares_tokens = parallel.data_parallel_size > 1 and config.model_config.is_moe
@@ -60,8 +45,7 @@ def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
         f"the drafts come from {method}": drafts and method not in _DRAFTING_METHODS,
         "weights are offloaded to the CPU": on_gpu
         and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
-        "another process lays out the weights (ipc_cache)": config.load_config.load_format
-        == "ipc_cache",
+        "another process lays out the weights (ipc_cache)": load_format == "ipc_cache",
         "peer engines exchange laid-out weights": getattr(config, "model_share_config", None),
         f"--all2all-backend is {parallel.all2all_backend}": shares_tokens
         and parallel.all2all_backend != "allgather_reducescatter",
@@ -69,15 +53,20 @@ def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
         or parallel.decode_context_parallel_size > 1,
         "experts move between ranks": parallel.enable_eplb or parallel.enable_elastic_ep,
         "micro-batching is enabled": parallel.use_ubatching,
-        f"--moe-backend {backend} lays out the experts in its own way": on_gpu
-        and backend not in ("auto", "triton"),
+        f"--load-format {load_format} holds quantized weights in vLLM's layout": config.quant_config
+        and load_format in _SAVED_PARAMETERS,
+        f"{quantization} has a loader of its own": quantization in OWN_LOADERS,
         "the routed experts are returned": config.aux_output_config.enable_return_routed_experts,
         "some experts are substituted": get_expert_substitution_spec(config.model_config),
     }
-    if config.quant_config:
-        conditions |= _quantization_conditions(config)
     reasons = [reason for reason, holds in conditions.items() if holds]
     return reasons + list(model_reasons(config.model_config.hf_text_config))
+
+
+def why_plain_experts_stay_stock(config: VllmConfig) -> str | None:
+    """In a quantized model the option is there for the quantized experts."""
+    is_plain_moe = config.model_config.is_moe and not config.quant_config
+    return why_experts_stay_stock(config) if is_plain_moe else None
 
 
 def _is_offloading_connector(transfer: KVTransferConfig) -> bool:

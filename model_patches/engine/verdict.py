@@ -17,10 +17,11 @@ from model_patches.engine.rules import (
     stock_drafter,
     why_attention_stays_stock,
     why_head_stays_stock,
+    why_plain_experts_stay_stock,
     why_states_stay_plain,
 )
 from model_patches.engine.steady.rules import why_steps_are_not_recorded
-from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.plan import on_vllms_kernels
 from model_patches.sites import ModelOnRank, model_in_engine
 
 LORA_TARGETS = "in a batch with an adapter, LoRA's targets run on vLLM's kernels"
@@ -33,12 +34,8 @@ class Verdict(NamedTuple):
 
 
 def judge(config: VllmConfig, is_drafter: bool = False) -> Verdict:
-    device, quantized, reasons = config.device_config.device, None, []
-    try:
-        quantized = config.quant_config and CorexQuantConfig(config, is_drafter)
-    except UnsupportedVariant as variant:
-        reasons.append(str(variant))
-    reasons += reasons_to_stay_stock(config)
+    device, reasons = config.device_config.device, reasons_to_stay_stock(config)
+    quantized = config.quant_config and CorexQuantConfig(config, is_drafter)
     on_gpu = device.type == "cuda"
     if not isinstance(config.quant_config, RefusedConfig):  # Then only ours can run it.
         reasons += filter(None, [why_chip_stays_stock(device)])
@@ -46,12 +43,25 @@ def judge(config: VllmConfig, is_drafter: bool = False) -> Verdict:
     reasons += filter(None, [missing])
     if flags._BATCH_INVARIANT and not reasons:
         cause = why_attention_stays_stock(config) or why_head_stays_stock(config)
+        cause = cause or next(iter(left_to_vllm(config, quantized)), None)
         reasons += [f"{cause}, and ours are invariant only as a whole"] if cause else []
     # On a GPU vLLM's layers are invariant too, or say that they are not.
     if flags._BATCH_INVARIANT and reasons and not on_gpu:
         cause = "; ".join(reasons)
         raise InvarianceError(f"VLLM_BATCH_INVARIANT needs corex-ops' layers, but {cause}")
     return Verdict(reasons, missing is not None, quantized)
+
+
+def stock_experts(config: VllmConfig) -> str | None:
+    reason = why_plain_experts_stay_stock(config)
+    return reason and f"vLLM's kernels run the MoE blocks: {reason}"
+
+
+def left_to_vllm(config: VllmConfig, quantized: CorexQuantConfig | None) -> list[str]:
+    """Says which modules with weights keep vLLM's method inside our layers."""
+    if quantized:
+        return on_vllms_kernels(quantized.plan.left())
+    return list(filter(None, [stock_experts(config)]))
 
 
 def sites_of(config: VllmConfig, quantized: CorexQuantConfig | None) -> ModelOnRank:
@@ -61,6 +71,8 @@ def sites_of(config: VllmConfig, quantized: CorexQuantConfig | None) -> ModelOnR
     sites = model_in_engine(text, ranks, device, model.dtype, expert_slices(parallel), plan)
     sites = sites._replace(verifies_drafts=config.speculative_config is not None)
     sites = sites._replace(keeps_rings=not why_states_stay_plain(config))
+    if reason := why_plain_experts_stay_stock(config):
+        sites = sites._replace(engine_runs={"MoE block": reason})
     if parallel.data_parallel_size > 1:
         sites = sites._replace(mlp=sites.mlp._replace(engine_has_kernel=False))
     if device.type == "cuda":

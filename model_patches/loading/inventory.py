@@ -4,17 +4,17 @@ import re
 from collections.abc import Collection, Container, Iterator
 from typing import Any
 
+from corex_ops.formats import nvfp4
 from model_patches.loading.manifest import key_of, manifest, name_of, part_of
 from model_patches.quantization import layouts, names
 from model_patches.quantization.formats import Format, Scheme
-from model_patches.quantization.layouts import SCALES, VALUES, ZEROS, CheckpointError
+from model_patches.quantization.layouts import SCALES, TENSOR_SCALE, VALUES, ZEROS, CheckpointError
 from model_patches.quantization.plan import split_name
 from model_patches.shapes import Shape
 
 _MOST_NAMED = 12
 _VALUES, _SCALES, _ZEROS = (layouts.LEAVES[role] for role in (VALUES, SCALES, ZEROS))
-_TENSOR_SCALES = ("weight_scale_2", "weight_global_scale")  # of NVFP4
-_NVFP4_GROUP = 16
+_TENSOR_SCALES = layouts.LEAVES[TENSOR_SCALE]
 _STACKS = ("gate_up_proj", "down_proj")  # the tensors of all experts that vLLM reads
 _PLAIN = ("float16", "bfloat16", "float32", "float64")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
@@ -23,7 +23,7 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 class Inventory:
     """Raises `CheckpointError` for a tensor that does not fit the config, or is missing.
 
-    `quantized` is the checkpoint's format, if it is one that we read.
+    `quantized` is the checkpoint's format, if it has one.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Inventory:
         role = layouts.ROLES.get(leaf)
         if key in self._shapes:
             keys, whole = [key], self._shapes[key]
-        elif role in (VALUES, SCALES, ZEROS) and (found := self._matrices_in(module)):
+        elif role in (VALUES, SCALES, ZEROS, TENSOR_SCALE) and (found := self._matrices_in(module)):
             keys, whole = found
         else:
             return  # vLLM refuses a tensor that it has no place for.
@@ -60,14 +60,15 @@ class Inventory:
                 layouts.require_shape(name, role, shape, scheme, whole)
         elif shape != (expected := whole if is_plain else _packed(leaf, dtype, shape, whole)):
             raise CheckpointError(f"{name} has shape {shape}, but the config gives it {expected}")
-        if role not in (SCALES, ZEROS):
+        if role not in (SCALES, ZEROS, TENSOR_SCALE):
             self._filled.update(keys)
 
     def _scheme_of(self, module: str) -> Scheme | None:
-        """For a module that is stored quantized."""
+        """For a module that is stored quantized, in a format that we read."""
         if not self._quantized or not names.key_of(module):
             return None
-        return self._quantized.scheme_of_kind(module)
+        scheme = self._quantized.scheme_of_kind(module)
+        return None if scheme and scheme.lacked else scheme
 
     def _matrices_in(self, module: str) -> tuple[list[str], Shape] | None:
         """The manifest's keys in a module that may stack several, and the stack's shape."""
@@ -143,7 +144,7 @@ def _packed(leaf: str, dtype: str, found: Shape, whole: Shape) -> Shape:
     """The shape in a format that we do not read. It is `found` where the dtype does not tell."""
     *outer, columns = whole
     if leaf in _SCALES and dtype == "float8_e4m3fn":
-        return *outer, -(-columns // _NVFP4_GROUP)
+        return *outer, -(-columns // nvfp4.BLOCK)
     if leaf not in _VALUES:
         return found
     if leaf == "weight" and (dtype == "int8" or dtype.startswith("float8")):

@@ -1,29 +1,41 @@
 """Checks a quantized matrix's tensors, and turns every format's into one layout.
 
-| Tensor              | FP8                | 4-bit                                         |
-|---------------------|--------------------|-----------------------------------------------|
-| `weight`            | e4m3 (N, K)        | int32 (N, K/8), the first column lowest       |
-| `weight_scale`      | (⌈N/128⌉, ⌈K/128⌉) | (N, K/group)                                  |
-| `weight_zero_point` | none               | uint8 (N, K/group), or none if they are all 8 |
+| Format | `weight`              | `weight_scale`                 | And                            |
+|--------|-----------------------|--------------------------------|--------------------------------|
+| fp8    | e4m3 (N, K)           | (⌈N/128⌉, ⌈K/128⌉), or (N, 1)  |                                |
+| int4   | int32 (N, K/8)        | (N, K/group)                   | `weight_zero_point`, like it   |
+| nvfp4  | uint8 (N, K/2)        | e4m3 (N, K/16)                 | `weight_scale_2` (N, 1)        |
+
+Packed values have the first column lowest. Zero points are uint8, and absent if they are all 8.
 """
 
 import torch
 from torch import Tensor
 
+from corex_ops.formats import nvfp4
 from model_patches.quantization.formats import BLOCK, Scheme
 
 VALUES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
+TENSOR_SCALE, UNUSED = "weight_scale_2", "unused"
+_DIVISOR = "weight_global_scale"  # the tensor scale's inverse
 # What checkpoints call a tensor of each role.
 LEAVES = {
     VALUES: (VALUES, "qweight", "weight_packed"),
     SCALES: (SCALES, "weight_scale_inv", "scales"),
     ZEROS: ("qzeros", ZEROS),
+    TENSOR_SCALE: (TENSOR_SCALE, _DIVISOR),
     "g_idx": ("g_idx", "weight_g_idx"),
-    "shape": ("weight_shape",),
+    # Our activations stay wide, or get scales of their own.
+    UNUSED: (
+        *("weight_shape", "input_scale", "input_global_scale", "input_zero_point"),
+        *("activation_scale", "weight_activation_scale"),
+    ),
 }
 ROLES = {leaf: role for role, leaves in LEAVES.items() for leaf in leaves}
+VALUE_DTYPES = {"fp8": torch.float8_e4m3fn, "int4": torch.int32, "nvfp4": torch.uint8}
 # With these, random codes give weights about as small as vLLM's unquantized dummy ones.
-DUMMY_SCALES = {"fp8": 2.0**-17, "int4": 2.0**-13}
+DUMMY_SCALES = {"fp8": 2.0**-17, "int4": 2.0**-13, "nvfp4": 2.0**-12}
+ROW_SCALE_BYTES = 4
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 _ONE_IN_EACH_NIBBLE = 0x11111111
 
@@ -37,6 +49,8 @@ def is_plain(leaf: str, tensor: Tensor) -> bool:
 
 
 def roles_of(scheme: Scheme) -> tuple[str, ...]:
+    if scheme.format == "nvfp4":
+        return VALUES, SCALES, TENSOR_SCALE
     return (VALUES, SCALES) if scheme.symmetric else (VALUES, SCALES, ZEROS)
 
 
@@ -61,16 +75,43 @@ def unpair_rows(pairs: Tensor) -> Tensor:
     return torch.stack([pairs & 15, pairs >> 4], dim=-2).flatten(-3, -2)
 
 
-def _stored_shape(role: str, scheme: Scheme, rows: int, columns: int) -> tuple[int, int]:
+def join_scales(blocks: Tensor, rows: Tensor, slices: int) -> Tensor:
+    """NVFP4's scales as one matrix of bytes: in each slice of the columns, then the row's own."""
+    own = rows.contiguous().view(torch.uint8)[:, None].expand(-1, slices, -1)
+    return torch.cat([blocks.view(torch.uint8).unflatten(1, (slices, -1)), own], dim=2).flatten(1)
+
+
+def part_scales(joined: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse of `join_scales`, for one slice."""
+    blocks, rows = joined.tensor_split([-ROW_SCALE_BYTES], dim=-1)
+    return blocks.view(torch.float8_e4m3fn), rows.flatten().clone().view(torch.float32).view(
+        rows.shape[:-1]
+    )
+
+
+def fp8_by_rows(weight: Tensor) -> dict[str, Tensor]:
+    weight, dtype = weight.float(), VALUE_DTYPES["fp8"]
+    largest = weight.abs().amax(-1, keepdim=True)
+    scales = torch.where(largest == 0, 1, largest / torch.finfo(dtype).max)
+    return {VALUES: (weight / scales).to(dtype), SCALES: scales}
+
+
+def _stored_shapes(role: str, scheme: Scheme, rows: int, columns: int) -> list[tuple[int, ...]]:
+    """The usual one first."""
     groups, packed_rows = -(-columns // scheme.group), -(-rows // 8)
-    if scheme.layout == "fp8":
-        return (rows, columns) if role == VALUES else (-(-rows // BLOCK), groups)
+    if role == TENSOR_SCALE or (role == SCALES and scheme.layout == "fp8_tensor"):
+        return [(), (1,), (1, 1)]
+    if scheme.format == "nvfp4":
+        return [(rows, columns // 2 if role == VALUES else groups)]
+    if scheme.format == "fp8":
+        scales = [(rows, 1), (rows,)] if scheme.scales_rows else [(-(-rows // BLOCK), groups)]
+        return [(rows, columns)] if role == VALUES else [*scales]
     if scheme.layout == "pack-quantized":
         shapes = (rows, columns // 8), (rows, groups), (packed_rows, groups)
     else:
         values = (columns, packed_rows) if scheme.layout == "awq" else (columns // 8, rows)
         shapes = values, (groups, rows), (groups, packed_rows)
-    return shapes[(VALUES, SCALES, ZEROS).index(role)]
+    return [shapes[(VALUES, SCALES, ZEROS).index(role)]]
 
 
 def require_shape(
@@ -78,11 +119,11 @@ def require_shape(
 ) -> None:
     """`shape` is that of the matrix, or of a stack of them."""
     *stack, rows, columns = shape
-    if found != (stored := (*stack, *_stored_shape(role, scheme, rows, columns))):
-        unit = f"blocks of {BLOCK}" if scheme.layout == "fp8" else f"groups of {scheme.group}"
+    if found not in (stored := [(*stack, *s) for s in _stored_shapes(role, scheme, rows, columns)]):
+        unit = f" in {'blocks' if scheme.layout == 'fp8' else 'groups'} of {scheme.group}"
         raise CheckpointError(
-            f"{name} has shape {found}; expected {stored}, for {scheme.layout} with "
-            f"{rows} outputs and {columns} inputs in {unit}"
+            f"{name} has shape {found}; expected {stored[0]}, for {scheme.layout} with "
+            f"{rows} outputs and {columns} inputs{'' if scheme.scales_rows else unit}"
         )
 
 
@@ -94,6 +135,25 @@ def _along_outputs(packed: Tensor, scheme: Scheme, rows: int) -> Tensor:
     return codes[:, :rows].T
 
 
+def _require_sound(name: str, role: str, tensor: Tensor, scheme: Scheme) -> None:
+    wanted = None if role in (SCALES, TENSOR_SCALE) else VALUE_DTYPES[scheme.format]
+    if role == SCALES and scheme.format == "nvfp4":
+        wanted = torch.float8_e4m3fn
+    if tensor.dtype != wanted if wanted else not tensor.is_floating_point():
+        raise CheckpointError(
+            f"{name} is {tensor.dtype}; expected {wanted or 'floats'}, for {scheme.layout}"
+        )
+    if not wanted and not tensor.float().isfinite().all():
+        raise CheckpointError(f"{name} holds NaN or infinity")
+    if wanted == torch.float8_e4m3fn:
+        # The tuned kernels would read the two codes for NaN as ±480.
+        highest = int(tensor.view(torch.uint8).max())
+        if highest == 0xFF or tensor.view(torch.int8).max() == 0x7F:
+            raise CheckpointError(f"{name} holds NaN")
+        if role == SCALES and highest > 0x7F:
+            raise CheckpointError(f"{name} holds a negative scale, which NVFP4 does not have")
+
+
 def to_common_layout(
     name: str,
     leaf: str,
@@ -101,55 +161,64 @@ def to_common_layout(
     scheme: Scheme,
     shape: tuple[int, int],
     device: torch.device,
-) -> tuple[str, Tensor] | None:
-    """The tensor's name and value in the table above, or None if it says nothing new.
+) -> dict[str, Tensor]:
+    """What the tensor gives of those in the table above, which may be nothing.
 
     Its shape has been checked. Those that need work go to `device` first, where it is quicker.
     """
     role = ROLES[leaf]
+    if scheme.layout == "fp8_at_load":
+        if not is_plain(leaf, tensor):
+            raise CheckpointError(f"{name} is quantized, but the checkpoint's config has no format")
+        rounded = fp8_by_rows(tensor.to(device))
+        _require_sound(name, SCALES, rounded[SCALES], scheme)
+        return rounded
     if role == "g_idx":
         in_order = torch.arange(shape[1], device=tensor.device) // scheme.group
         if not torch.equal(tensor.long(), in_order) and (tensor != -1).any():
             raise CheckpointError(f"{name} reorders the columns, but the config has no act-order")
-    if role == ZEROS and scheme.symmetric and (tensor != tensor.flatten()[:1]).any():
-        raise CheckpointError(f"{name} holds zero points, but the config says it is symmetric")
+    if role == ZEROS and scheme.symmetric:
+        zeros = tensor.float() if tensor.is_floating_point() else tensor
+        if (zeros != zeros.flatten()[:1]).any():
+            raise CheckpointError(f"{name} holds zero points, but the config says it is symmetric")
+    if role == TENSOR_SCALE and scheme.format != "nvfp4":
+        raise CheckpointError(f"{name} is a scale of NVFP4, but the config says {scheme.layout}")
     if role not in roles_of(scheme):
-        return None
-    wanted = torch.float8_e4m3fn if scheme.layout == "fp8" else torch.int32
-    if not tensor.is_floating_point() if role == SCALES else tensor.dtype != wanted:
-        expected = "floats" if role == SCALES else wanted
-        raise CheckpointError(f"{name} is {tensor.dtype}; expected {expected}, for {scheme.layout}")
-    if role == SCALES and not tensor.float().isfinite().all():
-        raise CheckpointError(f"{name} holds NaN or infinity")
-    if scheme.layout == "fp8":
-        if role == SCALES:
-            return role, tensor.float()
-        # The tuned kernels would read the two codes for NaN as ±480.
-        if tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF:
-            raise CheckpointError(f"{name} holds NaN")
-    if role != ZEROS and scheme.layout in ("fp8", "pack-quantized"):
-        return role, tensor
+        return {}
+    _require_sound(name, role, tensor, scheme)
+    if leaf == _DIVISOR:
+        tensor = tensor.float().reciprocal()
+        if not tensor.isfinite().all():
+            raise CheckpointError(f"{name} is zero, and the weights are divided by it")
+    if role == TENSOR_SCALE or (role == SCALES and scheme.scales_rows):
+        return {role: tensor.float().reshape(-1, 1).expand(shape[0], 1)}
+    if role == SCALES and scheme.format == "fp8":
+        return {role: tensor.float()}
+    if scheme.format != "int4" or (role != ZEROS and scheme.layout == "pack-quantized"):
+        return {role: tensor}
     tensor = tensor.to(device)
     if role == ZEROS:
         # GPTQ's first version stores them less one, subtracted from whole words.
         offset = _ONE_IN_EACH_NIBBLE if scheme.layout == "gptq" else 0
-        return role, _along_outputs(tensor + offset, scheme, shape[0])
+        return {role: _along_outputs(tensor + offset, scheme, shape[0])}
     if role == VALUES and scheme.layout == "awq":
-        return role, words(_along_outputs(tensor, scheme, shape[0]))
-    return role, tensor.T
+        return {role: words(_along_outputs(tensor, scheme, shape[0]))}
+    return {role: tensor.T}
 
 
 def dequantize(tensors: dict[str, Tensor], scheme: Scheme) -> Tensor:
     """The float32 matrix, from its tensors in the common layout."""
-    scales = tensors[SCALES].float()
-    if scheme.layout == "fp8":
-        values, scales = tensors[VALUES].float(), scales.repeat_interleave(BLOCK, dim=0)
-    else:
-        values = nibbles(tensors[VALUES]).float()
+    values, scales = tensors[VALUES], tensors[SCALES].float()
 
     def spread(tensor: Tensor) -> Tensor:
         return tensor.repeat_interleave(scheme.group, dim=1)[: len(values), : values.shape[1]]
 
-    if scheme.layout != "fp8":
-        values -= 8 if scheme.symmetric else spread(tensors[ZEROS])
-    return values * spread(scales)
+    if scheme.scales_rows:
+        return values.float() * scales
+    if scheme.format == "fp8":
+        return values.float() * spread(scales.repeat_interleave(BLOCK, dim=0))
+    if scheme.format == "nvfp4":
+        values = nvfp4.values_of(values, torch.float32)
+        return values * spread(scales) * tensors[TENSOR_SCALE]
+    values = nibbles(values).float()
+    return (values - (8 if scheme.symmetric else spread(tensors[ZEROS]))) * spread(scales)

@@ -1,7 +1,7 @@
 """The text model's projections: their names in checkpoints and in vLLM, and their shapes.
 
 A module's key is its name without the model's prefix: `layers.3.self_attn.q_proj`, or for the
-drafter `mtp.layers.0.self_attn.q_proj` and `mtp.fc`.
+drafter `mtp.layers.0.self_attn.q_proj` and `mtp.fc`, or `lm_head`.
 """
 
 import re
@@ -14,13 +14,16 @@ STACKED = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+HEAD = "lm_head"
+SPLIT_BY_COLUMNS = ("o_proj", "out_proj", "down_proj")
+GDN_GATES = ("in_proj_ba", *STACKED["in_proj_ba"])
 _STACK_OF = {part: stack for stack, parts in STACKED.items() for part in parts}
-_KEY = re.compile(r"(?:^|\.)((?:mtp\.)?layers\.\d+\..+|mtp\.fc)$")
+_KEY = re.compile(r"(?:^|\.)((?:mtp\.)?layers\.\d+\..+|mtp\.fc|lm_head)$")
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
 def key_of(module: str) -> str | None:
-    """None outside the text model's layers."""
+    """None outside the text model's layers and its head."""
     found = _KEY.search(module)
     return found[1] if found else None
 
@@ -28,6 +31,15 @@ def key_of(module: str) -> str | None:
 def layer_of(key: str) -> str:
     """`layers.3`, or `mtp` for every part of the drafter."""
     return "mtp" if key.startswith("mtp.") else ".".join(key.split(".")[:2])
+
+
+def within_layer(key: str) -> str:
+    return key.split(".", 2)[-1]
+
+
+def is_gate(key: str) -> bool:
+    """The router, or the shared expert's gate."""
+    return key.endswith((".gate", ".shared_expert_gate"))
 
 
 def layer_types(text: dict[str, Any]) -> list[str]:
@@ -48,6 +60,8 @@ def modules_of(kind: str, text: dict[str, Any]) -> list[str]:
 
 def spellings(key: str) -> list[str]:
     """Its full names in a text checkpoint, in an image-text one, and in vLLM."""
+    if key == HEAD:
+        return [key, f"language_model.{key}"]
     return [key] if key.startswith("mtp.") else [prefix + key for prefix in _PREFIXES]
 
 
@@ -55,16 +69,23 @@ def owner_of(key: str) -> str:
     """The module of vLLM's model that holds a checkpoint's module."""
     if ".experts" in key:
         return key.partition(".experts")[0] + ".experts"
-    parent, _, leaf = key.rpartition(".")
-    return f"{parent}.{_STACK_OF.get(leaf, leaf)}"
+    parent, dot, leaf = key.rpartition(".")
+    return parent + dot + _STACK_OF.get(leaf, leaf)
+
+
+def partner_of(owner: str) -> str | None:
+    """The larger module that one op multiplies beside this one."""
+    if ".shared_expert." in owner:
+        return owner.partition(".shared_expert.")[0] + ".experts"
+    return owner.removesuffix("ba") + "qkvz" if owner.endswith("in_proj_ba") else None
 
 
 def parts_of(owner: str) -> list[str]:
     """The checkpoint's modules in one of vLLM's. The first expert stands for all."""
-    parent, _, leaf = owner.rpartition(".")
+    parent, dot, leaf = owner.rpartition(".")
     if leaf == "experts":
         return [f"{owner}.0.{part}_proj" for part in ("gate", "up", "down")]
-    return [f"{parent}.{part}" for part in STACKED.get(leaf, (leaf,))]
+    return [parent + dot + part for part in STACKED.get(leaf, (leaf,))]
 
 
 def shape_of(key: str, text: dict[str, Any]) -> tuple[int, int] | None:
@@ -95,4 +116,5 @@ def shape_of(key: str, text: dict[str, Any]) -> tuple[int, int] | None:
         "gate": (text.get("num_experts", 0), hidden),
         "shared_expert_gate": (1, hidden),
         "fc": (hidden, 2 * hidden),
+        HEAD: (text["vocab_size"], hidden),
     }.get(leaf)

@@ -5,18 +5,20 @@ from typing import NamedTuple
 import torch
 from hypothesis import strategies as st
 
-from corex_ops import QuantizedWeight, pack_int4
+from corex_ops import QuantizedWeight, pack_int4, pack_nvfp4
 
 
 class Format(NamedTuple):
     name: str
-    group: int = 128
+    group: int = 128  # columns; in FP8, rows
     has_zeros: bool = False
 
 
 PLAIN, FP8, INT4 = Format("plain"), Format("fp8"), Format("int4")
 INT4_FORMATS = [Format("int4", group, zeros) for group in (32, 64, 128) for zeros in (False, True)]
-FORMATS = st.just(FP8) | st.sampled_from(INT4_FORMATS)
+NVFP4, FP8_ROWS, FP8_LOW = Format("nvfp4", 64), Format("fp8", 1), Format("fp8", 32)
+FORMATS = st.sampled_from([FP8, FP8_ROWS, NVFP4]) | st.sampled_from(INT4_FORMATS)
+E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 class Pair(NamedTuple):
@@ -30,10 +32,21 @@ def _scales(make, shape, size):
     return size * 4 ** (spread - 1) * torch.where(spread * 97 % 1 < 0.1, -1, 1)
 
 
-def from_fp8(values, scales):
+def from_fp8(values, scales, block=(128, 128)):
     rows, columns = values.shape[-2:]
-    each = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
+    each = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[
+        ..., :rows, :columns
+    ]
     return Pair(QuantizedWeight(values, scales), values.float().double() * each)
+
+
+def from_nvfp4(codes, scales, row_scales):
+    """`codes` has one to a byte, and `scales` the bytes of e4m3 numbers."""
+    scales = scales.byte().view(torch.float8_e4m3fn)
+    blocks = scales.float().double() * row_scales[..., None]
+    exact = E2M1.to(codes.device)[codes.long()] * blocks.repeat_interleave(16, -1)
+    pairs = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
+    return Pair(pack_nvfp4(pairs, scales, row_scales), exact)
 
 
 def weight(make, form, *shape):
@@ -41,10 +54,17 @@ def weight(make, form, *shape):
     if form == PLAIN:
         plain = make.matrix(*shape)
         return Pair(plain, plain.double())
-    if form == FP8:
+    if form.name == "nvfp4":
+        scales = make.ids(127, *outer, rows, columns // 16, low=103)  # 60 to 448
+        row_scales = _scales(make, (*outer, rows), columns**-0.5 / 600)
+        return from_nvfp4(make.ids(16, *shape), scales, row_scales)
+    if form.name == "fp8":
         values = make(*shape, scale=90, dtype=torch.float32).contiguous().clamp(-448, 448)
-        blocks = *outer, -(-rows // 128), -(-columns // 128)
-        return from_fp8(values.to(torch.float8_e4m3fn), _scales(make, blocks, columns**-0.5 / 90))
+        block = form.group, columns if form == FP8_ROWS else 128
+        blocks = *outer, -(-rows // block[0]), -(-columns // block[1])
+        return from_fp8(
+            values.to(torch.float8_e4m3fn), _scales(make, blocks, columns**-0.5 / 90), block
+        )
     groups = *outer, rows, columns // form.group
     codes = make.ids(16, *shape).byte()
     zeros = make.ids(16, *groups).byte() if form.has_zeros else None
@@ -78,4 +98,4 @@ def moe_weights(make, form, hidden, width, experts, shared_width, shared_form=No
 
 def row_length(form, size):
     """The shortest row of at least `size` that the format can have."""
-    return -(-size // form.group) * form.group if form.name == "int4" else size
+    return -(-size // form.group) * form.group if form.name in ("int4", "nvfp4") else size

@@ -12,10 +12,15 @@ from tests.ops.cases import input_norm
 from tests.ops.quantized import (
     FORMATS,
     FP8,
+    FP8_LOW,
+    FP8_ROWS,
     INT4,
     INT4_FORMATS,
+    NVFP4,
     PLAIN,
+    Format,
     from_fp8,
+    from_nvfp4,
     moe_weights,
     row_length,
     several,
@@ -25,7 +30,9 @@ from tests.tensors import DTYPES, LAYOUTS, Maker, assert_close, assert_same_bits
 
 # Multiples of 64 reach the weight stream on a GPU.
 SIZES = st.integers(1, 300) | st.integers(1, 9).map(lambda n: 64 * n)
-each_format = pytest.mark.parametrize("form", [FP8, INT4, INT4_FORMATS[1]], ids=str)
+GUESSED = [FP8, INT4, INT4_FORMATS[1]]  # from the values' dtype, if nobody names them
+each_guessed = pytest.mark.parametrize("form", GUESSED, ids=str)
+each_format = pytest.mark.parametrize("form", [*GUESSED, FP8_ROWS, NVFP4], ids=str)
 
 
 @given(FORMATS, SIZES, SIZES)
@@ -42,6 +49,16 @@ def test_dequantize(form, rows, columns):
 @example(INT4_FORMATS[1], 4, 4224, 136, True, False, torch.bfloat16, "dense")
 @example(INT4_FORMATS[3], 13, 2304, 12, False, True, torch.float16, "dense")
 @example(INT4, 1, 4096, 264, False, True, torch.bfloat16, "dense")
+@example(NVFP4, 1, 2048, 522, True, False, torch.bfloat16, "dense")
+@example(NVFP4, 1, 128, 264, False, True, torch.float16, "dense")
+@example(NVFP4, 3, 4224, 132, True, True, torch.bfloat16, "padded")
+@example(NVFP4, 13, 2176, 13, False, False, torch.float16, "dense")
+@example(Format("nvfp4", 32), 2, 96, 7, False, True, torch.bfloat16, "dense")
+@example(FP8_ROWS, 1, 2048, 521, True, False, torch.bfloat16, "dense")
+@example(FP8_ROWS, 1, 64, 272, False, True, torch.float16, "dense")
+@example(FP8_ROWS, 7, 4160, 132, True, True, torch.bfloat16, "dense")
+@example(FP8_LOW, 1, 320, 96, False, True, torch.bfloat16, "dense")
+@example(Format("fp8", 64), 5, 320, 192, False, False, torch.float16, "dense")
 def test_linear(device, form, tokens, hidden, outputs, is_mixed, gated, dtype, layout):
     make, hidden = Maker(device, dtype, layout), row_length(form, hidden)
     forms = [form, PLAIN, form] if is_mixed else [form]
@@ -69,6 +86,13 @@ def test_linear(device, form, tokens, hidden, outputs, is_mixed, gated, dtype, l
 @example(INT4, 1, (2048, 128, 128), 8, True, torch.bfloat16)
 @example(INT4_FORMATS[1], 3, (2176, 256, 128), 8, False, torch.float16)
 @example(INT4_FORMATS[3], 5, (256, 512, 640), 8, True, torch.bfloat16)
+@example(NVFP4, 1, (2048, 512, 512), 8, False, torch.bfloat16)
+@example(NVFP4, 1, (256, 128, 256), 8, True, torch.float16)
+@example(NVFP4, 4, (1152, 256, 640), 8, False, torch.bfloat16)
+@example(FP8_ROWS, 1, (2048, 128, 256), 8, False, torch.bfloat16)
+@example(FP8_ROWS, 3, (1152, 256, 512), 8, True, torch.float16)
+@example(FP8_LOW, 1, (256, 64, 64), 8, False, torch.bfloat16)
+@example(FP8_LOW, 3, (256, 32, 0), 8, False, torch.bfloat16)
 def test_fused_moe(device, form, tokens, sizes, experts, has_plain_shared, dtype):
     make, (hidden, width, shared) = Maker(device, dtype), [row_length(form, n) for n in sizes]
     shared_form = PLAIN if has_plain_shared else form
@@ -102,6 +126,35 @@ def test_every_fp8_number_is_read_exactly(device, dtype, tokens):
     assert torch.equal(corex_ops.linear(x, [pair.given]).double(), pair.exact.T[:tokens])
 
 
+@pytest.mark.parametrize("tokens", [1, 4, 128])
+def test_every_nvfp4_code_and_scale_is_read_exactly(device, dtype, tokens):
+    """Zero and the subnormal scales too."""
+    rows, columns = torch.arange(2048, device=device)[:, None], torch.arange(128, device=device)
+    row_scales = 2.0 ** (rows[:, 0] % 3)
+    pair = from_nvfp4((rows + columns) % 16, (rows // 16 + columns[:8]) % 127, row_scales)
+    for first in range(0, 128, 128 if tokens == 128 else 9):
+        x = torch.eye(128, device=device).roll(-first, 0)[:tokens].to(dtype)
+        assert torch.equal(corex_ops.linear(x, [pair.given]).double(), x.double() @ pair.exact.T)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        (0, lambda codes: codes.int(), "codes has dtype"),
+        (0, lambda codes: codes[:, :8], "a multiple of 16 bytes"),
+        (1, lambda scales: scales.float(), "scales has dtype"),
+        (1, lambda scales: scales[:, :1], "scales has shape"),
+        (1, lambda scales: (-scales.float()).to(scales.dtype), "a negative number"),
+        (2, lambda row_scales: row_scales[:1], "row_scales has shape"),
+    ],
+)
+def test_packing_nvfp4_refuses_what_it_cannot_hold(part, change, message):
+    parts = [torch.zeros(2, 16).byte(), torch.ones(2, 2).to(torch.float8_e4m3fn), torch.ones(2)]
+    parts[part] = change(parts[part])
+    with pytest.raises(ValueError, match=message):
+        corex_ops.pack_nvfp4(*parts)
+
+
 @pytest.mark.parametrize("tokens", [2, 40])
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 def test_inputs_and_scales_far_from_one(device, tokens, size):
@@ -124,7 +177,7 @@ def test_strided_values_and_scales(device, form, layout):
         values.shape, values.stride(), dtype=torch.uint8, device=device
     ).copy_(values)
     strided = QuantizedWeight(
-        values.view(given.values.dtype), laid_out(given.scales, layout), given.zeros
+        values.view(given.values.dtype), laid_out(given.scales, layout), given.zeros, form.name
     )
     assert_close(corex_ops.linear(x, [strided]), x.double() @ pair.exact.T)
 
@@ -156,12 +209,12 @@ def test_opcheck(device, form):
     weights = [weight(make, each, 8, 128).given for each in (form, PLAIN)]
     values, scales, zeros, _, formats = parts_of_each(weights, False)
     # The check of the schema compares inputs, which torch cannot do in FP8.
-    checks = ["test_faketensor"] + ["test_schema"] * (form != FP8)
+    checks = ["test_faketensor"] + ["test_schema"] * (form.name != "fp8")
     parts = {"scales": scales, "zeros": zeros, "formats": formats}
     torch.library.opcheck(torch.ops.corex.linear, (make(2, 128), values), parts, test_utils=checks)
 
 
-@each_format
+@each_guessed
 def test_a_named_format_is_the_one_that_would_be_settled(device, form):
     make = Maker(device, torch.bfloat16)
     x, given = make(2, 128), weight(make, form, 8, 128).given
@@ -172,7 +225,7 @@ def test_a_named_format_is_the_one_that_would_be_settled(device, form):
     assert_same_bits(torch.ops.corex.linear(x, [values], scales=[scales], zeros=[zeros]), expected)
 
 
-@each_format
+@each_guessed
 @pytest.mark.parametrize("ops", [corex_ops, reference], ids=["kernel", "reference"])
 def test_the_name_decides_and_not_the_dtype(device, form, ops):
     make = Maker(device, torch.bfloat16)
@@ -207,7 +260,7 @@ def test_a_function_that_makes_a_weight_compiles(device, form):
     x, given = make(2, 128), weight(make, form, 8, 128).given
 
     def project(x, *parts):
-        return corex_ops.linear(x, [QuantizedWeight(*parts)])
+        return corex_ops.linear(x, [QuantizedWeight(*parts, form.name)])
 
     compiled = torch.compile(project, backend="aot_eager", fullgraph=True)
     parts = given.values, given.scales, given.zeros
@@ -229,7 +282,7 @@ def test_wrong_scales_are_named(device, form, place, name):
     weights = moe_weights(make, form, 256, 256, 4, 128).given
     right = weights[place]
     for scales in (right.scales[..., :-1], right.scales[0], right.scales.half()):
-        weights[place] = QuantizedWeight(right.values, scales, right.zeros)
+        weights[place] = QuantizedWeight(right.values, scales, right.zeros, form.name)
         with pytest.raises((ValueError, RuntimeError), match=f"scales of {name} has"):
             corex_ops.fused_moe(make(1, 256), *weights, 2, True)
     weights[place] = right.values

@@ -15,8 +15,11 @@ from model_patches.dispatch.steps import explain
 from tests.ops.quantized import (
     FORMATS,
     FP8,
+    FP8_LOW,
+    FP8_ROWS,
     INT4,
     INT4_FORMATS,
+    NVFP4,
     PLAIN,
     moe_weights,
     row_length,
@@ -53,6 +56,9 @@ def in_fp8(x):
 )
 @example(FP8, list(range(1, 140, 7)), 272, 304, torch.bfloat16)
 @example(INT4_FORMATS[1], list(range(1, 140, 7)), 288, 264, torch.float16)
+@example(NVFP4, list(range(1, 140, 7)), 320, 264, torch.float16)
+@example(NVFP4, [3, 0, 40, 9], 576, 392, torch.bfloat16)
+@example(FP8_ROWS, list(range(1, 140, 7)), 272, 304, torch.bfloat16)
 def test_grouped_linear(form, sizes, hidden, outputs, dtype):
     make, hidden = Maker("cuda", dtype), row_length(form, hidden)
     x, pair = make(sum(sizes) + 1, hidden), weight(make, form, len(sizes), outputs, hidden)
@@ -71,6 +77,9 @@ def test_grouped_linear(form, sizes, hidden, outputs, dtype):
     HALVES,
 )
 @example(FP8, 64, 2048, 4096, PLAIN, False, torch.bfloat16)
+@example(NVFP4, 24, 8256, 16, "same", False, torch.bfloat16)
+@example(NVFP4, 333, 1088, 48, PLAIN, True, torch.bfloat16)
+@example(FP8_ROWS, 64, 8192, 16, PLAIN, False, torch.float16)
 def test_projections(form, tokens, hidden, extra, second, gated, dtype):
     make, hidden = Maker("cuda", dtype, "padded"), row_length(form, hidden)
     pairs = [weight(make, form, 4096 + extra << gated, hidden)]
@@ -92,6 +101,10 @@ def test_projections(form, tokens, hidden, extra, second, gated, dtype):
 @example(FP8, 16, (2048, 128, 128), 16, False, torch.bfloat16)
 @example(FP8, 64, (1024, 256, 512), 16, True, torch.bfloat16)
 @example(INT4, 16, (2048, 512, 512), 16, True, torch.bfloat16)
+@example(NVFP4, 16, (2048, 512, 512), 16, False, torch.bfloat16)
+@example(NVFP4, 500, (512, 64, 192), 8, False, torch.float16)
+@example(FP8_ROWS, 300, (512, 144, 256), 8, False, torch.bfloat16)
+@example(FP8_LOW, 64, (512, 64, 64), 8, True, torch.bfloat16)
 def test_fused_moe(form, tokens, sizes, experts, has_plain_shared, dtype):
     make, (hidden, width, shared) = Maker("cuda", dtype), [row_length(form, n) for n in sizes]
     shared_form = PLAIN if has_plain_shared else form
@@ -102,16 +115,17 @@ def test_fused_moe(form, tokens, sizes, experts, has_plain_shared, dtype):
 
 
 @pytest.mark.usefixtures("fp8_tensor_cores")
+@pytest.mark.parametrize("form", [FP8, FP8_ROWS], ids=str)
 @given(st.integers(17, 700), SIXTEENS, SIXTEENS, st.sampled_from([None, PLAIN, FP8]), HALVES)
 @example(2100, 2048, 4096, PLAIN, torch.bfloat16)
 @example(130, 9232, 16, None, torch.float16)
 @example(33, 8192, 16, PLAIN, torch.bfloat16)
-def test_projections_of_fp8_inputs(tokens, hidden, extra, second, dtype):
+def test_projections_of_fp8_inputs(form, tokens, hidden, extra, second, dtype):
     make = Maker("cuda", dtype, "padded")
     x, sizes = make(tokens, hidden), 2.0 ** make.ids(6, tokens, 1, low=-6)
     x *= sizes
     x[0] = 0
-    pairs = {FP8: [weight(make, FP8, 4096 + extra, hidden)], PLAIN: []}
+    pairs = {FP8: [weight(make, form, 4096 + extra, hidden)], PLAIN: []}
     if second:
         pairs[second].append(weight(make, second, 64, hidden))
     inputs = {FP8: in_fp8(x), PLAIN: x.double()}
@@ -163,7 +177,7 @@ def test_a_bad_token_shows_and_leaves_its_neighbours_alone(form, fp8_inputs, poi
 
 
 @pytest.mark.overlapping
-@pytest.mark.parametrize("form", [FP8, INT4], ids=str)
+@pytest.mark.parametrize("form", [FP8, INT4, FP8_ROWS, NVFP4], ids=str)
 @pytest.mark.parametrize("tokens", [1, 4, 40, 600])
 def test_a_graph_gives_the_same_bits(form, tokens):
     make = Maker("cuda", torch.bfloat16)
@@ -189,7 +203,7 @@ def test_a_graph_gives_the_same_bits(form, tokens):
 
 
 @pytest.mark.profiled
-@pytest.mark.parametrize("form", [FP8, INT4], ids=str)
+@pytest.mark.parametrize("form", [FP8, INT4, FP8_ROWS, NVFP4], ids=str)
 @pytest.mark.parametrize(
     ("tokens", "kernel"), [(2, "experts_down_kernel"), (17, "grouped_gemm_kernel")]
 )

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from model_patches import flags
 from model_patches.dispatch.model import is_served
 from model_patches.engine.quantization.admission import plan_of
-from model_patches.quantization.formats import UnsupportedVariant
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -23,12 +22,9 @@ def refuse_unsupported(config: "VllmConfig") -> None:
 def _why_not_our_kernels(config: "VllmConfig") -> str:
     from model_patches.engine.rules import reasons_to_stay_stock
 
-    try:
-        if config.model_config.quantization is not None:
-            plan_of(config.model_config, config.parallel_config)
-    except UnsupportedVariant as reason:
-        return str(reason)
-    return "; ".join(reasons_to_stay_stock(config))
+    is_quantized = config.model_config.quantization is not None
+    left = plan_of(config).left().values() if is_quantized else ()
+    return "; ".join(dict.fromkeys([*left, *reasons_to_stay_stock(config)]))
 
 
 def _unsupported(config: "VllmConfig") -> Iterator[str]:
@@ -47,7 +43,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     if flags._BATCH_INVARIANT and model is not None and not is_ours:
         yield "VLLM_BATCH_INVARIANT outside our Qwen3.5 layers (torch's products vary their order)"
     if cache.cache_dtype not in ("auto", "float16", "bfloat16"):
-        yield f"a KV cache of type {cache.cache_dtype} (use auto)"
+        yield f"a KV cache of type {cache.cache_dtype} (use --kv-cache-dtype bfloat16)"
     if cache.cache_dtype == "auto" and getattr(config.quant_config, "kv_cache_scheme", None):
         yield "the FP8 KV cache that this checkpoint asks for (use --kv-cache-dtype bfloat16)"
     if cache.use_replayssm and (not is_ours or _why_not_our_kernels(config)):

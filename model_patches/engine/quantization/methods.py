@@ -18,21 +18,26 @@ from vllm.model_executor.parameter import (
 )
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
-from corex_ops import QuantizedWeight, pack_int4
+from corex_ops import QuantizedWeight, pack_int4, pack_nvfp4
 from model_patches.blocks.projection import project
 from model_patches.quantization.formats import BLOCK, Scheme
 from model_patches.quantization.layouts import (
     DUMMY_SCALES,
+    ROW_SCALE_BYTES,
     SCALES,
+    VALUE_DTYPES,
     VALUES,
     ZEROS,
     CheckpointError,
     nibbles,
+    part_scales,
     unpair_rows,
 )
+from model_patches.quantization.stream import Held
 
-_EXPERTS_AT_ONCE = 16
+_PACKED_AT_ONCE = 1 << 25  # bytes
 _TWO_EIGHTS = 0x88
+_DUMMY_BYTE = 0x39  # As e4m3 it is about 1, and as float32 about NVFP4's dummy scale.
 # The parameters of a layer that make up one quantized weight.
 _PROJECTION, _W13, _W2 = ((p + VALUES, p + SCALES, p + ZEROS) for p in ("", "w13_", "w2_"))
 
@@ -42,14 +47,15 @@ def _unloaded(scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype) -> dic
     *experts, rows, columns = shape
     groups = -(-columns // scheme.group)
     if scheme.format == "fp8":
-        blocks = *experts, -(-rows // BLOCK), groups
-        return {
-            VALUES: torch.empty(shape, dtype=torch.float8_e4m3fn),
-            SCALES: torch.empty(blocks, dtype=torch.float32),
-        }
+        blocks = -(-rows // scheme.group), -(-columns // BLOCK)
+        length, scales, dtype = columns, (rows, 1) if scheme.scales_rows else blocks, torch.float32
+    elif scheme.format == "nvfp4":
+        length, scales, dtype = columns // 2, (rows, groups + ROW_SCALE_BYTES), torch.uint8
+    else:
+        length, scales = columns // 8, (rows, groups)
     tensors = {
-        VALUES: torch.empty((*experts, rows, columns // 8), dtype=torch.int32),
-        SCALES: torch.empty((*experts, rows, groups), dtype=dtype),
+        VALUES: torch.empty((*experts, rows, length), dtype=VALUE_DTYPES[scheme.format]),
+        SCALES: torch.empty((*experts, *scales), dtype=dtype),
     }
     if not scheme.symmetric:
         tensors[ZEROS] = torch.empty((*experts, rows // 2, groups), dtype=torch.uint8)
@@ -59,19 +65,32 @@ def _unloaded(scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype) -> dic
 def _register(layer: Module, name: str, parameter: Parameter, scheme: Scheme) -> None:
     vars(layer)["corex_format"] = scheme.format
     if not name.endswith(VALUES):
-        value = _TWO_EIGHTS if name.endswith(ZEROS) else DUMMY_SCALES[scheme.format]
+        scale = _DUMMY_BYTE if scheme.format == "nvfp4" else DUMMY_SCALES[scheme.format]
+        value = _TWO_EIGHTS if name.endswith(ZEROS) else scale
         set_weight_attrs(parameter, {"dummy_weight_value": value})
     layer.register_parameter(name, parameter)
 
 
-def _packed(words: Tensor, scales: Tensor, zeros: Tensor | None) -> list[Tensor | None]:
-    if words.dim() == 3 and len(words) > _EXPERTS_AT_ONCE:
-        runs = [slice(at, at + _EXPERTS_AT_ONCE) for at in range(0, len(words), _EXPERTS_AT_ONCE)]
-        parts = [_packed(words[r], scales[r], None if zeros is None else zeros[r]) for r in runs]
-        kinds: list[Any] = list(zip(*parts, strict=True))
-        return [None if kind[0] is None else torch.cat(kind) for kind in kinds]
-    weight = pack_int4(nibbles(words), scales, None if zeros is None else unpair_rows(zeros))
+def _packed(loaded: QuantizedWeight, run: slice) -> list[Tensor | None]:
+    values, scales, zeros = loaded.values[run], loaded.scales[run], loaded.zeros
+    if loaded.format == "nvfp4":
+        weight = pack_nvfp4(values, *part_scales(scales))
+    else:
+        weight = pack_int4(
+            nibbles(values), scales, None if zeros is None else unpair_rows(zeros[run])
+        )
     return [weight.values, weight.scales, weight.zeros]
+
+
+def _packed_in_runs(loaded: QuantizedWeight) -> list[Tensor | None]:
+    """Packing takes several times the memory. NVFP4 can also be cut after every fourth row."""
+    count, is_stack = len(loaded.values), loaded.values.dim() == 3
+    step = max(_PACKED_AT_ONCE // loaded.values[0].nbytes, 1)
+    if not is_stack:
+        step = step * 4 if loaded.format == "nvfp4" else count
+    parts = [_packed(loaded, slice(at, at + step)) for at in range(0, count, step)]
+    kinds: list[Any] = list(zip(*parts, strict=True))
+    return [None if kind[0] is None else torch.cat(kind) for kind in kinds]
 
 
 def _weight_of(layer: Module, names: tuple[str, ...] = _PROJECTION) -> QuantizedWeight:
@@ -88,7 +107,7 @@ def _finish_loading(layer: Module, names: tuple[str, ...], label: str) -> None:
         raise CheckpointError(f"{label} has scales that are not finite in {weight.scales.dtype}")
     if weight.format == "fp8":
         return
-    for name, part in zip(names, _packed(weight.values, weight.scales, weight.zeros), strict=True):
+    for name, part in zip(names, _packed_in_runs(weight), strict=True):
         if part is not None:
             replace_parameter(layer, name, part)
     vars(weight.values)["is_repacked"] = True
@@ -112,11 +131,16 @@ class CorexLinearMethod(LinearMethodBase):
         weight_loader: Any,
     ) -> None:
         self.shape = sum(output_partition_sizes), input_size_per_partition
-        is_fp8 = self.scheme.format == "fp8"
-        if is_fp8:
-            layer.weight_block_size = [BLOCK, BLOCK]  # vLLM's loaders count scales by it.
+        self.held = Held(self.scheme, input_size // input_size_per_partition)
+        if has_blocks := self.scheme.layout == "fp8":
+            layer.weight_block_size = [
+                self.scheme.group,
+                BLOCK,
+            ]  # vLLM's loaders count scales by it.
         for name, data in _unloaded(self.scheme, self.shape, params_dtype).items():
-            kind = BlockQuantScaleParameter if is_fp8 and name == SCALES else ModelWeightParameter
+            kind = (
+                BlockQuantScaleParameter if has_blocks and name == SCALES else ModelWeightParameter
+            )
             if name == ZEROS:
                 kind = partial(PackedvLLMParameter, packed_dim=0, packed_factor=2)
             parameter = kind(data=data, input_dim=1, output_dim=0, weight_loader=weight_loader)
@@ -126,8 +150,9 @@ class CorexLinearMethod(LinearMethodBase):
         _finish_loading(layer, _PROJECTION, layer.prefix)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """For the product under a LoRA adapter, and the drafter's first projection."""
-        (out,), _ = project(x, [self.weight_of(layer)], static_weights=True)
+        """For vLLM's modules: a LoRA wrapper, a drafter, or a block that is left to it."""
+        (out,), _ = project(x.flatten(0, -2), [self.weight_of(layer)], static_weights=True)
+        out = out.unflatten(0, x.shape[:-1])
         return out if bias is None else out + bias
 
 
@@ -136,7 +161,7 @@ class CorexExpertsMethod(FusedMoEMethodBase):
 
     def __init__(self, scheme: Scheme, moe: Any) -> None:
         super().__init__(moe)
-        self.scheme = scheme
+        self.scheme, self.held = scheme, Held(scheme, moe.tp_size)
 
     @staticmethod
     def weights_of(layer: Module) -> tuple[QuantizedWeight, QuantizedWeight]:

@@ -7,20 +7,29 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    resolve_quant_method,
+)
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 from vllm.model_executor.model_loader.reload.direct import direct_reload_active
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from model_patches.engine.quantization.admission import plan_of
 from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from model_patches.log import logger
 from model_patches.quantization import names
-from model_patches.quantization.plan import Plan
-from model_patches.quantization.stream import CheckpointStream, Tensors
+from model_patches.quantization.formats import Unread
+from model_patches.quantization.plan import Plan, describe, on_vllms_kernels
+from model_patches.quantization.stream import CheckpointStream, Held, Tensors
+
+_PLAIN_METHODS = UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod
 
 
 class _NamedConfig(QuantizationConfig):
@@ -61,61 +70,90 @@ class RefusedConfig(_NamedConfig):
 
 
 class CorexQuantConfig(_NamedConfig):
-    """Raises `UnsupportedVariant` if our layers cannot run the checkpoint."""
-
     get_cache_scale_mapper = staticmethod(Fp8Config.get_cache_scale_mapper)
 
     def __init__(self, config: VllmConfig, is_drafter: bool) -> None:
-        model, self._stock = config.model_config, config.quant_config
+        self._stock = config.quant_config
         super().__init__(self._stock.get_name())
-        source = config.speculative_config.draft_model_config if is_drafter else model
-        tensors = get_safetensors_params_metadata(source.model, revision=source.revision)
-        self.plan: Plan = plan_of(model, config.parallel_config, tensors)
+        self.plan: Plan = plan_of(config, is_drafter)
         self.kv_cache_scheme = getattr(self._stock, "kv_cache_scheme", None)
         self._on_gpu = config.device_config.device.type == "cuda"
         self._stock_takes_it = not isinstance(self._stock, RefusedConfig)
-        self._layers: set[str] = set()  # those that this model has built on this rank
-        self._stream = CheckpointStream(
-            self.plan, self.plan.held, config.device_config.device, model.dtype, self._layers
-        )
+        self._moe_backend = config.kernel_config.moe_backend
+        # Of what this model has built on this rank:
+        self._layers: set[str] = set()
+        self._ours: dict[str, CorexExpertsMethod | CorexLinearMethod] = {}
+        self._left: dict[str, str] = {}
+        device, dtype = config.device_config.device, config.model_config.dtype
+        self._stream = CheckpointStream(self.plan, self._held, device, dtype, self._layers)
+
+    def _held(self, owner: str) -> Held | None:
+        return self._ours[owner].held if owner in self._ours else None
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if key := names.key_of(prefix):
             self._layers.add(names.layer_of(key))
-        if isinstance(layer, RoutedExperts):
-            scheme = self.plan.held(key) if key else None
-            return scheme and CorexExpertsMethod(scheme, layer.moe_config)
-        if isinstance(layer, LinearBase) and key:
-            scheme = self.plan.held(key)
-            return CorexLinearMethod(scheme) if scheme else UnquantizedLinearMethod()
+        if key and isinstance(layer, RoutedExperts | LinearBase | ParallelLMHead):
+            plain = UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+            return self._for_weights(layer, prefix, key) or plain
         if isinstance(layer, LinearBase):
             return self._for_vision_tower(layer, prefix)
+        is_unread = isinstance(self.plan.format, Unread)
         if not isinstance(layer, Attention):
-            return None
-        method = self._stock.get_quant_method(layer, prefix) if self._stock_takes_it else None
+            return self._stock_method(layer, prefix) if is_unread else None
+        method = self._stock_method(layer, prefix) if self._stock_takes_it else None
         # vLLM's GPTQ and AWQ configs give none, and would drop the checkpoint's scales.
         needs_one = self.plan.has_cache_scales and layer.kv_cache_dtype != "fp8_e5m2"
         return method or (BaseKVCacheMethod(self) if needs_one else None)
 
+    def _stock_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        return resolve_quant_method(self._stock, layer, prefix)
+
+    def _for_weights(self, layer: Any, prefix: str, key: str) -> Any:
+        """None for plain ones."""
+        is_experts = isinstance(layer, RoutedExperts)
+        if scheme := self.plan.held(key):
+            ours = CorexExpertsMethod(scheme, layer.moe_config) if is_experts else None
+            return self._ours.setdefault(key, ours or CorexLinearMethod(scheme))
+        if not (reason := self.plan.why_left(key)):
+            return None
+        # Plain experts get the backend that keeps their layout, and these the user's.
+        ours_was = layer.moe_config.moe_backend if is_experts else None
+        if is_experts:
+            layer.moe_config.moe_backend = self._moe_backend
+        method = self._stock_method(layer, prefix)
+        if method is not None and not isinstance(method, _PLAIN_METHODS):
+            self._left[key] = reason
+            layer.quant_config = self._stock  # Its loaders and kernels may ask it for more.
+            return method
+        if is_experts:
+            layer.moe_config.moe_backend = ours_was
+        return None
+
     def _for_vision_tower(self, layer: LinearBase, prefix: str) -> Any:
         is_quantized = self.plan.is_quantized.get(prefix.removeprefix("model."))
+        if isinstance(self.plan.format, Unread):
+            is_quantized = None  # We do not know its tensors' names.
+        elif not self.plan.format.is_in_files:
+            is_quantized = False
         if is_quantized and not self._on_gpu:
             raise ValueError(
                 f"{prefix} is quantized, and vLLM has no kernel for the vision tower without a "
                 "GPU; serve this checkpoint with --language-model-only"
             )
         if is_quantized or (is_quantized is None and self._on_gpu and self._stock_takes_it):
-            return self._stock.get_quant_method(layer, prefix)
+            return self._stock_method(layer, prefix)
         return UnquantizedLinearMethod()
 
-    def log_widened(self) -> None:
-        widened = [key for key in self.plan.widened() if names.layer_of(key) in self._layers]
-        if kinds := sorted({key.rpartition(".")[2] for key in widened}):
+    def log_exceptions(self) -> None:
+        """Once the model is built."""
+        for sentence in on_vllms_kernels(self._left):
+            logger.info("corex-ops: %s", sentence)
+        if widened := [key for key in self.plan.widened() if names.layer_of(key) in self._layers]:
             logger.info(
-                "corex-ops: %d modules (%s) are dequantized at load: they are gates, stack unlike "
-                "parts, or cut a block of scales",
-                len(widened),
-                ", ".join(kinds),
+                "corex-ops: %s are dequantized at load: they are gates, stack unlike parts, or cut "
+                "a block of scales",
+                describe(widened),
             )
 
     def as_held(
@@ -139,7 +177,6 @@ class CorexQuantConfig(_NamedConfig):
             self._stream.require_nothing_waits()
         elif waiting := list(self._stream.waiting):
             logger.warning(
-                "corex-ops: %s is dequantized at load, and changes only once its values and its "
-                "scales have all been sent",
+                "corex-ops: %s changes only once the rest of its tensors have been sent",
                 waiting[0],
             )

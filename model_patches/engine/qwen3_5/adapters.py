@@ -1,11 +1,10 @@
-"""Tells the modules that LoRA changes in this batch from those that our kernels may run."""
+"""Tells the projections that our kernels may run from those that LoRA or vLLM's method needs."""
 
 from typing import Any
 
-from torch import Tensor
 from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-from corex_ops import QuantizedWeight
 from model_patches.blocks.projection import EngineLinear, Weight
 from model_patches.engine.quantization.methods import CorexLinearMethod
 
@@ -22,10 +21,18 @@ def is_adapted(module: Any) -> bool:
     return not (batch.is_prefill and batch.no_lora)
 
 
-def base_weight_of(linear: Any) -> Tensor | QuantizedWeight:
+def base_weight_of(linear: Any) -> Weight:
     layer = unwrapped(linear)
-    is_quantized = type(layer.quant_method) is CorexLinearMethod
-    return CorexLinearMethod.weight_of(layer) if is_quantized else layer.weight
+    method = layer.quant_method
+    if type(method) is CorexLinearMethod:
+        return method.weight_of(layer)
+    if isinstance(method, UnquantizedLinearMethod):
+        return layer.weight
+    shape = (
+        sum(layer.output_partition_sizes),
+        getattr(layer, "input_size_per_partition", layer.input_size),
+    )
+    return EngineLinear(shape, lambda x: method.apply(layer, x.contiguous()))
 
 
 def weight_of(linear: Any) -> Weight:

@@ -27,12 +27,14 @@ class CorexMtpSpeculator(MTPSpeculator):
     def _why_exact(self) -> str | None:
         head = self.model.lm_head
         is_plain = type(head) is ParallelLMHead or head is self.model.model.embed_tokens
+        dtype = head.weight.dtype if hasattr(head, "weight") else None
         conditions = {
             "VLLM_USE_COREX_DRAFT_HEAD is off": not flags._USE_COREX_DRAFT_HEAD,
             "VLLM_USE_COREX_LINEAR is off": not flags._USE_COREX_LINEAR,
             "its logits are needed": not self.is_greedy,
-            "it is quantized or adapted": not is_plain or head.weight.dtype != self.dtype,
-            f"the hidden size is no multiple of {SCALED_COLUMNS}": self.hidden_size % SCALED_COLUMNS,
+            "it is quantized or adapted": not is_plain or dtype != self.dtype,
+            f"the hidden size is no multiple of {SCALED_COLUMNS}": self.hidden_size
+            % SCALED_COLUMNS,
             "there are no tensor-core kernels for this chip and dtype": self.device.type == "cuda"
             and not planner.has_tensor_cores(self.device, self.dtype),
         }

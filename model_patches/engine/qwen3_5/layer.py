@@ -12,7 +12,7 @@ from vllm.models.qwen3_5 import Qwen3_5Model
 
 from corex_ops import QuantizedWeight
 from model_patches import blocks
-from model_patches.blocks.projection import normalize
+from model_patches.blocks.projection import EngineLinear, normalize
 from model_patches.engine.qwen3_5.adapters import base_weight_of, weight_of
 from model_patches.engine.qwen3_5.attention import CorexAttention
 from model_patches.engine.qwen3_5.gdn import GdnMixer
@@ -65,9 +65,12 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         x, residual = blocks.mlp_block(x, weights, norm, static_weights=True)
         return tensor_model_parallel_all_reduce(x), residual
 
-    def first_weight(self) -> Tensor | QuantizedWeight:
+    def first_weight(self) -> Tensor | QuantizedWeight | None:
         is_gdn = self.layer_type == "linear_attention"
-        return base_weight_of(self.linear_attn.in_proj_qkvz if is_gdn else self.self_attn.qkv_proj)
+        weight = base_weight_of(
+            self.linear_attn.in_proj_qkvz if is_gdn else self.self_attn.qkv_proj
+        )
+        return None if isinstance(weight, EngineLinear) else weight
 
     def _mix(
         self, x: Tensor, norm: blocks.InputNorm | None, positions: Tensor

@@ -8,28 +8,24 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from model_patches.engine.quantization.admission import format_of
+from model_patches.engine.rules import OWN_LOADERS
 from model_patches.loading.inventory import Inventory
 from model_patches.loading.manifest import key_of, name_of, part_of
-from model_patches.quantization.formats import UnsupportedVariant, read_format
 from model_patches.quantization.layouts import CheckpointError
 from model_patches.quantization.stream import Tensors
 
-# Their own loaders rename and reshape tensors before the model sees them.
-_UNCHECKED = ("gguf", "bitsandbytes")
 _TABLES = ("embed_tokens.weight", "lm_head.weight")
 _ROWS_AT_ONCE = 4096
 
 
 def inventory_of(config: VllmConfig) -> Inventory | None:
     model = config.model_config
-    if model.quantization in _UNCHECKED:
+    if model.quantization in OWN_LOADERS:
         return None
     is_image_text = model.architecture.endswith("ForConditionalGeneration")
     vision = model.hf_config.vision_config.to_dict() if is_image_text else None
-    try:
-        quantized = read_format(model.model_arch_config.quantization_config)
-    except UnsupportedVariant:
-        quantized = None
+    quantized = format_of(model) if model.model_arch_config.quantization_config else None
     return Inventory(model.hf_text_config.to_dict(), vision, quantized)
 
 

@@ -29,6 +29,7 @@ from model_patches.engine.qwen3_5.loading import CheckedLoad
 from model_patches.engine.rules import (
     stock_drafter,
     why_attention_stays_stock,
+    why_plain_experts_stay_stock,
     why_states_stay_plain,
 )
 from model_patches.engine.steady.rules import say_not_recorded
@@ -60,7 +61,7 @@ def _our_parts(config: VllmConfig, quantized: CorexQuantConfig | None) -> Iterat
         stack.enter_context(patches.GDN_VARIABLES.applied(_WithoutInvariance()))
         if not why_attention_stays_stock(config):
             stack.enter_context(patches.ATTENTION.applied(CorexAttention))
-        if config.device_config.device.type == "cuda":
+        if config.device_config.device.type == "cuda" and not why_plain_experts_stay_stock(config):
             stack.enter_context(patches.MOE_BACKEND.applied("triton", on=config.kernel_config))
         if quantized:
             stack.enter_context(patches.QUANT_CONFIG.applied(quantized, on=config))
@@ -79,7 +80,9 @@ def _report_target(config: VllmConfig, found: verdict.Verdict) -> None:
     log.logger.info("%s", path_table.render(verdict.sites_of(config, found.quantized)))
     if config.lora_config:
         log.say_once(verdict.LORA_TARGETS)
-    for part in filter(None, [stock_drafter(config), verdict.plain_states(config)]):
+    for part in filter(
+        None, [verdict.stock_experts(config), stock_drafter(config), verdict.plain_states(config)]
+    ):
         log.say_once(part)
     if reason := verdict.why_not_recorded(config):
         say_not_recorded("a decode step", reason)
@@ -127,7 +130,7 @@ class _WithOurLayers:
             return
         if found.quantized:
             self._quantized = found.quantized
-            found.quantized.log_widened()
+            found.quantized.log_exceptions()
         layers = [module for module in self.modules() if isinstance(module, CorexDecoderLayer)]
         for layer, following in pairwise(layers):
             layer.upcoming_weight = following.first_weight

@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_dp_group, get_ep_group, tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
 from corex_ops import QuantizedWeight
@@ -15,7 +16,8 @@ from model_patches.blocks.moe import shared_expert
 from model_patches.blocks.projection import normalize
 from model_patches.dispatch import table
 from model_patches.engine.quantization.methods import CorexExpertsMethod
-from model_patches.engine.qwen3_5.adapters import base_weight_of, is_adapted, unwrapped
+from model_patches.engine.qwen3_5.adapters import is_adapted, unwrapped, weight_of
+from model_patches.engine.rules import why_plain_experts_stay_stock
 from model_patches.sites import first_expert_of_rank
 
 
@@ -32,12 +34,15 @@ class MoeHalf:
         text, parallel = config.model_config.hf_text_config, config.parallel_config
         self._block = block
         self._top_k = text.num_experts_per_tok
-        self._may_be_adapted = config.lora_config is not None
         self._is_whole = parallel.tensor_parallel_size == 1
         self._most_direct: int | None = None
         self._shares_tokens = parallel.data_parallel_size > 1
         method = block.experts.routed_experts.quant_method
         self._experts_are_quantized = isinstance(method, CorexExpertsMethod)
+        is_plain = isinstance(method, UnquantizedFusedMoEMethod)
+        self._has_our_experts = self._experts_are_quantized or (
+            is_plain and not why_plain_experts_stay_stock(config)
+        )
         self._first_expert = None
         if parallel.enable_expert_parallel:
             group = get_ep_group()
@@ -51,7 +56,7 @@ class MoeHalf:
         upcoming: Tensor | QuantizedWeight | None,
         next_norm_weight: Tensor | None,
     ) -> tuple[Tensor, Tensor | AfterNorm]:
-        if self._may_be_adapted and any(map(is_adapted, self._block.modules())):
+        if not self._has_our_experts or is_adapted(self._block.experts):
             paths.count("MoE block", table.ENGINE.name)
             x, residual = normalize(x, norm)
             return self._block(x), residual
@@ -87,13 +92,13 @@ class MoeHalf:
             if self._experts_are_quantized
             else (experts.w13_weight, experts.w2_weight)
         )
-        projections = base_weight_of(shared.gate_up_proj), base_weight_of(shared.down_proj)
+        projections = block.shared_expert_gate, shared.gate_up_proj, shared.down_proj
         return blocks.MoeWeights(
-            block.gate.weight,
+            weight_of(block.gate),
             w13,
             w2,
             self._top_k,
-            (block.shared_expert_gate.weight, *projections),
+            tuple(map(weight_of, projections)),
             first_expert=self._first_expert,
         )
 

@@ -1,6 +1,8 @@
 """A model on transformers. A checkpoint in one of our quantized formats runs dequantized."""
 
+import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.utils import cached_file
 
-from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.dialects import completed, read_format
 from model_patches.quantization.layouts import is_plain
 from model_patches.quantization.plan import Plan
 from model_patches.quantization.stream import CheckpointStream
@@ -29,21 +32,29 @@ def _tensors(model: str) -> Iterator[tuple[str, Tensor]]:
         yield from load_file(file).items()
 
 
+def _json_file(model: str, name: str) -> Any:
+    file = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    return file and json.loads(Path(file).read_bytes())
+
+
 def _dequantized_weights(
     model: str, config: Any, device: torch.device, dtype: str
 ) -> dict[str, Tensor]:
     """On the host, after the work is done on `device`. Empty unless our kernels take the format."""
     text = config.get_text_config()
     sections = (getattr(part, name, None) for part in (config, text) for name in _SECTIONS)
-    if not (section := next(filter(None, sections), None)):
+    if not (section := completed(next(filter(None, sections), None), partial(_json_file, model))):
         return {}
-    try:
-        plan = Plan(section, text.to_dict())
-    except UnsupportedVariant:
+    plan = Plan(read_format(section), text.to_dict())
+    if plan.left():
         return {}  # transformers may have a library for it.
     wanted = torch.float32 if dtype == "auto" else getattr(torch, dtype)
     stream = CheckpointStream(plan, lambda _: None, device, wanted)
-    weights = {name: tensor.cpu() for name, tensor in stream(_tensors(model))}
+    weights = {
+        name: tensor.cpu()
+        for name, tensor in stream(_tensors(model))
+        if not name.endswith((".k_scale", ".v_scale"))
+    }
     stream.require_nothing_waits()
     if left := [name for name, t in weights.items() if t.dim() > 1 and not is_plain("weight", t)]:
         raise ValueError(f"cannot dequantize {left[0]}, which is outside the text model's layers")

@@ -12,33 +12,17 @@ from vllm.sampling_params import StructuredOutputsParams
 from corex_ops import reference
 from model_patches import blocks, paths
 from model_patches.engine import patches
-from model_patches.quantization.layouts import DUMMY_SCALES
 from model_patches.tools.compare.engine import Engine, Output, Tokens
 from model_patches.tools.op_bench.timer import Timer
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _GREEDY = {"temperature": 0, "ignore_eos": True, "detokenize": False}
 _MODEL_CARD = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
 _STEPS_IN_FLIGHT = 8
+_DUMMY_WEIGHTS = "model_patches.tools.compare.dummy_weights.InEachWorker"
 
 
 def _paths_taken(_: object) -> list[tuple[str, str, int]]:
     return [(step, path, count) for (step, path), count in paths.taken.items()]
-
-
-@torch.no_grad()
-def _tame_dummy_weights(model: torch.nn.Module) -> None:
-    """It needs to know no layout, so that it does the same to vLLM's layers and to ours."""
-    for module in model.modules():
-        parameters = dict(module.named_parameters(recurse=False))
-        is_fp8 = any(p.dtype == torch.float8_e4m3fn for p in parameters.values())
-        for name, parameter in parameters.items():
-            if parameter.dim() < 2:
-                continue
-            if "scale" in name and parameter.dtype in _FLOATS:
-                parameter.fill_(DUMMY_SCALES["fp8" if is_fp8 else "int4"])
-            elif name.endswith(("weight", "weight_packed")) and not parameter.is_floating_point():
-                parameter.random_(torch.iinfo(parameter.dtype).min, None)  # vLLM leaves it empty.
 
 
 def _weight_bytes(model: torch.nn.Module, share_of_experts: float) -> float:
@@ -77,11 +61,10 @@ def _answer(output: Any) -> list[Any]:
 
 class VllmEngine(Engine):
     def __init__(self, model: str, options: dict[str, Any]) -> None:
+        if options.get("load_format") == "dummy":
+            options = {"worker_extension_cls": _DUMMY_WEIGHTS} | options
         self.llm = LLM(model, **options)
         self.config = self.llm.llm_engine.vllm_config
-        if self.config.quant_config and self.config.load_config.load_format == "dummy":
-            # Otherwise the layers drown the embeddings, and tokens choose the same few experts.
-            self.llm.apply_model(_tame_dummy_weights)
         self._submitted: list[str] = []
         super().__init__(self.config.model_config.get_vocab_size())
 

@@ -106,4 +106,7 @@ def _report(config: VllmConfig, findings: Findings) -> dict[str, Any]:
             reports.warn_of_stock_layers(found.reasons, findings)
         return report | {"stays_on_vllm": found.reasons}
     paths = reports.paths_report(verdict.sites_of(config, found.quantized), findings)
-    return report | {"in_part": verdict.shortfalls(config), "paths": paths}
+    return report | {
+        "in_part": verdict.left_to_vllm(config, found.quantized) + verdict.shortfalls(config),
+        "paths": paths,
+    }

@@ -13,7 +13,7 @@ from model_patches import checkpoints
 from model_patches.checkpoints.sizes import MOE_ENTRIES
 from model_patches.dispatch.config import RESTORE, ConfigError, require_sound
 from model_patches.dispatch.model import another_architecture, is_served
-from model_patches.quantization.formats import method_of
+from model_patches.quantization.dialects import completed, method_of
 from model_patches.quantization.names import layer_types
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.errors import first_line
@@ -74,7 +74,14 @@ class Config(NamedTuple):
 
     @property
     def quantization_config(self) -> Any:
-        return self.entry("quantization_config", "compression_config")
+        return completed(self.entry("quantization_config", "compression_config"), self._beside)
+
+    def _beside(self, name: str) -> Any:
+        """A JSON file in the configuration's folder, or None."""
+        with suppress(OSError, ValueError):
+            if Path(self.source).is_file():
+                return json.loads(Path(self.source).with_name(name).read_bytes())
+        return None
 
     @property
     def quantization(self) -> str | None:

@@ -1,7 +1,7 @@
 """A model's weight shapes and paths, by the rules that the engine runs."""
 
+import re
 from collections import Counter
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,12 +9,13 @@ import torch
 
 from corex_ops.support import AbsentGpu, Device, capability_of, why_no_kernels
 from model_patches import flags, path_table, sites
+from model_patches.dispatch.chips import why_fp4_stays_stock
 from model_patches.dispatch.config import ConfigError, require_split
 from model_patches.dispatch.model import model_reasons
 from model_patches.dispatch.steps import InvarianceError
 from model_patches.dispatch.table import PATHS
-from model_patches.quantization.formats import UnsupportedVariant
-from model_patches.quantization.plan import Plan
+from model_patches.quantization.dialects import read_format
+from model_patches.quantization.plan import Handover, Plan, describe, on_vllms_kernels
 from model_patches.shapes import weight_shapes
 from model_patches.tools.doctor import config as configs
 from model_patches.tools.doctor.config import Config
@@ -69,8 +70,12 @@ def check_model(
 
     dtype = _automatic_dtype(config, device) if dtype == "auto" else dtype
     on_gpu = device.type == "cuda"
-    plan, own = _plan(config, text, ranks, findings)
-    own += model_reasons(SimpleNamespace(**text))
+    plan = _plan(config, text, ranks, device, findings)
+    own, left = list(model_reasons(SimpleNamespace(**text))), plan.left() if plan else {}
+    if on_gpu:
+        report["in_part"] = on_vllms_kernels(left)
+    else:
+        own += dict.fromkeys(left.values())
     warn_of_stock_layers(own, findings)
     if config.quantization and (own or set_up) and not on_gpu:
         findings.warning(
@@ -93,27 +98,27 @@ def check_model(
 
 
 def _plan(
-    config: Config, text: dict[str, Any], ranks: int, findings: Findings
-) -> tuple[Plan | None, list[str]]:
-    """How our layers hold a quantized model, or why they cannot."""
+    config: Config, text: dict[str, Any], ranks: int, device: Device, findings: Findings
+) -> Plan | None:
+    """How our layers hold a quantized model."""
     if not (section := config.quantization_config):
-        return None, []
-    try:
-        return Plan(section, text, ranks, tensors=config.tensor_names()), []
-    except UnsupportedVariant as variant:
-        reason = str(variant)
-    if reason.endswith("act-order"):
+        return None
+    handover = Handover(fp4_inputs=why_fp4_stays_stock(device))
+    plan = Plan(read_format(section), text, ranks, None, config.tensor_names(), handover)
+    if any(reason.endswith("act-order") for reason in plan.left().values()):
         findings.warning(
             "vLLM has no kernels for act-order either, and refuses such a checkpoint",
             "Quantize the model without act-order, or with a static one",
         )
-    with suppress(UnsupportedVariant):
-        Plan(section, text)
+    if large := [
+        owner for owner in plan.widened() if re.search(r"mlp\.(experts|\w+_proj)$", owner)
+    ]:
         findings.warning(
-            f"--tp {ranks} cuts the blocks that share a scale, which vLLM may refuse too",
-            "Use fewer ranks, or --enable-expert-parallel",
+            f"{describe(large)} are dequantized at load, and take two to four times the memory: "
+            f"their parts differ in format, or --tp {ranks} cuts the blocks that share a scale",
+            "If it is the ranks, use fewer, or --enable-expert-parallel",
         )
-    return None, [reason]
+    return plan
 
 
 def _automatic_dtype(config: Config, device: Device) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corex_ops.formats import QuantizedWeight, Weight, fp8, int4
+from corex_ops.formats import QuantizedWeight, Weight, fp8, int4, nvfp4, pack_nvfp4
 from model_patches.shapes import weight_shapes
 
 _NOISE = 1_000_003  # a prime, so that the rows of a matrix filled with it differ
@@ -66,8 +66,9 @@ class Inputs:
     def projection(self, name: str) -> Weight:
         """A weight of the kind that checkpoints quantize."""
         *outer, rows, columns = shape = self.shapes[name]
-        if self.weights == "fp8":
+        if self.weights in ("fp8", "fp8_rows"):
             blocks = math.ceil(rows / fp8.BLOCK), math.ceil(columns / fp8.BLOCK)
+            blocks = blocks if self.weights == "fp8" else (rows, 1)
             values = self.random(*shape, scale=64, dtype=torch.float8_e4m3fn)
             return QuantizedWeight(values, self._scales(*outer, *blocks) / (64 * columns**0.5))
         if self.weights == "int4":
@@ -79,7 +80,19 @@ class Inputs:
             )
             scales = self._scales(*outer, columns // group, rows) / (4 * columns**0.5)
             return QuantizedWeight(codes, scales.to(self.dtype))
+        if self.weights == "nvfp4":
+            return self._nvfp4(*shape)
         return self.weight(name)
+
+    def _nvfp4(self, *shape: int) -> QuantizedWeight:
+        """Any bytes are codes, so only a few rows' scales are packed."""
+        *outer, rows, columns = shape
+        codes = torch.randint(
+            256, (*outer, rows, columns // 2), dtype=torch.uint8, device=self.device
+        )
+        blocks = self._scales(4, columns // nvfp4.BLOCK).to(fp8.DTYPE)
+        four = pack_nvfp4(codes.flatten(0, -2)[:4], blocks, self._scales(4) / (3 * columns**0.5))
+        return QuantizedWeight(codes, four.scales.repeat(*outer, -(-rows // 4), 1), format="nvfp4")
 
     def _scales(self, *shape: int) -> Tensor:
         return self.floats(*shape, scale=0.1).exp()

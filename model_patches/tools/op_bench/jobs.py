@@ -42,15 +42,16 @@ class Job(NamedTuple):
     def matrices(self) -> dict[str, planner.Matrix]:
         """On one rank. As published, gates are plain, and so is a shared expert beside 4 bits."""
         shapes, found = weight_shapes(self.config, self.ranks), {}
+        form = self.weights.removesuffix("_rows")
         for module in _MODULES[self.job]:
             name = module + ("_weight" if "routed" in module else ".weight")
             is_plain = module.endswith(("gate", "_ba"))
             is_plain |= "shared" in module and self.weights == "int4"
-            found[name] = planner.Matrix(shapes[name], "plain" if is_plain else self.weights)
+            found[name] = planner.Matrix(shapes[name], "plain" if is_plain else form)
         return found
 
     def weight_bytes(self, dtype: torch.dtype) -> float:
-        sizes = {"plain": dtype.itemsize, "fp8": 1, "int4": 0.5}
+        sizes = {"plain": dtype.itemsize, "fp8": 1, "int4": 0.5, "nvfp4": 0.5625}
         return sum(prod(each.shape) * sizes[each.format] for each in self.matrices().values())
 
     def token_counts(self, device: torch.device, dtype: torch.dtype) -> list[int]:

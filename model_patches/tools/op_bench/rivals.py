@@ -1,7 +1,7 @@
 """What the sweep covers, and vLLM's kernels for each job. The command line reads this too."""
 
 SIZES = "4B", "27B", "35B-A3B", "122B-A10B", "397B-A17B"
-FORMATS = "plain", "fp8", "int4"
+FORMATS = "plain", "fp8", "fp8_rows", "int4", "nvfp4"
 RANKS = 1, 2, 4
 JOBS = "gdn_in", "qkv", "out", "mlp", "moe"
 OURS = "corex"
@@ -22,12 +22,16 @@ SLOW_TO_START = "deep_gemm", "humming", "flashinfer", "auto"  # They compile for
 _FOR_PROJECTIONS = {
     "plain": ("cublas",),
     "fp8": ("cutlass", "marlin", "deep_gemm", "humming", "flashinfer"),
+    "fp8_rows": ("cutlass", "marlin", "humming"),
     "int4": ("machete", "marlin", "humming"),
+    "nvfp4": ("marlin", "humming"),
 }
 _FOR_EXPERTS = {
     "plain": ("triton", "flashinfer"),
     "fp8": ("triton", "marlin", "deep_gemm", "humming", "auto"),
+    "fp8_rows": ("triton", "marlin", "humming"),
     "int4": ("marlin", "humming"),
+    "nvfp4": ("marlin", "humming"),
 }
 
 

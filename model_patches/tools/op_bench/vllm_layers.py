@@ -27,10 +27,13 @@ from model_patches.tools.op_bench.inputs import Inputs
 from model_patches.tools.op_bench.jobs import EPS, Job
 
 _MOST_OVERLAPPED = 256  # tokens for which stock projects GDN's gates on a second stream
+_LINEAR_KINDS = "fp8_block_w8a8", "fp8_w8a8", "mixed_precision", "nvfp4_w4a16"
 _SECTIONS: dict[str, dict[str, Any]] = {
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
     | {"dynamic": {"-:.*shared_expert.*": {}}},
+    "fp8_rows": {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16},
 }
 
 
@@ -73,7 +76,7 @@ def on_backends(job: Job, inputs: Inputs, linear: str, experts: str) -> Iterator
     text |= {"quantization_config": _SECTIONS[job.weights]} if job.weights in _SECTIONS else {}
     config = _engine_config(json.dumps(text), inputs.dtype)
     kernels, compilation = config.kernel_config, config.compilation_config
-    kernels.linear_backend_per_quant = dict.fromkeys(("fp8_block_w8a8", "mixed_precision"), linear)
+    kernels.linear_backend_per_quant = dict.fromkeys(_LINEAR_KINDS, linear)
     kernels.moe_backend, compilation.fast_moe_cold_start = experts, False
     kernels.ir_op_priority.set_default()
     try:
@@ -90,8 +93,11 @@ def _fill(name: str, parameter: Tensor, inputs: Inputs) -> None:
     shape, unit = parameter.shape, inputs.hidden**-0.5
     if parameter.dtype == torch.int32:
         parameter.fill_(0x77777777) if "zeros" in name else parameter.random_(-(2**31), None)
+    elif parameter.dtype == torch.uint8:
+        parameter.random_()
     elif "scale" in name:
-        parameter.fill_(unit / (64 if inputs.weights == "fp8" else 4))
+        is_of_block = parameter.dtype == torch.float8_e4m3fn  # NVFP4 has a second scale.
+        parameter.fill_(1 if is_of_block else unit / (64 if "fp8" in inputs.weights else 4))
     elif parameter.dim() > 1:
         scale = 64 if parameter.dtype == torch.float8_e4m3fn else unit
         parameter.copy_(inputs.random(*shape, scale=scale, dtype=parameter.dtype))
