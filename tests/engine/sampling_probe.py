@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
 import corex_ops
-from model_patches.engine.sampling.samplers import Grammar
+from model_patches.engine.sampling.grammar import Grammar
 from tests.engine.probe import answer_of
 
 

@@ -246,6 +246,9 @@ def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
     assert not run.paths & {"vLLM", "torch"}
     assert ("the MTP drafter runs on our layers" in run.log) == engine.startswith("mtp")
     assert (f"the drafter ({engine}) runs on vLLM's layers" in run.log) == (engine in RANDOM)
+    assert ("corex.best_rows" in run.paths) == (engine in ("mtp", "mtp invariant"))
+    if engine in ("mtp", "mtp invariant"):
+        assert "played" in run.paths and "sampling is not played" not in run.log
     if ON_GPU or engine not in RANDOM:
         is_steady = engine not in RANDOM and "adaptive" not in engine
         assert ("reused" in run.paths) == is_steady

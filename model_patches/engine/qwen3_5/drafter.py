@@ -32,7 +32,8 @@ class CorexMtpSpeculator(MTPSpeculator):
             "VLLM_USE_COREX_LINEAR is off": not flags._USE_COREX_LINEAR,
             "its logits are needed": not self.is_greedy,
             "it is quantized or adapted": not is_plain or head.weight.dtype != self.dtype,
-            f"the hidden size is no multiple of {SCALED_COLUMNS}": self.hidden_size % SCALED_COLUMNS,
+            f"the hidden size is no multiple of {SCALED_COLUMNS}": self.hidden_size
+            % SCALED_COLUMNS,
             "there are no tensor-core kernels for this chip and dtype": self.device.type == "cuda"
             and not planner.has_tensor_cores(self.device, self.dtype),
         }

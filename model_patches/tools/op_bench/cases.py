@@ -10,6 +10,7 @@ from torch import Tensor
 
 from corex_ops import SamplingSettings, pack_settings, planner, reference
 from corex_ops.formats import QuantizedWeight, Weight, parts_of
+from model_patches.blocks.draft_head import GROUPS
 from model_patches.tools.op_bench.inputs import Inputs
 
 _EPS = 1e-6
@@ -73,7 +74,7 @@ def applies(name: str, tokens: int) -> bool:
         return tokens > 1
     if name == "gdn_verify":
         return tokens <= _MOST_VERIFIED
-    return tokens <= _MOST_SEQUENCES or name not in (*_STATE_FOR_EACH_TOKEN, "sample")
+    return tokens <= _MOST_SEQUENCES or name not in (*_STATE_FOR_EACH_TOKEN, "sample", "best_rows")
 
 
 def _input_norm(m: Inputs, t: int) -> tuple[Any, ...]:
@@ -278,6 +279,13 @@ def _block_copy(m: Inputs, t: int, into_cache: bool = False) -> Case:
     return Case(ends[into_cache], m.ints(range(blocks)).flip(0), ends[not into_cache], m.ints([0]))
 
 
+def _best_rows(m: Inputs, t: int) -> Case:
+    """It reads one row of the head for each group."""
+    count = m.config["vocab_size"]
+    head, rough = m.random(count, m.hidden), m.random(t, GROUPS, -(-count // GROUPS))
+    return Case(m.random(t, m.hidden), head, rough, traffic=[(head, min(1, t * GROUPS / count))])
+
+
 def _sample(m: Inputs, t: int) -> Case:
     settings = pack_settings([SamplingSettings(top_k=20, top_p=0.95)] * t, m.device)
     return Case(m.random(t, m.config["vocab_size"]), settings, m.ints(range(t)), m.ints(range(t)))
@@ -301,6 +309,7 @@ CASES: dict[str, Callable[[Inputs, int], Case]] = {
     "lm_head": lambda m, t: Case(
         m.random(t, m.hidden), [m.weight("lm_head.weight")], static_weights=True
     ),
+    "best_rows": _best_rows,
     "sample": _sample,
     "add_rms_norm": lambda m, t: Case(*_input_norm(m, t)),
     "rms_norm_into": _rms_norm_into,
