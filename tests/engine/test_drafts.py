@@ -257,7 +257,7 @@ def test_unequal_counts_of_drafts_change_no_answer(runs, engine):
     answers = assert_as_without_drafts(runs, engine, "")
     assert_mixed(answers)
     counts = {drafts for _, drafts, _ in steps_of(runs(engine).of("cache|block|preemption"))}
-    assert len(counts) > 2
+    assert len(counts) > (2 if "adaptive" in engine else 1)  # An n-gram gives all drafts or none.
 
 
 @engines("mtp", *RANDOM)
