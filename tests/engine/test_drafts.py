@@ -246,6 +246,9 @@ def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
     assert not run.paths & {"vLLM", "torch"}
     assert ("the MTP drafter runs on our layers" in run.log) == engine.startswith("mtp")
     assert (f"the drafter ({engine}) runs on vLLM's layers" in run.log) == (engine in RANDOM)
+    assert ("corex.best_rows" in run.paths) == (engine in ("mtp", "mtp invariant"))
+    if engine in ("mtp", "mtp invariant"):
+        assert "played" in run.paths and "sampling is not played" not in run.log
     if ON_GPU or engine not in RANDOM:
         is_steady = engine not in RANDOM and "adaptive" not in engine
         assert ("reused" in run.paths) == is_steady
@@ -257,7 +260,7 @@ def test_unequal_counts_of_drafts_change_no_answer(runs, engine):
     answers = assert_as_without_drafts(runs, engine, "")
     assert_mixed(answers)
     counts = {drafts for _, drafts, _ in steps_of(runs(engine).of("cache|block|preemption"))}
-    assert len(counts) > 2
+    assert len(counts) > (2 if "adaptive" in engine else 1)  # An n-gram gives all drafts or none.
 
 
 @engines("mtp", *RANDOM)
