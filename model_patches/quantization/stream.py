@@ -109,8 +109,8 @@ class CheckpointStream:
             tensor = tensor.expand(-1, slices)
         elif stored.format == "fp8":
             tensor = tensor.repeat_interleave(BLOCK // group, dim=0)[: -(-rows // group)]
-            tensor = tensor.repeat_interleave(BLOCK // group if slices > 1 else 1, dim=1)
-            tensor = tensor[:, :slices] if slices > 1 and group < BLOCK else tensor
+            if slices > tensor.shape[1]:
+                tensor = tensor.repeat_interleave(BLOCK // group, dim=1)[:, :slices]
         elif group != stored.group:
             tensor = tensor.repeat_interleave(stored.group // group, dim=1)
         yield f"{module}.{role}", layouts.pair_rows(tensor) if role == ZEROS else tensor

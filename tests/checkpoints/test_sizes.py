@@ -5,6 +5,7 @@ import pytest
 
 from model_patches.checkpoints import SIZES, text_config, write_config
 from model_patches.checkpoints.weights import parameter_shapes
+from model_patches.quantization.dialects import read_format
 from model_patches.quantization.names import key_of
 from model_patches.quantization.plan import Plan
 
@@ -46,10 +47,10 @@ def test_listing_the_sizes_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-@pytest.mark.parametrize("name", ["27B-FP8", "27B-Int4"])
+@pytest.mark.parametrize("name", ["27B-FP8", "27B-Int4", "27B-NVFP4"])
 def test_the_dense_sizes_quantize_every_projection_but_the_gates(name):
     config = text_config(name)
-    plan = Plan(config["quantization_config"], config)
+    plan = Plan(read_format(config["quantization_config"]), config)
 
     def is_quantized(module):
         return plan.stored(key_of(f"model.layers.0.{module}")) is not None

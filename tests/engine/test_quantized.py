@@ -1,5 +1,7 @@
 """Quantized checkpoints on the CPU platform, in float32, against transformers on the plain twin."""
 
+import json
+
 import pytest
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
@@ -15,7 +17,18 @@ from tests.engine.harness import (
     write_image,
 )
 from tests.engine.variants import write_adapter
-from tests.quantization.writers import EXPERTS, awq, compressed, fp8, gptq, write_quantized
+from tests.quantization.writers import (
+    EXPERTS,
+    WITH_HEAD,
+    awq,
+    compressed,
+    compressed_fp8_by_channel,
+    fp8,
+    gptq,
+    lacked_for,
+    modelopt_mixed,
+    write_quantized,
+)
 
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(ON_GPU, reason="needs the CPU platform")]
 
@@ -91,3 +104,46 @@ def test_lora_on_a_dense_model_in_four_bits(tmp_path):
     assert "corex.linear [int4]" in ops
     assert Truth(merged).of_answers(mixed[:2]).max() < 1e-4
     assert Truth(twin).of_answers(mixed[2:] + alone).max() < 1e-4
+
+
+def test_nvidias_mix_on_two_ranks(tmp_path):
+    plain = write_plain(tmp_path, 128)
+    writer = modelopt_mixed(json.loads((plain / "config.json").read_text()))
+    folder, twin = write_quantized(plain, tmp_path, writer, WITH_HEAD)
+    scores, ranks, _ = run_engine(folder, SCORES, tensor_parallel_size=2, **FLOAT32)
+    expected = {"corex.linear [fp8]", "corex.fused_moe [nvfp4]", "corex.linear [nvfp4]"}
+    assert [ops >= expected for ops in ranks] == [True] * 2
+    assert largest_error(twin, *scores) < 1e-4
+
+
+def test_lora_on_the_shared_expert_beside_fp8_experts_that_ranks_cut_inside_a_block(tmp_path):
+    folder, twin = write_quantized(write_plain(tmp_path, 128), tmp_path, fp8())
+    targets = "shared_expert.up_proj", "shared_expert.down_proj"
+    adapter, merged = write_adapter(twin, tmp_path, targets)
+    call = "answers", {"prompts": BATCH, "new": 4, "adapters": [str(adapter), str(adapter), None]}
+    options = {"enable_lora": True, "max_lora_rank": 8, "engine": BATCH_PROBE}
+    options |= {"lora_target_modules": ["gate_up_proj", "down_proj"], "tensor_parallel_size": 2}
+    (answers,), (ops, _), _ = run_engine(folder, [call], **FLOAT32 | options)
+    assert "corex.fused_moe [fp8]" in ops
+    assert Truth(merged).of_answers(answers[:2]).max() < 1e-4
+    assert Truth(twin).of_answers(answers[2:]).max() < 1e-4
+
+
+def test_modules_in_a_format_that_we_lack_keep_vllms_method_and_the_rest_is_ours(tmp_path):
+    lacked = [
+        "model.layers.0.linear_attn.in_proj_qkvz",
+        "model.layers.0.mlp.experts",
+        "model.layers.1.self_attn.o_proj",
+        "model.layers.2.mlp.shared_expert.down_proj",
+        "lm_head",
+    ]
+    writer = lacked_for(compressed_fp8_by_channel(), *lacked)
+    folder, twin = write_quantized(write_plain(tmp_path, 128), tmp_path, writer, WITH_HEAD)
+    probe = "tests.engine.lending_probe:LendingProbe"
+    (*scores, lent), (ops,), log = run_engine(
+        folder, [*SCORES, ("lent", {})], engine=probe, **FLOAT32
+    )
+    assert lent == sorted(lacked)
+    assert "vLLM's kernels run 5 modules (down_proj, experts, in_proj_qkvz, lm_head, o_proj)" in log
+    assert ops >= {"corex.linear [fp8]", "corex.fused_moe [fp8]", "corex.gdn_replay"}
+    assert largest_error(twin, *scores) < 1e-4

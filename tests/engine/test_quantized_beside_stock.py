@@ -28,6 +28,8 @@ FORMATS = {
     "gptq": "int4",
     "awq": "int4",
     "compressed": "int4",
+    "fp8 rows": "fp8",
+    "nvfp4": "nvfp4",
 }
 
 
@@ -75,6 +77,8 @@ def runs(tmp_path_factory):
         ),
         "awq": (write(writers.awq(128).listing(**gates)), triton | wna16),
         "compressed": (write(writers.compressed(64, symmetric=False)), triton),
+        "fp8 rows": (write(writers.compressed_fp8_by_channel()), triton),
+        "nvfp4": (write(writers.modelopt_nvfp4()), {"moe_backend": "marlin"}),
     }
     scored = [*SCORES, ("cache_scales", {})]
     cases = {name: (folders, scored, {}) for name, (folders, _) in pairs.items()}
@@ -82,8 +86,9 @@ def runs(tmp_path_factory):
         cases[f"stock {name}"] = folders, scored, options | {"side": "stock", "enforce_eager": True}
     for name in "fp8 with its cache", "stock fp8 with its cache":
         cases[name][2]["kv_cache_dtype"] = "fp8"
-    lacking = write(writers.compressed_fp8_by_channel())
-    cases["lacking"] = lacking, SCORES, triton | {"enforce_eager": True}
+    nvidia = write(writers.modelopt_mixed(config), modules=writers.WITH_HEAD)
+    cases["their experts"] = nvidia, SCORES, {"moe_backend": "marlin"}
+    cases["their projections"] = nvidia, SCORES, {"linear_backend": "marlin"}
     drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
     drafting |= {"enable_trace_replay": False, "disable_log_stats": False, "engine": BATCH_PROBE}
     cases["mtp"] = (
@@ -126,11 +131,18 @@ def test_an_fp8_cache_has_the_checkpoints_scales(runs):
     assert runs("fp8 with its cache").results[-1] == [["fp8", *CACHE_SCALES.values()]]
 
 
-def test_a_variant_that_we_lack_stays_on_stock_layers(runs):
-    run = runs("lacking")
-    (line,) = (line for line in run.log.splitlines() if "every layer stays vLLM's own" in line)
-    assert "a scale for each tensor or channel" in line
-    assert not run.ops and run.error() < SAME_MODEL
+@pytest.mark.parametrize(
+    ("name", "option", "ours"),
+    [
+        ("their experts", "--moe-backend", "corex.linear [fp8]"),
+        ("their projections", "--linear-backend", "corex.fused_moe [nvfp4]"),
+    ],
+)
+def test_an_option_that_names_a_kernel_takes_only_its_modules(runs, name, option, ours):
+    run = runs(name)
+    (line,) = (line for line in run.log.splitlines() if "vLLM's kernels run" in line)
+    assert f"{option} is marlin" in line
+    assert ours in run.ops and run.error() < SAME_MODEL
 
 
 def test_a_quantized_drafter(runs):

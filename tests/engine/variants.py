@@ -41,10 +41,11 @@ def write_drafter(source, folder):
 
 
 def write_adapter(source, root, targets=("in_proj_qkv", "gate_proj", "up_proj", "down_proj")):
-    """A LoRA adapter on the `targets` outside the shared expert; and the merged model."""
+    """A LoRA adapter on `targets`, which name the shared expert's in full; and the merged model."""
     merged, adapter, generator = weights_of(source), {}, torch.Generator().manual_seed(0)
     for name, weight in merged.items():
-        if name.split(".")[-2] in targets and "shared_expert" not in name:
+        module = name.rpartition(".")[0]
+        if re.sub(r".*?(shared_expert\.)?(\w+)$", r"\1\2", module) in targets:
             rows, columns = weight.shape
             a = (torch.randn(RANK, columns, generator=generator) / columns**0.5).bfloat16()
             b = (torch.randn(rows, RANK, generator=generator) / RANK).bfloat16()

@@ -1,5 +1,6 @@
 """What each rank holds of a quantized checkpoint equals what it holds of the plain twin."""
 
+import json
 import re
 
 import pytest
@@ -30,11 +31,19 @@ from tests.quantization.writers import (
     FP8_CACHE,
     GATES,
     PROJECTIONS,
+    WITH_HEAD,
+    auto_round,
     awq,
     compressed,
     compressed_fp8,
+    compressed_fp8_by_channel,
+    compressed_mixed,
+    compressed_nvfp4,
     fp8,
     gptq,
+    modelopt_mixed,
+    modelopt_nvfp4,
+    static_fp8,
     write_quantized,
 )
 
@@ -49,7 +58,14 @@ WRITERS = {
     "compressed_fp8": compressed_fp8(),
     "compressed_32": compressed(32),
     "compressed_zeros_64": compressed(64, symmetric=False),
+    "fp8_tensor": static_fp8(),
+    "fp8_rows": compressed_fp8_by_channel(),
+    "nvfp4": modelopt_nvfp4(),
+    "compressed_nvfp4": compressed_nvfp4(),
+    "auto_round": auto_round(gptq(), "auto_round:auto_gptq"),
+    "auto_round_awq": auto_round(awq(64), "auto_round:auto_awq"),
 }
+NVIDIA = modelopt_mixed(narrow_config())
 MIXERS = {"in_proj_qkvz", "out_proj", "qkv_proj", "o_proj"}
 MLP = {"gate_up_proj", "down_proj"}
 EVERYTHING = MIXERS | MLP | {"routed_experts"}
@@ -86,10 +102,15 @@ def test_each_format_is_held_once_and_no_larger_than_stored(source, tmp_path, wr
     )
     tensors = weights_of(folders[0]).items()
     stored = [t for name, t in tensors if re.search(PROJECTIONS, name.rpartition(".")[0])]
-    assert 0 < held <= sum(tensor.nbytes for tensor in stored if tensor.dim() == 2)
+    matrices = [tensor for tensor in stored if tensor.dim() == 2]
+    # A tensor's scale is held for each of its rows.
+    rows = (
+        sum(len(t) for t in matrices if t.element_size() == 1) if len(matrices) < len(stored) else 0
+    )
+    assert 0 < held <= sum(tensor.nbytes for tensor in matrices) + 4 * rows
 
 
-@writers("fp8", "gptq_zeros_64", "awq", "compressed_32")
+@writers("fp8", "gptq_zeros_64", "awq", "compressed_32", "fp8_tensor", "nvfp4")
 @pytest.mark.parametrize(
     "options",
     [
@@ -108,11 +129,72 @@ def test_ranks_share_a_group(source, tmp_path):
     assert quantized_modules(model) == EVERYTHING
 
 
-def test_a_shared_expert_cut_inside_a_block_is_dequantized(source, tmp_path, lines):
-    folders = write_quantized(source(), tmp_path, fp8())
-    model = load_checked(folders, tensor_parallel_size=2, enable_expert_parallel=True)
-    assert quantized_modules(model) == EVERYTHING - MLP
-    assert sum("4 modules (down_proj, gate_up_proj) are dequantized" in s for s in lines) == 1
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_share_a_block(source, tmp_path, ranks):
+    folders = write_quantized(source(linear_num_key_heads=4), tmp_path, fp8())
+    assert quantized_modules(load_checked(folders, tensor_parallel_size=ranks)) == EVERYTHING
+
+
+def test_parts_that_straddle_blocks_are_dequantized(source, tmp_path, lines):
+    model = load_checked(
+        write_quantized(source(width=384), tmp_path, fp8()), tensor_parallel_size=2
+    )
+    assert quantized_modules(model) == MIXERS
+    assert (
+        sum("6 modules (down_proj, experts, gate_up_proj) are dequantized" in s for s in lines) == 1
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("writer", [NVIDIA, compressed_mixed()], ids=["modelopt", "compressed"])
+def test_two_formats_and_a_quantized_head(source, tmp_path, writer, ranks):
+    folders = write_quantized(source(vocab_size=500), tmp_path, writer, WITH_HEAD)
+    held = weights_held(load_checked(folders, tensor_parallel_size=ranks))
+    modules = "0.mlp.experts.routed_experts.w2_weight", "1.mlp.shared_expert.down_proj.weight"
+    names = "lm_head.weight", *(f"model.layers.{module}" for module in modules)
+    other = "nvfp4" if writer is NVIDIA else "fp8"
+    assert [held[name].format for name in names] == [other, "nvfp4", other]
+    assert held["model.layers.1.self_attn.qkv_proj.weight"].format == "fp8"
+
+
+@pytest.mark.parametrize(
+    "in_config", [None, {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}]
+)
+def test_modelopts_own_file_completes_the_config(source, tmp_path, in_config):
+    folder, twin = write_quantized(
+        source(), tmp_path, NVIDIA._replace(section=in_config), WITH_HEAD
+    )
+    entries = {name: NVIDIA.section[name] for name in ("quant_algo", "quantized_layers")}
+    file = {"producer": {"name": "modelopt"}, "quantization": entries}
+    (folder / "hf_quant_config.json").write_text(json.dumps(file))
+    assert quantized_modules(load_checked((folder, twin))) == EVERYTHING | {"lm_head"}
+
+
+def test_moe_wna16_is_our_kernels(source, tmp_path):
+    folder, twin = write_quantized(source(), tmp_path, gptq(), EXPERTS)
+    assert_same_weights(model := load(folder, quantization="moe_wna16"), load(twin))
+    assert quantized_modules(model) == {"routed_experts"}
+
+
+@pytest.mark.parametrize(("method", "ranks"), [("fp8", 2), ("fp8_per_tensor", 1)])
+def test_fp8_at_load(tmp_path, method, ranks):
+    folder = write_random_checkpoint(tmp_path / "plain", narrow_config(), fused_experts=True)
+    model = load(folder, quantization=method, tensor_parallel_size=ranks)
+    assert quantized_modules(model) == EVERYTHING
+    held = weights_held(model)
+    for name, weight in weights_held(load(folder, tensor_parallel_size=ranks)).items():
+        # Half a unit in e4m3's last place, or in that of its subnormals.
+        limit = weight.abs() / 16 + weight.abs().max() / 448 / 512
+        assert ((dequantize(held[name], torch.float32) - weight).abs() <= limit).all(), name
+
+
+def test_the_drafter_beside_a_quantized_head(source, tmp_path):
+    plain = write_drafter(source(num_hidden_layers=4), tmp_path / "plain")
+    writer = modelopt_mixed(narrow_config(num_hidden_layers=4))
+    folders = write_quantized(plain, tmp_path, writer, rf"^model.*{WITH_HEAD}")
+    drafter, twin = map(load_drafter, folders)
+    assert_same_weights(drafter, twin)
+    assert quantized_modules(drafter) == {"lm_head"}
 
 
 @writers("fp8", "gptq_zeros_64")
@@ -206,6 +288,17 @@ def _with_code(code):
         ("gptq", f"{EXPERT}.scales", None, "reads: {}"),
         ("awq", f"{EXPERT}.qzeros", None, f"reads: {EXPERT}.qzeros"),
         ("fp8", "model.layers.1.self_attn.o_proj.weight_scale_inv", None, "reads: {}"),
+        ("nvfp4", f"{EXPERT}.weight", _halve, "{} has shape"),
+        ("nvfp4", f"{EXPERT}.weight_scale", _halve, "{} has shape"),
+        ("nvfp4", f"{EXPERT}.weight_scale", torch.Tensor.float, "{} is torch.float32"),
+        ("nvfp4", f"{EXPERT}.weight_scale", _with_code(0x7F), "{} holds NaN"),
+        ("nvfp4", f"{EXPERT}.weight_scale", _with_code(0xB8), "{} holds a negative scale"),
+        ("nvfp4", f"{EXPERT}.weight_scale_2", lambda s: s.repeat(2), r"{} has shape \(2,\)"),
+        ("nvfp4", f"{EXPERT}.weight_scale_2", lambda s: s / 0, "{} holds NaN or infinity"),
+        ("nvfp4", f"{EXPERT}.weight_scale_2", None, "reads: {}"),
+        ("compressed_nvfp4", f"{EXPERT}.weight_global_scale", torch.zeros_like, "{} is zero"),
+        ("fp8_rows", f"{EXPERT}.weight_scale", lambda s: s[:1], "{} has shape"),
+        ("fp8_tensor", f"{EXPERT}.weight_scale", None, "reads: {}"),
     ],
 )
 def test_a_damaged_tensor_is_named(source, tmp_path, writer, name, change, message):
@@ -217,7 +310,7 @@ def test_a_damaged_tensor_is_named(source, tmp_path, writer, name, change, messa
         load(copy_with(folder, tmp_path / "damaged", tensors))
 
 
-@writers("fp8", "gptq", "awq")
+@writers("fp8", "gptq", "awq", "fp8_rows", "nvfp4")
 def test_dummy_weights_are_finite_and_small(tmp_path, writer):
     folder = write_config(tmp_path, narrow_config(quantization_config=writer.section))
     model = load(folder, load_format="dummy", dtype="float16")
@@ -226,7 +319,7 @@ def test_dummy_weights_are_finite_and_small(tmp_path, writer):
         assert "proj" not in name or dequantize(weight, torch.float32).abs().max() < 0.01, name
 
 
-@writers("fp8", "gptq", "awq")
+@writers("fp8", "gptq", "awq", "fp8_rows", "nvfp4")
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
 def test_a_reload_keeps_the_addresses(source, tmp_path, monkeypatch, writer, mode):
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
@@ -258,8 +351,9 @@ def test_load_weights_writes_fp8_in_place_and_refuses_repacked_weights(source, t
         (fp8(), "{0}_proj.output_scale"),
         (gptq(), "{0}_scale"),
         (compressed(32).listing(kv_cache_scheme=FP8_CACHE), "{0}_scale"),
+        (modelopt_nvfp4(), "{0}_proj.{0}_scale"),
     ],
-    ids=["fp8", "gptq", "compressed"],
+    ids=["fp8", "gptq", "compressed", "modelopt"],
 )
 def test_the_caches_scales_reach_the_attention_layer(source, tmp_path, writer, stem):
     scales = {"k": 0.25, "v": 0.5}

@@ -5,13 +5,23 @@ import re
 import pytest
 import torch
 
+from corex_ops.support import AbsentGpu
 from model_patches.checkpoints import write_config
 from model_patches.engine.cpu_platform.detection import platform_if_needed
+from model_patches.engine.quantization.admission import plan_of
+from model_patches.engine.verdict import judge
 from model_patches.log import logger
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
 from tests.quantization.loading import engine_config, load, narrow_config
-from tests.quantization.writers import FP8_CACHE, compressed, compressed_fp8_by_channel, fp8, gptq
+from tests.quantization.writers import (
+    FP8_CACHE,
+    compressed,
+    compressed_fp8_by_channel,
+    fp8,
+    gptq,
+    lacked_for,
+)
 
 pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
 
@@ -23,10 +33,9 @@ def folder_of(root, writer):
 @pytest.mark.parametrize(
     ("writer", "options", "cause"),
     [
-        (fp8(), {"enable_lora": True, "lora_target_modules": ["down_proj"]}, "LoRA may target"),
+        (fp8(), {"enable_lora": True}, "LoRA may target"),
         (fp8(), {"load_format": "sharded_state"}, "weights in vLLM's layout"),
-        (fp8(), {"linear_backend": "triton"}, "--linear-backend triton"),
-        (fp8(), {"tensor_parallel_size": 2}, "64 columns of each expert"),
+        (fp8(), {"linear_backend": "triton"}, "--linear-backend is triton"),
         (gptq().listing(desc_act=True), {}, "Nor can corex-ops run it: .*act-order"),
         (compressed(32).listing(kv_cache_scheme=FP8_CACHE), {}, "--kv-cache-dtype bfloat16"),
     ],
@@ -36,16 +45,47 @@ def test_refused_without_a_gpu(tmp_path, writer, options, cause):
         engine_config(folder_of(tmp_path, writer), dtype="bfloat16", **options)
 
 
+@pytest.mark.parametrize(
+    ("option", "value", "kinds"),
+    [
+        ("moe_backend", "marlin", {"experts"}),
+        (
+            "linear_backend",
+            "marlin",
+            {"in_proj_qkvz", "out_proj", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"},
+        ),
+    ],
+)
+def test_an_option_that_names_a_kernel_takes_only_its_modules(
+    tmp_path, monkeypatch, option, value, kinds
+):
+    config = engine_config(folder_of(tmp_path, fp8().listing(ignored_layers=["in_proj_ba"])))
+    setattr(config.kernel_config, option, value)
+    assert not judge(config).reasons
+    monkeypatch.setattr(config.device_config, "device", AbsentGpu(90))
+    plan = plan_of(config)
+    assert {owner.rpartition(".")[2] for owner in plan.left()} == kinds
+    assert bool(plan.held("layers.0.mlp.experts")) != bool(plan.held("layers.1.self_attn.o_proj"))
+
+
+def test_doctor_names_the_modules_that_a_gpu_leaves_to_vllm(tmp_path):
+    folder = folder_of(tmp_path, lacked_for(compressed_fp8_by_channel(), r"re:.*\.experts\."))
+    report = check_model(str(folder), 1, "auto", AbsentGpu(90), [], Findings())
+    cause = "our kernels lack compressed-tensors with quantized outputs"
+    assert report["in_part"] == [f"vLLM's kernels run 2 modules (experts): {cause}"]
+    assert {row["path"] for row in report["paths"] if row["layer"] == "MoE block"} == {"vLLM"}
+
+
 def foretold(folder):
     check_model(str(folder), 1, "auto", torch.device("cpu"), [], found := Findings())
     return found[0].problem
 
 
 def test_the_refusal_of_a_variant_gives_the_cause_that_doctor_foretold(tmp_path):
-    """On a GPU it runs on vLLM's layers: see test_quantized_beside_stock."""
-    folder = folder_of(tmp_path, compressed_fp8_by_channel())
+    """On a GPU vLLM's kernels run those modules: see test_quantized_beside_stock."""
+    folder = folder_of(tmp_path, lacked_for(compressed_fp8_by_channel(), "re:.*o_proj"))
     cause = foretold(folder).removeprefix("every layer stays vLLM's own: ")
-    assert "a scale for each tensor or channel" in cause
+    assert "quantized outputs" in cause
     with pytest.raises(ValueError, match=re.escape(cause)):
         engine_config(folder, dtype="bfloat16")
 

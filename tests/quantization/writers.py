@@ -15,6 +15,7 @@ from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack, pack_cols, pack_rows
 
+from model_patches.checkpoints.sizes import mixed_nvfp4
 from tests.engine.variants import copy_with, weights_of
 
 PROJECTIONS = r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)$"
@@ -23,11 +24,22 @@ GATES = ["mlp.gate", "shared_expert_gate", "in_proj_a", "in_proj_b"]
 _FP8 = {"num_bits": 8, "type": "float"}
 FP8_CACHE = {**_FP8, "strategy": "tensor", "symmetric": True}
 _BLOCKS = QuantizationArgs(**_FP8, strategy="block", block_structure=[128, 128])
+_ROWS, _TENSOR = (QuantizationArgs(**_FP8, strategy=kind) for kind in ("channel", "tensor"))
+_NVFP4 = QuantizationArgs(
+    num_bits=4,
+    type="float",
+    strategy="tensor_group",
+    group_size=16,
+    scale_dtype=torch.float8_e4m3fn,
+)
+WITH_HEAD = rf"{PROJECTIONS}|lm_head"
 
 
 class Writer(NamedTuple):
     section: dict  # the `quantization_config`
     pack: Callable  # from a matrix to its tensors by name, and the matrix that they stand for
+
+    others: tuple = ()  # patterns of modules, each with a `pack` of its own
 
     def listing(self, **entries):
         return self._replace(section=self.section | entries)
@@ -40,19 +52,28 @@ def _groups(group, symmetric):
 def _rounded(weight, args):
     """The library's state before and after it compresses `weight`, and the plain matrix."""
     rows, columns = args.block_structure or (1, args.group_size or weight.shape[1])
+    rows = len(weight) if args.strategy == "tensor" else rows
     tiles = weight.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
-    scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args)
+    whole = {}
+    if args.strategy == "tensor_group":
+        # A power of two, so that dividing by it is exact. It differs from matrix to matrix.
+        divisor = (448 * 6 / weight.abs().max()).log2().floor() - weight.argmax() % 4
+        whole = {"weight_global_scale": divisor.exp2().view(1)}
+    scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args, *whole.values())
+    scales = scales[0] if args.strategy == "tensor" else scales
     # Exact in both half types, so that the twin is the same model whatever the engine's dtype.
     scales = scales if args.num_bits == 8 else scales.bfloat16().float()
-    state = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}
+    state = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros} | whole
     scheme = QuantizationScheme(targets=["Linear"], weights=args)
     compressor = BaseCompressor.get_value_from_registry(_packing(args))
     packed = compressor.compress(state, scheme)
-    return state, packed, compressor.decompress(packed, scheme)["weight"]
+    return state, packed, compressor.decompress(packed, scheme)["weight"].float()
 
 
 def _packing(args):
-    return "float-quantized" if args.num_bits == 8 else "pack-quantized"
+    if args.num_bits == 8:
+        return "float-quantized"
+    return "nvfp4-pack-quantized" if args.type == "float" else "pack-quantized"
 
 
 def _unsigned(weight, args):
@@ -105,9 +126,71 @@ def compressed_fp8():
 
 
 def compressed_fp8_by_channel():
-    """A variant that our kernels lack."""
     inputs = QuantizationArgs(**_FP8, strategy="token", dynamic=True)
-    return _compressed(QuantizationArgs(**_FP8, strategy="channel"), inputs)
+    return _compressed(_ROWS, inputs)
+
+
+def lacked_for(writer, *targets):
+    """These modules also quantize their outputs, which our kernels do not."""
+    (group,) = writer.section["config_groups"].values()
+    lacked = group | {"targets": list(targets), "output_activations": group["input_activations"]}
+    return writer.listing(config_groups={"group_0": group, "group_1": lacked}, ignore=[])
+
+
+def compressed_nvfp4():
+    return _compressed(_NVFP4)
+
+
+def compressed_mixed():
+    """As unsloth writes it: the groups overlap, and FP8 takes the second layer's MLP."""
+    in_fp8 = [r"re:.*attn\.\w*(_proj|qkv|z)$", "re:.*lm_head", r"re:.*layers\.1\.mlp\..*_proj$"]
+    writers = {compressed_nvfp4: [r"re:.*mlp\..*_proj$"], compressed_fp8_by_channel: in_fp8}
+    groups = {
+        make.__name__: make().section["config_groups"]["group_0"] | {"targets": targets}
+        for make, targets in writers.items()
+    }
+    others = tuple((target[3:], compressed_fp8_by_channel().pack) for target in in_fp8)
+    writer = compressed_nvfp4()._replace(others=others)
+    return writer.listing(config_groups=groups, format="mixed-precision", ignore=[])
+
+
+def _by_tensor(weight):
+    _, packed, plain = _rounded(weight, _TENSOR)
+    scales = {"weight_scale": packed["weight_scale"][0], "input_scale": torch.tensor(1 / 16)}
+    return {"weight": packed["weight"], **scales}, plain
+
+
+def static_fp8():
+    return Writer({"quant_method": "fp8", "activation_scheme": "static"}, _by_tensor)
+
+
+def modelopt_nvfp4():
+    def pack(weight):
+        _, packed, plain = _rounded(weight, _NVFP4)
+        factor = 1 + weight.argmin() % 64 / 256  # so that the scale is no power of two
+        return {
+            "weight": packed["weight_packed"],
+            "weight_scale": packed["weight_scale"],
+            "weight_scale_2": factor / packed["weight_global_scale"][0],
+            "input_scale": torch.tensor(1 / 16),
+        }, plain * factor
+
+    ignore = ["lm_head", *(f"*{gate}" for gate in GATES), "model.visual*", "mtp*"]
+    section = {"quant_algo": "NVFP4", "group_size": 16, "ignore": ignore}
+    return Writer({"quant_method": "modelopt", **section}, pack)
+
+
+def modelopt_mixed(config):
+    """As NVIDIA writes it. Its modules are `WITH_HEAD`."""
+    return Writer(mixed_nvfp4(config), modelopt_nvfp4().pack, ((r".*attn\.", _by_tensor),))
+
+
+def auto_round(writer, packing):
+    plain = {f".*{gate}$": {"bits": 16, "data_type": "fp"} for gate in GATES}
+    section = {name: writer.section[name] for name in ("bits", "group_size")}
+    section |= {"sym": writer.section.get("sym", False), "data_type": "int", "extra_config": plain}
+    section |= {"packing_format": packing, "block_name_to_quantize": "model.layers"}
+    return Writer({"quant_method": "auto-round", **section}, writer.pack)
 
 
 def _compressed(args, inputs=None):
@@ -132,7 +215,8 @@ def quantize_weights(weights, writer, modules=PROJECTIONS):
         # Random weights would give every block nearly the same scale.
         gains = 0.4 + torch.rand([-(-size // 128) for size in weight.shape], generator=generator)
         gains = torch.kron(gains, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
-        tensors, plain[name] = writer.pack(weight.float() * gains)
+        pack = next((own for rule, own in writer.others if re.match(rule, module)), writer.pack)
+        tensors, plain[name] = pack(weight.float() * gains)
         packed |= {f"{module}.{leaf}": tensor.contiguous() for leaf, tensor in tensors.items()}
     return packed, plain
 
