@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -118,9 +119,10 @@ class Plan:
         return {owner: reason for owner in self._every_owner() if (reason := self.why_left(owner))}
 
     def formats_by_module(self) -> dict[str, str]:
-        """By their names within a layer, of the modules that any layer holds quantized."""
+        """By their names within a layer, the usual format of those that any layer quantizes."""
         schemes = {owner: self.held(owner) for owner in self.owners()}
-        return {names.within_layer(name): held.format for name, held in schemes.items() if held}
+        pairs = Counter((names.within_layer(n), held.format) for n, held in schemes.items() if held)
+        return dict(sorted(pairs, key=pairs.__getitem__))
 
     def _every_owner(self) -> list[str]:
         stored = (

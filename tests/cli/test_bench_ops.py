@@ -68,7 +68,9 @@ def test_the_report(device, capsys, monkeypatch):
             assert side["us"] > 0 and side["share_of_floor"] == pytest.approx(floor / side["us"])
 
 
-@pytest.mark.parametrize(("weights", "share"), [("fp8", 0.5), ("int4", 0.25)])
+@pytest.mark.parametrize(
+    ("weights", "share"), [("fp8", 0.5), ("int4", 0.25), ("fp8_rows", 0.5), ("nvfp4", 0.28)]
+)
 def test_quantized_weights(capsys, weights, share):
     def bytes_of_linear(*options):
         (result,) = json.loads(bench(capsys, "--json", "--device", "cpu", *options, "linear").out)[

@@ -5,7 +5,7 @@ import torch
 
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.tools.compare.transformers_engine import TransformersEngine
-from tests.quantization.writers import awq, compressed, fp8, write_quantized
+from tests.quantization.writers import awq, compressed, fp8, modelopt_nvfp4, write_quantized
 
 SIZES = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 3}
 SIZES |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
@@ -16,7 +16,8 @@ def parameters(folder):
 
 
 @pytest.mark.parametrize(
-    ("writer", "vision"), [(fp8(), True), (awq(64), False), (compressed(32), False)]
+    ("writer", "vision"),
+    [(fp8(), True), (awq(64), False), (compressed(32), False), (modelopt_nvfp4(), True)],
 )
 def test_transformers_gets_the_plain_twin(tmp_path, writer, vision):
     plain = write_random_checkpoint(tmp_path / "plain", text_config("tiny", **SIZES), vision=vision)
@@ -26,7 +27,8 @@ def test_transformers_gets_the_plain_twin(tmp_path, writer, vision):
 
 
 @pytest.mark.parametrize(
-    ("size", "changed", "rounding"), [("35B-A3B-FP8", 17, 0.04), ("35B-A3B-GPTQ-Int4", 4, 0.13)]
+    ("size", "changed", "rounding"),
+    [("35B-A3B-FP8", 17, 0.04), ("35B-A3B-GPTQ-Int4", 4, 0.13), ("35B-A3B-NVFP4", 14, 0.11)],
 )
 def test_a_quantized_size_is_the_plain_one_rounded(tmp_path, size, changed, rounding):
     section = {"quantization_config": text_config(size)["quantization_config"]}

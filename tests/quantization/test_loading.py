@@ -131,7 +131,7 @@ def test_ranks_share_a_group(source, tmp_path):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_share_a_block(source, tmp_path, ranks):
-    folders = write_quantized(source(linear_num_key_heads=4), tmp_path, fp8())
+    folders = write_quantized(source(linear_num_key_heads=4, num_experts=4), tmp_path, fp8())
     assert quantized_modules(load_checked(folders, tensor_parallel_size=ranks)) == EVERYTHING
 
 

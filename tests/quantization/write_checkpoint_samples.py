@@ -56,6 +56,8 @@ def with_auto_round(packing, symmetric, source, folder):
     options = {"iters": 0, "disable_opt_rtn": True, "group_size": 32, "sym": symmetric}
     rounding = AutoRound(str(source), scheme="W4A16", device_map="cpu", **options)
     rounding.quantize_and_save(str(folder), format=packing)
+    if (folder / "model.safetensors").exists():  # Then the index is a copy of the source's.
+        (folder / "model.safetensors.index.json").unlink(missing_ok=True)
 
 
 WRITERS = {

@@ -16,7 +16,7 @@ class CorexLogitsProcessor(LogitsProcessor):
     def _apply_head(self, lm_head: Any, hidden_states: Tensor, bias: Tensor | None) -> Tensor:
         """The one method between vLLM's gathering and scaling of logits and the product."""
         method, wanted = lm_head.quant_method, self.head_dtype or hidden_states.dtype
-        if isinstance(method, CorexLinearMethod):
+        if type(method) is CorexLinearMethod:
             weight: Any = method.weight_of(lm_head)
             if wanted != hidden_states.dtype:
                 raise ValueError(f"head_dtype is {wanted}, which needs an unquantized LM head")

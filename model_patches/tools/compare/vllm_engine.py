@@ -9,8 +9,8 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from corex_ops import reference
 from model_patches import blocks, paths
+from model_patches.blocks.projection import project
 from model_patches.engine import patches
 from model_patches.tools.compare.engine import Engine, Output, Tokens
 from model_patches.tools.op_bench.timer import Timer
@@ -178,9 +178,7 @@ class VllmEngine(Engine):
 
         def counting(x: torch.Tensor, w: blocks.MoeWeights, norm: Any, **options: Any) -> Any:
             if len(x) == tokens:
-                logits, _ = reference.norm_linear(
-                    x, norm.residual, norm.weight, norm.eps, [w.router]
-                )
+                (logits,), _ = project(x, [w.router], norm)
                 counts.append(logits.topk(w.top_k).indices.unique().numel())
             return moe_block(x, w, norm, **options)
 
