@@ -54,6 +54,7 @@ struct RouteTable {
   uint8_t members[kMaxRoutes][kQuad];  // the routes of each group, padded with kNoRoute
   uint8_t group_of[kMaxRoutes];        // of each route that leads one
   int32_t leaders[kMinWarps];          // counted by each warp
+  int32_t changes[kMinWarps];          // of ids, seen by each warp
 };
 
 // Hands out a block's shared memory.

@@ -206,10 +206,7 @@ bool gdn_replay_head128(const GdnArgs& a, const Cuda& device) {
   const auto bytes_for = [&](int64_t resident) {
     return larger<size_t>(kStateBytes, chip.shared_bytes_per_multiprocessor / (resident + 1));
   };
-  // Drafts' blocks have more to do before their wait, and gain from fitting beside the
-  // projection's.
-  const size_t bytes =
-      bytes_for(larger<int64_t>(ceil_div(states, chip.multiprocessors), is_single ? 1 : 2));
+  const size_t bytes = bytes_for(larger<int64_t>(ceil_div(states, chip.multiprocessors), 1));
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), bytes_for(1));
   ReplayParams params{{{params_of(a), sequences}, may_write_history(a, chip)},
                       a.ring,

@@ -87,7 +87,7 @@ __device__ __forceinline__ void multiply_routed(const Params& p, char* shared,
     }
     const int guess = id;
     id = RouteGroups::load_id(p.ids, p.slots, p.experts);
-    if (!any_of_threads(1, threads, id != guess)) break;
+    if (!groups.is_stale(id != guess, threads)) break;
     stream.cancel();
   }
   multiply_runs<Of>(

@@ -7,17 +7,6 @@
 namespace corex {
 namespace stream {
 
-// As __syncthreads_or, with a barrier of `threads` threads.
-__device__ __forceinline__ bool any_of_threads(int number, int threads, bool holds) {
-  uint32_t any = holds;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-      : "+r"(any)
-      : "r"(number), "r"(threads)
-      : "memory");
-  return any;
-}
-
 // Lives in shared memory.
 struct RouteGroups : RouteTable {
   static constexpr int kNoRoute = 255;
@@ -91,6 +80,18 @@ struct RouteGroups : RouteTable {
     if (live) members[group][(rank - 1) % kQuad] = route;
     sync_threads(1, threads);
     return groups;
+  }
+
+  // Whether any route's id has changed. A barrier of the block's first `threads`. It is no bar.red,
+  // after which racecheck loses count of a block's other threads.
+  __device__ bool is_stale(bool has_changed, int threads) {
+    const bool any = __any_sync(~0u, has_changed);
+    if (lane() == 0 && warp() < kMinWarps) changes[warp()] = any;
+    sync_threads(1, threads);
+    int count = 0;
+    COREX_UNROLL
+    for (int w = 0; w < kMinWarps; ++w) count += changes[w];
+    return count;
   }
 
   __device__ int expert(int group) const { return ids[members[group][0]]; }

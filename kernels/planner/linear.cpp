@@ -35,8 +35,8 @@ bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Chip& chip) {
   const int64_t weights = totals.rows * a.x.size[1];
   if (weights >= tuning.fewest_large_weights)
     return tokens > (traits_of(format).is_packed ? 1 : 2) * kQuad;
-  const bool is_slow =
-      weights >= tuning.fewest_middling_weights && traits_of(format).input_ratio != 2;
+  const bool is_slow = (weights >= tuning.fewest_middling_weights && format != Format::fp8) ||
+                       a.x.size[1] > kMaxWarps * kShortChunk;
   return tokens > (is_slow ? 2 * kQuad : kMaxTokens);
 }
 

@@ -67,22 +67,21 @@ def test_no_quantized_matrix_is_dequantized_whole(size, form, gpu):
 
 
 @pytest.mark.parametrize("form", SECTIONS)
-@pytest.mark.parametrize(("arch", "most_direct"), [(89, 1), (120, 1), (80, 3), (90, 4)])
-def test_the_gemm_takes_rows_that_leave_the_stream_no_room(form, arch, most_direct):
-    switches = planner.switches(AbsentGpu(arch), torch.bfloat16, [Matrix((256, 17408), form)])
-    assert most_direct - 1 <= switches.most_direct <= most_direct + 1 and not switches.why_no_gemm
+@pytest.mark.parametrize("gpu", WITH_TENSOR_CORES, ids=lambda gpu: str(gpu.capability))
+def test_the_stream_takes_long_rows_on_every_chip(form, gpu):
+    switches = planner.switches(gpu, torch.bfloat16, [Matrix((256, 17408), form)])
+    assert switches.most_direct == 8 and not switches.why_no_gemm
 
 
 @pytest.mark.parametrize(
     ("shape", "form", "most_direct", "fewest_fp8"),
     [
-        ((5120, 6144), "int4", 0, planner.NO_LIMIT),
-        ((5120, 6144), "fp8", 1, 33),
-        ((5120, 6144), "plain", 4, planner.NO_LIMIT),
-        ((20480, 3072), "fp8", 4, 33),
-        ((12288, 2048), "fp8", 4, 65),
-        ((2048, 4096), "fp8", 8, 65),
-        ((1024, 2048), "fp8", 16, 65),
+        ((5120, 6144), "int4", 4, planner.NO_LIMIT),
+        ((5120, 6144), "fp8", 8, 33),
+        ((5120, 6144), "plain", 8, planner.NO_LIMIT),
+        ((12288, 2048), "plain", 8, planner.NO_LIMIT),
+        ((12288, 2048), "fp8", 16, 65),
+        ((2048, 4096), "plain", 16, planner.NO_LIMIT),
     ],
 )
 def test_larger_weights_take_the_gemm_sooner(shape, form, most_direct, fewest_fp8):
@@ -147,6 +146,7 @@ def test_doctor_names_the_gpus_that_it_knows(capsys):
 
 def test_a_path_that_takes_no_tokens_is_not_named():
     gpu = AbsentGpu(90)
-    switches = planner.switches(gpu, torch.bfloat16, [Matrix((5120, 6144), "int4")])
+    narrow = [Matrix((8, 64, 256), "int4"), Matrix((8, 256, 32), "int4"), Matrix((8, 256))]
+    switches = planner.switches(gpu, torch.bfloat16, narrow, top_k=2)
     site = table.Site(gpu, torch.bfloat16, 1, switches=switches, formats=("int4",))
-    assert explain("projections", site) == (table.TILED_LINEAR, [])
+    assert explain("MoE block", site) == (table.GROUPED_MOE, [])

@@ -33,11 +33,6 @@ def columns(form, units):
     return units * {"plain": 32, "fp8": 64, "int4": 128}[form.name]
 
 
-def needs_gemv():
-    if 80 <= _library.describe_chip(0)[0] < 90:
-        pytest.skip("the weight stream resolves FP8 products only to 2^-29")
-
-
 @each_form
 @given(UNITS, st.integers(1, 300), st.booleans(), st.booleans(), HALVES)
 @example(32, 1, True, False, torch.bfloat16)
@@ -124,25 +119,26 @@ def test_a_padding_token_goes_to_no_expert():
     assert corex_ops.norm_fused_moe(x, *norm, *weights, 4, True, padding=~padding)[0].any()
 
 
+@pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e25])
-def test_fp8_meets_inputs_beyond_fp16(size):
-    if size < 1e-8:
-        needs_gemv()
+def test_fp8_meets_inputs_beyond_fp16(size, tokens):
     make = Maker("cuda", torch.bfloat16)
     usual = weight(make, FP8, 256, 512).given
-    pair, x = from_fp8(usual.values, usual.scales / size), make(1, 512, scale=size)
+    pair, x = from_fp8(usual.values, usual.scales / size), make(tokens, 512, scale=size)
     x[:, 64:128] = 0
     assert_close(corex_ops.linear(x, [pair.given]), x.double() @ pair.exact.T)
 
 
-def test_fp8_keeps_a_small_input_beside_a_large_one():
-    needs_gemv()
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_fp8_keeps_a_small_input_beside_a_large_one(tokens):
     ones = torch.eye(64, device="cuda").to(torch.float8_e4m3fn)
     identity = from_fp8(ones, torch.ones(1, 1, device="cuda")).given
-    x = (255 * 2.0 ** -(torch.arange(64, device="cuda") % 32))[None].bfloat16()
+    x = (255 * 2.0 ** -(torch.arange(64, device="cuda") % 32)).repeat(tokens, 1).bfloat16()
     assert_same_bits(corex_ops.linear(x, [identity]), x)
     x[0, 5] = float("inf")
-    assert not corex_ops.linear(x, [identity]).isfinite().any()
+    assert (
+        corex_ops.linear(x, [identity]).isfinite().any(1).tolist() == [False, True, True][:tokens]
+    )
 
 
 @pytest.mark.parametrize("experts", [8, 256, 512])

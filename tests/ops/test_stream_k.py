@@ -45,7 +45,7 @@ def test_any_size(form, tokens, hidden, outputs, second, gated, dtype):
 
 @pytest.mark.profiled
 @pytest.mark.parametrize("form", [PLAIN, FP8, INT4, INT4_FORMATS[0], INT4_FORMATS[5]], ids=str)
-@pytest.mark.parametrize("tokens", [5, 9, 16, 24, 64])
+@pytest.mark.parametrize("tokens", [9, 16, 24, 64])
 def test_a_narrow_projection_is_shared(form, tokens):
     again, _ = check(form, tokens, 17408, 1280, None, False, BF16)
     assert "sum_partials_kernel" in kernels_of(again)

@@ -1,4 +1,4 @@
-"""The weight stream's edges: rows that end within a line, its own norm, and its early fetches."""
+"""The weight stream's edges: rows that end within a chunk, passes, rounds and early fetches."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import corex_ops
 from corex_ops import _library, reference
 from tests.ops.cases import input_norm
-from tests.ops.quantized import FP8, INT4, PLAIN, moe_weights, weight
+from tests.ops.quantized import FP8, INT4, INT4_FORMATS, PLAIN, moe_weights, weight
 from tests.tensors import Maker, assert_close, assert_same_bits, kernels_of, laid_out
 
 pytestmark = pytest.mark.gpu
@@ -33,7 +33,7 @@ def test_what_follows_half_a_line_is_ignored(form, tokens, row_bytes):
 @given(st.integers(5, 17), st.integers(1, 9), st.integers(1, 40), st.booleans(), HALVES)
 @example(16, 16, 33, True, torch.bfloat16)
 @example(5, 3, 1, False, torch.float16)
-def test_each_quad_of_tokens_has_its_own_norm(form, tokens, groups, tiles, has_residual, dtype):
+def test_after_a_norm(form, tokens, groups, tiles, has_residual, dtype):
     make, hidden = Maker("cuda", dtype), 128 * groups
     x, pair = make(tokens, hidden), weight(make, form, 8 * tiles, hidden)
     residual, gain, eps = input_norm(make, tokens, hidden).values()
@@ -44,20 +44,33 @@ def test_each_quad_of_tokens_has_its_own_norm(form, tokens, groups, tiles, has_r
     assert_close(out, expected)
 
 
+@pytest.mark.parametrize("form", [PLAIN, FP8, *INT4_FORMATS], ids=str)
+@given(st.integers(2, 8), st.integers(1, 150), st.integers(1, 700), st.booleans(), HALVES)
+@example(4, 136, 640, False, torch.bfloat16)  # passes
+@example(3, 8, 3000, True, torch.float16)  # rounds
+@example(8, 72, 1500, False, torch.bfloat16)  # both
+@example(2, 2, 8200, False, torch.bfloat16)  # a head
+def test_any_shape(form, tokens, groups, tiles, gated, dtype):
+    make, hidden = Maker("cuda", dtype), 128 * groups
+    x, pair = make(tokens, hidden), weight(make, form, 8 * tiles, hidden)
+    expected = reference.linear(x.double(), [pair.exact], gated=gated)
+    assert_close(corex_ops.linear(x, [pair.given], None, True, gated), expected, scale=1 + gated)
+
+
 @pytest.mark.profiled
-@pytest.mark.parametrize(("outputs", "is_fused"), [(32, True), (4088, False)])
-def test_a_small_projection_of_many_tokens_needs_no_launch_for_its_norm(outputs, is_fused):
+@each_form
+def test_a_verify_step_of_a_dense_model_needs_no_partial_sums(form):
     if _library.describe_chip(0)[0] < 80:
         pytest.skip("needs Ampere")
     make = Maker("cuda", torch.bfloat16)
-    x, norm, matrix = make(16, 2048), input_norm(make, 16, 2048), make.matrix(outputs, 2048)
-    names = kernels_of(lambda: corex_ops.norm_linear(x, *norm.values(), [matrix]))
-    assert "linear_kernel" in names and ("token_norm_kernel" not in names) == is_fused
+    x, matrix = make(4, 17408), weight(make, form, 2048, 17408).given
+    names = kernels_of(lambda: corex_ops.linear(x, [matrix]))
+    assert "linear_kernel" in names and "sum_partials" not in names
 
 
 @each_form
 @pytest.mark.parametrize("tokens", [2, 9])
-def test_warps_that_start_in_turn_and_look_ahead(form, tokens):
+def test_warps_that_fill_their_queues_in_turn(form, tokens):
     """In the large launch warps have a second job, and in the small one most have none."""
     make = Maker("cuda", torch.bfloat16)
     for outputs, hidden in (2200, 8320), (8, 2688):
@@ -68,7 +81,7 @@ def test_warps_that_start_in_turn_and_look_ahead(form, tokens):
 
 
 @pytest.mark.parametrize("tokens", [2, 4])
-def test_a_projection_that_holds_the_next_kernel_back(tokens):
+def test_a_projection_that_starts_before_the_last_has_ended(tokens):
     make = Maker("cuda", torch.bfloat16)
     x, norm = make(tokens, 2048), input_norm(make, tokens, 2048).values()
     wide, back = make.matrix(12_352, 2048), make.matrix(64, 12_352)

@@ -30,7 +30,7 @@ class FirstBatches:
 
 
 def hold_still(values: Any) -> None:
-    """For one of vLLM's tensors in host memory, after each update: it goes round several buffers."""
+    """After each update of one of vLLM's tensors in host memory, whose buffers rotate."""
     if not hasattr(values, "corex_copy"):
         values.corex_copy = torch.empty_like(values.gpu)
     values.gpu = values.corex_copy.copy_(values.gpu)
