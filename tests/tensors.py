@@ -68,7 +68,7 @@ def assert_close(actual, expected, dtype=None, scale=1.0):
 
 def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype
-    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
     assert torch.equal(actual.contiguous().view(integer), expected.contiguous().view(integer))
 
 

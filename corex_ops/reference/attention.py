@@ -76,16 +76,23 @@ def attention_decode(
     lengths: Tensor,
     scale: float,
     sections: Sequence[int] = (),
+    starts: Tensor | None = None,
+    decode_queries: int = 1,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
 ) -> Tensor:
-    """`qk_norm_rope`, `write_kv`, `paged_attention` and `sigmoid_gate`, for one token a sequence.
+    """`qk_norm_rope`, `write_kv`, `paged_attention` and `sigmoid_gate`, for a few tokens each.
 
-    `lengths` count that token. A row of padding has the slot -1 and the length 0.
+    Sequence b has row b, or rows starts[b] to starts[b + 1]: at most `decode_queries` of them. They
+    are the last of its `lengths[b]` tokens, their slots are those places, and no other sequence
+    reads them. A row of padding has the slot -1, and is in no sequence or has the length 0.
     """
     query, key = qk_norm_rope(
         query, key, query_weight, key_weight, eps, positions, cos_sin, sections
     )
-    write_kv(key, value, key_cache, value_cache, slots)
+    write_kv(key, value, key_cache, value_cache, slots, key_scale, value_scale)
+    sequences = block_table, lengths, scale, starts, starts is not None
     out, _ = paged_attention(
-        query, key_cache, value_cache, block_table, lengths, scale, causal=False
+        query, key_cache, value_cache, *sequences, key_scale=key_scale, value_scale=value_scale
     )
     return sigmoid_gate(out, gate)

@@ -6,6 +6,15 @@ import torch
 from torch import Tensor
 
 
+def _is_fp8(cache: Tensor) -> bool:
+    return cache.element_size() == 1
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """torch indexes and selects FP8 only as bytes."""
+    return tensor.view(torch.uint8) if _is_fp8(tensor) else tensor
+
+
 def _put_live_rows(target: Tensor, places: Tensor, rows: Tensor, is_live: Tensor) -> None:
     """Stores each live row at its place in the first two dimensions of `target`, counted as one.
 
@@ -25,29 +34,52 @@ def _put_live_rows(target: Tensor, places: Tensor, rows: Tensor, is_live: Tensor
 
 
 def write_kv(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
 ) -> None:
     """Stores key and value (T, Hkv, D) at `slots` (T,), each block id · block + offset.
 
     A negative slot marks padding. A slot named twice gets an unspecified mix of its tokens.
+
+    An FP8 cache holds each number over its scale, and saturates. A scale is positive and fp32: one
+    for all heads, or (Hkv,).
     """
-    for cache, rows in ((key_cache, key), (value_cache, value)):
-        _put_live_rows(cache.transpose(1, 2), slots, rows, slots >= 0)
+    for cache, rows, scale in ((key_cache, key, key_scale), (value_cache, value, value_scale)):
+        if _is_fp8(cache):
+            most = torch.finfo(cache.dtype).max
+            rows = rows.float() if scale is None else rows.float() * (1 / scale).reshape(-1, 1)
+            rows = rows.clamp(-most, most).to(cache.dtype)
+        _put_live_rows(_bits(cache).transpose(1, 2), slots, _bits(rows), slots >= 0)
 
 
-def read_tokens(cache: Tensor, blocks: Tensor, positions: Tensor) -> Tensor:
+def read_tokens(cache: Tensor, blocks: Tensor, positions: Tensor, scale: Tensor | None) -> Tensor:
     """The tokens at `positions` of the sequence that has `blocks`, as (T, Hkv, D)."""
     block_size = cache.shape[2]
-    return cache[blocks.long()[positions // block_size], :, positions % block_size].flatten(2)
+    tokens = _bits(cache)[blocks.long()[positions // block_size], :, positions % block_size]
+    if not _is_fp8(cache):
+        return tokens.flatten(2)
+    numbers = tokens.flatten(2).view(cache.dtype).float()
+    return numbers if scale is None else numbers * scale.reshape(-1, 1)
 
 
 def gather_kv(
-    key_cache: Tensor, value_cache: Tensor, blocks: Tensor, key: Tensor, value: Tensor
+    key_cache: Tensor,
+    value_cache: Tensor,
+    blocks: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
 ) -> None:
     """Fills key and value (T, Hkv, D) with the first T tokens of the sequence that has `blocks`."""
     positions = torch.arange(len(key), device=key.device)
-    key.copy_(read_tokens(key_cache, blocks, positions))
-    value.copy_(read_tokens(value_cache, blocks, positions))
+    key.copy_(read_tokens(key_cache, blocks, positions, key_scale))
+    value.copy_(read_tokens(value_cache, blocks, positions, value_scale))
 
 
 def _flag_blocks_outside(blocks: Tensor, count: int, error_flag: Tensor) -> Tensor:
@@ -66,8 +98,9 @@ def pack_blocks(
     count = layers[0].shape[1]
     is_inside = _flag_blocks_outside(blocks, count, error_flag)
     for index, layer in enumerate(layers if count else ()):
-        rows = layer[:, blocks.long().clamp(0, count - 1)].transpose(0, 1)
-        staging[:, index] = torch.where(is_inside[:, None, None], rows, staging[:, index])
+        rows = _bits(layer)[:, blocks.long().clamp(0, count - 1)].transpose(0, 1)
+        staged = _bits(staging)[:, index]
+        staged.copy_(torch.where(is_inside[:, None, None], rows, staged))
 
 
 def scatter_blocks(
@@ -76,4 +109,5 @@ def scatter_blocks(
     """The reverse of `pack_blocks`. A block named twice gets an unspecified mix of its rows."""
     is_inside = _flag_blocks_outside(blocks, layers[0].shape[1], error_flag)
     for index, layer in enumerate(layers):
-        _put_live_rows(layer.transpose(0, 1)[None], blocks, staging[:, index], is_inside)
+        pages = _bits(layer).transpose(0, 1)[None]
+        _put_live_rows(pages, blocks, _bits(staging)[:, index], is_inside)

@@ -17,6 +17,7 @@ from corex_ops.support import may_read_values
 
 # Queries are taken in chunks with at most this many scores: 64 MiB of fp32.
 MAX_SCORES = 1 << 24
+MOST_DECODE_QUERIES = 32
 
 
 def sequence_spans(
@@ -59,6 +60,9 @@ def paged_attention(
     new_key: Tensor | None = None,
     new_value: Tensor | None = None,
     invariant: bool = False,
+    decode_queries: int = 1,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output for query (T, Hq, D), and the fp32 log-sum-exp (T, Hq) of its scaled scores.
 
@@ -67,7 +71,9 @@ def paged_attention(
     `causal`, its queries are its last tokens. A query without keys gives zeros and -inf.
 
     A cache is (N, Hkv, block, D) or (N, Hkv, block, D/x, x), with any strides. `invariant` asks
-    the kernel, but not the reference, for bits that do not depend on the batch.
+    the kernel, but not the reference, for bits that do not depend on the batch. Sequences with up
+    to `decode_queries` queries, which is at most 32, take the kernel for decodes and drafts. The
+    scales are those that `write_kv` had.
     """
     tokens, heads, _ = query.shape
     wide = widen(query)
@@ -87,7 +93,8 @@ def paged_attention(
         is_live, blocks = positions < length, block_table[b]
         first_of_block = torch.arange(len(blocks), device=query.device) * key_cache.shape[2]
         blocks = blocks.masked_fill((first_of_block >= length) | (first == end), 0)
-        key, value = (read_tokens(cache, blocks, positions) for cache in (key_cache, value_cache))
+        key = read_tokens(key_cache, blocks, positions, key_scale)
+        value = read_tokens(value_cache, blocks, positions, value_scale)
         # Each key's place in the order of the queries' rows.
         order = positions - length + (end if new_key is None else first)
         if new_key is not None and new_value is not None:

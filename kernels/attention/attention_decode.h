@@ -1,5 +1,5 @@
-// All of an attention layer between its projections, for one token a sequence. On the tuned path
-// the norm's launch also fills the caches, and the attention applies the gate.
+// All of an attention layer between its projections, for a few tokens a sequence. Each token's slot
+// is its place in its sequence, and no other sequence reads it.
 #pragma once
 
 #include "attention/paged_attention.h"
@@ -16,26 +16,24 @@ struct AttentionDecodeArgs {
   View slots;                    // (T)
 };
 
+// In the attention's own launches. Returns false, having launched nothing, for other arguments.
+bool decode_on_tensor_cores(const AttentionDecodeArgs& args, const Cuda& device);
+inline bool decode_on_tensor_cores(const AttentionDecodeArgs&, const Cpu&) { return false; }
+
 template <typename Device>
 void attention_decode(AttentionDecodeArgs a, const Device& device) {
   auto& [rope, attention, value, gate, slots] = a;
   Host& host = device.host;
+  attention.lse = host.scratch(DType::f32, {gate.size[0], gate.size[1]});
+  if (decode_on_tensor_cores(a, device)) return;
+
   const auto like = [&](const View& v) {
     return host.scratch(v.dtype, {v.size[0], v.size[1], v.size[2]});
   };
   attention.query = rope.query_out = like(rope.query);
-  attention.lse = host.scratch(DType::f32, {gate.size[0], gate.size[1]});
-
-  const View keys = attention.key_cache.whole_heads(), values = attention.value_cache.whole_heads();
-  if (keys && values && keys.dtype == rope.key.dtype) {
-    rope.slots = slots, rope.value = value, rope.key_cache = keys, rope.value_cache = values;
-    qk_norm_rope(rope, device);
-  } else {
-    rope.key_out = like(rope.key);
-    qk_norm_rope(rope, device);
-    write_kv({rope.key_out, value, attention.key_cache, attention.value_cache, slots}, device);
-  }
-
+  rope.key_out = like(rope.key);
+  qk_norm_rope(rope, device);
+  write_kv({rope.key_out, value, attention.key_cache, attention.value_cache, slots}, device);
   PagedAttentionArgs with_gate = attention;
   with_gate.gate = gate;
   if (attend_on_tensor_cores(with_gate, device)) return;

@@ -1,276 +1,560 @@
-// Sequences with one query. A block takes eight query heads of a KV head over a part of the keys.
-// Of each 64 keys a warp scores eight, and then sums an eighth of the columns over all of them, so
-// that no sums pass between warps at the end.
-#include "attention/tensor_cores.cuh"
-#include "common/running_sum.cuh"
+// Sequences with a few queries. A block takes up to 64 rows of a KV head through its share of the
+// keys, a tile at a time. A warp scores some keys of a tile for 16 rows, and then sums an eighth of
+// the columns over all keys and rows, so that no sums pass between warps.
+#include "attention/decode_inputs.cuh"
+#include "attention/decode_plan.cuh"
 
 namespace corex::attention {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kScorePitch = kDecodeKeys + 8;  // spreads the rows over the banks
 
-template <int kSize>
-constexpr int kSharedBytes =
-    (2 * kDecodeKeys + kDecodeRows) * kSize * 2 + kDecodeRows * kScorePitch * sizeof(float);
+template <int kCacheType, int kHeadSize, int kRowCount>
+struct Shape {
+  static constexpr DType kCache = DType(kCacheType);
+  static constexpr int kSize = kHeadSize, kRows = kRowCount, kRowTiles = kRows / 16;
+  static constexpr int kHeadBytes = kSize * kElementBytes<kCache>;
+  static constexpr int kKeys = 128 / kElementBytes<kCache>;
+  static constexpr int kKeyGroups = kWarps / kRowTiles;
+  using Tile = HeadTile<kHeadBytes / 2, kKeys>;
+  using Queries = HeadTile<kSize, kRows>;
+  using Weights = HeadTile<kKeys, kRows>;  // take the queries' place once those are in registers
 
-#if __CUDA_ARCH__ >= 800
+  // What the lanes that score a row tell each other.
+  struct alignas(kKeyGroups < 4 ? 8 : 16) OfGroups {
+    float at[kKeyGroups];
+  };
+  struct Exchange {
+    OfGroups largest[kRows][4];
+    float factor[kRows], inverse[kRows];
+  };
 
-struct Job {
-  Sequence sequence;
-  Parts parts;
-  int first_key, end_key;
-
-  __device__ explicit operator bool() const { return parts.count > 0; }
+  static constexpr int kSharedBytes = 2 * Tile::kBytes + Queries::kBytes + sizeof(Exchange);
+  static_assert(kSharedBytes <= 99 << 10, "the most that every chip from Ampere on has");
 };
 
-__device__ __forceinline__ Sequence decode_of_lane(const Params& p, int first) {
-  if (first + lane_index() >= p.sequences) return {};
-  const Sequence sequence = read_sequence(p, first + lane_index());
-  return sequence.queries == 1 ? sequence : Sequence{};
-}
-
-__device__ __forceinline__ unsigned tiles_of(const Sequence& sequence) {
-  return (sequence.keys + kDecodeKeys - 1u) / kDecodeKeys;
-}
-
-// Each decode gets slots in proportion to its keys, and at least one. A spare slot has no job.
-__device__ __forceinline__ Job find_job(const Params& p, int slot, Sequence own) {
-  unsigned all_tiles = tiles_of(own);
-  COREX_NO_UNROLL
-  for (int first = kWarpSize; first < p.sequences; first += kWarpSize) {
-    all_tiles += tiles_of(decode_of_lane(p, first));
-  }
-  all_tiles = larger<unsigned>(__reduce_add_sync(kWholeWarp, all_tiles), p.decode_shares);
-
-  COREX_NO_UNROLL
-  for (int first = 0, taken = 0;;) {
-    const int count = larger<int>(tiles_of(own) * p.decode_shares / all_tiles, own.queries);
-    const int end = taken + running_sum(count);
-    if (const unsigned beyond = __ballot_sync(kWholeWarp, end > slot)) {
-      const int owner = __ffs(beyond) - 1;
-      const auto of_owner = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
-      Job job;
-      job.sequence = {first + owner,      of_owner(own.first_token),   1, of_owner(own.cached),
-                      of_owner(own.keys), of_owner(own.is_faulty) != 0};
-      job.parts = {of_owner(end - count), of_owner(count)};
-      const unsigned tiles = tiles_of(job.sequence), part = slot - job.parts.first_slot;
-      job.first_key = tiles * part / job.parts.count * kDecodeKeys;
-      job.end_key = tiles * (part + 1) / job.parts.count * kDecodeKeys;
-      return job;
-    }
-    first += kWarpSize;
-    if (first >= p.sequences) return {};
-    taken = __shfl_sync(kWholeWarp, end, kWarpSize - 1);
-    own = decode_of_lane(p, first);
-  }
-}
-
-__device__ __forceinline__ bool are_same(const Sequence& a, const Sequence& b) {
-  return (a.first_token == b.first_token) & (a.queries == b.queries) & (a.keys == b.keys) &
-         (a.is_faulty == b.is_faulty);
-}
-
-// Into L2. Four lanes share a token.
-template <int kSize>
-__device__ __forceinline__ void prefetch(const KeyAndValue& token) {
-  const int offset = lane_index() / 8 * kPanelRowBytes;
-  if (!token.key || offset >= 2 * kSize) return;
-  fetch_to_l2(token.key + offset);
-  fetch_to_l2(token.value + offset);
-}
-
-// Waits for the earlier kernels. Finding the job takes longer than a short one does, so it is first
-// guessed from the lengths as they are before the wait, and found again only if they have changed.
-template <int kSize>
-__device__ __forceinline__ Job wait_for_job(const Params& p, int slot, int kv_head, int own_key,
-                                            KeyAndValue& first) {
-  const auto locate_first = [&](const Job& job) {
-    return locate(p, job.sequence, kv_head, job.first_key + own_key);
-  };
-  const bool guesses = __CUDA_ARCH__ >= 900 && p.sequences <= kWarpSize;
-  Sequence guessed{};
-  Job job{};
-  if (guesses) {
-    guessed = decode_of_lane(p, 0);
-    job = find_job(p, slot, guessed);
-    first = locate_first(job);
-    prefetch<kSize>(first);
-  }
-  wait_for_earlier_kernels();
-  const Sequence own = decode_of_lane(p, 0);
-  first = locate_first(job);
-  if (!guesses || !__all_sync(kWholeWarp, are_same(own, guessed))) {
-    job = find_job(p, slot, own);
-    first = locate_first(job);
-  }
-  return job;
-}
-
-// An operand has 16 rows, so of each 32 elements the first 16 go in its upper rows, and the rest in
-// its lower ones.
-template <int kSize>
-__device__ __forceinline__ void load_queries(uint32_t (&query)[kSize / 32][4],
-                                             HeadTile<kSize, kDecodeRows> queries) {
-  const int matrix = lane_index() / 8, piece = matrix % 2 * 2 + matrix / 2;
-  COREX_UNROLL
-  for (int step = 0; step < kSize / 32; ++step) {
-    load_matrices(query[step], queries.at(lane_index() % 8, 4 * step + piece));
-  }
-}
-
-template <DType kType, int kSize>
-__device__ __forceinline__ float2 score(const uint32_t (&query)[kSize / 32][4],
-                                        HeadTile<kSize, kDecodeKeys> keys, int first_row) {
-  float upper[4] = {}, lower[4] = {};
-  COREX_UNROLL
-  for (int step = 0; step < kSize / 32; ++step) {
-    uint32_t key[4];
-    load_matrices(key, keys.at(first_row + lane_index() % 8, 4 * step + lane_index() / 8));
-    warp_product<kType>(upper, query[step], key[0], key[1]);
-    warp_product<kType>(lower, query[step], key[2], key[3]);
-  }
-  return {upper[0] + lower[2], upper[1] + lower[3]};
-}
-
-// `scores` is this lane's first pair of its row.
-template <DType kType, int kSize, int kPieces>
-__device__ __forceinline__ void add_values(float (&sums)[kPieces][4], RunningSoftmax& softmax,
-                                           const float* scores, float scale,
-                                           HeadTile<kSize, kDecodeKeys> values, int first_piece) {
-  constexpr int kPairs = kDecodeKeys / 8;
-  float2 pairs[kPairs];
-  float largest = -INFINITY;
-  COREX_UNROLL
-  for (int i = 0; i < kPairs; ++i) {
-    pairs[i] = *reinterpret_cast<const float2*>(scores + 8 * i);
-    largest = fmaxf(largest, fmaxf(pairs[i].x, pairs[i].y));
-  }
-  const float factor = softmax.admit(largest, scale);
-  uint32_t weights[kPairs];
-  COREX_UNROLL
-  for (int i = 0; i < kPairs; ++i) {
-    const float low = softmax.weigh(pairs[i].x, scale);
-    weights[i] = encode_pair(low, softmax.weigh(pairs[i].y, scale), kType);
-  }
-  COREX_UNROLL
-  for (int piece = 0; piece < kPieces; ++piece) {
-    sums[piece][0] *= factor;
-    sums[piece][1] *= factor;
-    COREX_UNROLL
-    for (int i = 0; i < kPairs; i += 4) {
-      uint32_t value[4];
-      load_matrices<true>(value, values.at(8 * i + lane_index(), first_piece + piece));
-      warp_product<kType>(sums[piece], {weights[i], 0, weights[i + 1], 0}, value[0], value[1]);
-      warp_product<kType>(sums[piece], {weights[i + 2], 0, weights[i + 3], 0}, value[2], value[3]);
-    }
-  }
-}
-
-#endif
-
-template <DType kType, int kSize>
-__global__ void __launch_bounds__(kThreads, 2)
-    split_decode_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
-  extern __shared__ __align__(128) char shared[];
-  using Tile = HeadTile<kSize, kDecodeKeys>;
-  using Queries = HeadTile<kSize, kDecodeRows>;
-  constexpr int kPieces = kSize / 8 / kWarps;
-  const int warp = threadIdx.x / kWarpSize, lane = lane_index(), row = lane / 4;
-  const int kv_head = blockIdx.x % p.kv_heads, slot = blockIdx.x / p.kv_heads;
-  const int first_head = kv_head * p.group.value + blockIdx.y * kDecodeRows;
-  const int rows = p.group.value - blockIdx.y * kDecodeRows;
-  const Tile keys{shared_address(shared)}, values{keys.address + Tile::kBytes};
-  const Queries queries{values.address + Tile::kBytes};
-  float* const scores = reinterpret_cast<float*>(shared + 2 * Tile::kBytes + Queries::kBytes) +
-                        row * kScorePitch + lane % 4 * 2;
 
-  let_next_kernel_start();
-  KeyAndValue next;
-  const Job job = wait_for_job<kSize>(p, slot, kv_head, 8 * warp + lane % 8, next);
-  if (!job) return;
-  const Sequence& sequence = job.sequence;
-  if (warp < kDecodeRows / 4) {
-    const int own = 4 * warp + lane;
-    const char* source = p.query.at(0, first_head + own, sequence.first_token);
-    queries.template fetch<4>(4 * warp, own < rows ? source : nullptr);
-  }
-  keys.template fetch<8>(8 * warp, next.key);
-  close_copy_group();
-  values.template fetch<8>(8 * warp, next.value);
-  close_copy_group();
-  const bool is_whole = job.parts.count == 1;
-  const auto column_of = [&](int piece) { return (warp * kPieces + piece) * 8 + lane % 4 * 2; };
-  uint32_t gates[kPieces] = {};
-  if (p.gate.data && is_whole && row < rows) {
-    const char* head = p.gate.at(0, first_head + row, sequence.first_token);
-    COREX_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece)
-      gates[piece] = *reinterpret_cast<const uint32_t*>(head + 2 * column_of(piece));
-  }
-  wait_for_copy_groups<1>();
-  __syncthreads();
-  uint32_t query[kSize / 32][4];
-  load_queries(query, queries);
+// A block's place in the grid, and its rows: the query heads of a KV head, token after token.
+struct Place {
+  int kv_head, share, first_row;
 
-  RunningSoftmax softmax;
-  float sums[kPieces][4] = {};
-  COREX_NO_UNROLL
-  for (int first = job.first_key; first < job.end_key; first += kDecodeKeys) {
-    const bool is_faulty = __any_sync(kWholeWarp, next.is_faulty);
-    const bool is_last = first + kDecodeKeys >= job.end_key;
-    if (!is_last) next = locate(p, sequence, kv_head, first + kDecodeKeys + 8 * warp + lane % 8);
-    wait_for_copy_groups<1>();
-    __syncwarp();
-    const float2 pair = score<kType>(query, keys, 8 * warp);
-    const int left = sequence.keys - (first + 8 * warp + lane % 4 * 2);
-    float2 masked{left > 0 ? pair.x : -INFINITY, left > 1 ? pair.y : -INFINITY};
-    if (is_faulty) masked.x = not_a_number();
-    *reinterpret_cast<float2*>(scores + 8 * warp) = masked;
-    __syncwarp();
-    if (!is_last) keys.template fetch<8>(8 * warp, next.key);
+  __device__ int query(const Params& p, int row) const { return p.group.divide(first_row + row); }
+  __device__ int head(const Params& p, int row) const {
+    return (kv_head - query(p, row)) * p.group.value + first_row + row;
+  }
+};
+
+template <typename S>
+struct Shared {
+  typename S::Tile keys, values;
+  typename S::Queries queries;
+  typename S::Weights weights;
+  typename S::Exchange& exchange;
+  typename S::OfGroups (*totals)[4];  // take the keys' place after the last tile
+
+  __device__ explicit Shared(char* bytes)
+      : keys{shared_address(bytes)},
+        values{keys.address + keys.kBytes},
+        queries{values.address + values.kBytes},
+        weights{queries.address},
+        exchange(
+            *reinterpret_cast<typename S::Exchange*>(bytes + 2 * keys.kBytes + queries.kBytes)),
+        totals(reinterpret_cast<decltype(totals)>(bytes)) {}
+};
+
+// One row of a tile, which this lane names for the copies.
+template <typename S>
+struct Cursor {
+  static constexpr int kCopiedKeys = S::kKeys / kWarps;
+  KeyAndValue own;
+
+  static __device__ int first_row() { return threadIdx.x / kWarpSize * kCopiedKeys; }
+
+  __device__ void locate(const Params& p, const DecodeJob<S::kKeys>& job, int kv_head, int tile) {
+    const int position = job.first_key(tile) + first_row() + lane_index() % kCopiedKeys;
+    own = position < 0 ? KeyAndValue{} : attention::locate(p, job.sequence, kv_head, position);
+  }
+
+  // Mostly without the block table, whose load would return only after the copies before it.
+  __device__ void move_to(const Params& p, const DecodeJob<S::kKeys>& job, int kv_head, int tile) {
+    if (own.offset >= S::kKeys) {
+      own.offset -= S::kKeys;
+      own.key -= S::kKeys * p.key.token_bytes, own.value -= S::kKeys * p.value.token_bytes;
+    } else {
+      locate(p, job, kv_head, tile);
+    }
+  }
+
+  __device__ void prefetch() const {
+    const int line = lane_index() / kCopiedKeys * kPanelRowBytes;
+    if (!own.key || line >= S::kHeadBytes) return;
+    fetch_to_l2(own.key + line);
+    fetch_to_l2(own.value + line);
+  }
+
+  static __device__ void copy(typename S::Tile to, const char* source, int end_row = INT32_MAX) {
+    to.template fetch<kCopiedKeys>(first_row(), source, end_row);
     close_copy_group();
+  }
+};
 
-    wait_for_copy_groups<1>();
+// A thread's part in bringing a job's queries into shared memory, and the sequence's last
+// `new_rows` keys and values into the first tiles and the cache. One pass takes four tokens.
+template <typename S>
+class Inputs {
+ public:
+  __device__ Inputs(const Params& p, const Sequence& sequence, const Place& place, int rows,
+                    int new_rows, int pass)
+      : p_(p), place_(place) {
+    const int row = (pass * kThreads + threadIdx.x) / kQueryLanes;
+    const int index = (pass * kHalf + threadIdx.x % kHalf) / kTokenLanes;
+    // Lanes without a head repeat the last one, since a warp shuffles as one.
+    has_query_ = row - lane_index() / kQueryLanes < rows;
+    has_token_ = index - lane_index() / kTokenLanes < new_rows;
+    if (has_query_) {
+      const int own = smaller(row, rows - 1), token = sequence.first_token + place.query(p, own);
+      query_.aim(p.step, p.query.at(0, place.head(p, own), token), p.step.query_weight, token);
+      query_row_ = row;
+    }
+    if (has_token_) {
+      own_token_ = sequence.first_token + smaller(index, new_rows - 1);
+      const char* source = (is_key() ? p.step.key : p.step.value).at(0, place.kv_head, own_token_);
+      token_.aim(p.step, source, is_key() ? p.step.key_weight : nullptr, own_token_);
+      fetch_to_l2(p.step.slots.data + own_token_ * p.step.slots.step_bytes);
+      token_row_ = S::kKeys - new_rows + index;
+    }
+  }
+
+  static __device__ bool has_pass(int rows, int new_rows, int pass) {
+    return pass * kThreads < rows * kQueryLanes || pass * kHalf < new_rows * kTokenLanes;
+  }
+
+  __device__ void load() {
+    if (has_query_) query_.load(p_.step);
+    if (!has_token_) return;
+    token_.load(p_.step);
+    slot_ = p_.step.slots.load(own_token_);
+  }
+
+  template <DType kType>
+  __device__ void store(const Shared<S>& shared, float key_scale, float value_scale) {
+    if (has_query_) {
+      query_.template normalize_and_rotate<kType>(p_.step);
+      store_query<S::kCache, kType>(query_.head, shared.queries, query_row_);
+    }
+    if (!has_token_) return;
+    token_.template normalize_and_rotate<kType>(p_.step);
+    if (token_row_ >= S::kKeys) return;
+    const int slot = p_.step.slots.value(slot_), block = p_.block_size.divide(slot);
+    const char* cached = (is_key() ? p_.key : p_.value)
+                             .at(block, place_.kv_head, slot - block * p_.block_size.value);
+    const bool writes = slot >= 0 && block < p_.blocks && place_.first_row == 0;
+    store_piece<S::kCache, kType>(token_.head.pieces[0], token_.head.piece(0),
+                                  is_key() ? key_scale : value_scale,
+                                  is_key() ? shared.keys : shared.values, token_row_,
+                                  writes ? const_cast<char*>(cached) : nullptr);
+  }
+
+ private:
+  static constexpr int kQueryLanes = S::kRows == 16 ? 16 : 8, kTokenLanes = S::kSize / kPack;
+  static constexpr int kHalf = kThreads / 2;
+
+  // The later warps, which are the first to have no queries.
+  static __device__ bool is_key() { return threadIdx.x >= kHalf; }
+
+  const Params& p_;
+  const Place& place_;
+  bool has_query_, has_token_;
+  int query_row_{}, token_row_{}, own_token_{};
+  int2 slot_{};
+  Input<S::kSize, kQueryLanes> query_;
+  Input<S::kSize, kTokenLanes> token_;
+};
+
+// One warp's 16 rows, against its keys of each tile. scores[j][2h + c] belongs to row lane / 4 + 8h
+// and key 8j + 2 · (lane % 4) + c.
+template <typename S>
+struct Scorer {
+  static constexpr int kScoredKeys = S::kKeys / S::kKeyGroups, kEights = kScoredKeys / 8;
+  int row_tile, key_group;
+  uint32_t query[S::kSize / 16][4];
+  float scores[kEights][4];
+  RunningSoftmax softmax[2];
+
+  __device__ int row(int half) const { return 16 * row_tile + lane_index() / 4 + 8 * half; }
+
+  __device__ void load(typename S::Queries queries) {
+    const uint32_t own = opaque(queries.at(16 * row_tile + lane_index() % 16, lane_index() / 16));
+    COREX_UNROLL
+    for (int i = 0; i < S::kSize / 16; ++i) load_matrices(query[i], queries.moved(own, 0, 2 * i));
+  }
+
+  __device__ void score(typename S::Tile keys) {
+    // Few keys would make one long chain of products.
+    constexpr int kChains = kEights < 4 ? 2 : 1;
+    constexpr DType kType = kOperand<S::kCache>;
+    const int lane = lane_index();
+    const uint32_t own = opaque(keys.at(key_group * kScoredKeys + lane % 8, lane / 8));
+    float sums[kEights][kChains][4] = {};
+    COREX_UNROLL
+    for (int i = 0; i < S::kHeadBytes / 64; ++i) {
+      COREX_UNROLL
+      for (int j = 0; j < kEights; ++j) {
+        uint32_t key[4];
+        load_matrices(key, keys.moved(own, 8 * j, 4 * i));
+        if constexpr (kIsFp8<S::kCache>) {
+          COREX_UNROLL
+          for (int k = 0; k < 4; ++k) {
+            const uint2 wide = widen<S::kCache>(key[k]);
+            warp_product<kType>(sums[j][k % kChains], query[4 * i + k], wide.x, wide.y);
+          }
+        } else {
+          warp_product<kType>(sums[j][0], query[2 * i], key[0], key[1]);
+          warp_product<kType>(sums[j][kChains - 1], query[2 * i + 1], key[2], key[3]);
+        }
+      }
+    }
+    COREX_UNROLL
+    for (int i = 0; i < 4 * kEights; ++i) {
+      scores[i / 4][i % 4] = sums[i / 4][0][i % 4];
+      if (kChains > 1) scores[i / 4][i % 4] += sums[i / 4][kChains - 1][i % 4];
+    }
+  }
+
+  __device__ void mask(const Params& p, const Sequence& sequence, const Place& place,
+                       int first_key) {
+    const int own_key = first_key + key_group * kScoredKeys + lane_index() % 4 * 2;
+    COREX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const unsigned seen = sequence.keys_seen(p, place.query(p, opaque(row(half))));
+      COREX_UNROLL
+      for (int i = 0; i < 2 * kEights; ++i) {
+        const unsigned key = own_key + i / 2 * 8 + i % 2;
+        if (key >= seen) scores[i / 2][2 * half + i % 2] = -INFINITY;
+      }
+    }
+  }
+
+  __device__ void tell_largest(typename S::Exchange& exchange) const {
+    COREX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float largest = -INFINITY;
+      COREX_UNROLL
+      for (const auto& four : scores)
+        largest = fmaxf(largest, fmaxf(four[2 * half], four[2 * half + 1]));
+      exchange.largest[row(half)][lane_index() % 4].at[key_group] = largest;
+    }
+  }
+
+  __device__ void weigh(typename S::Exchange& exchange, float scale, typename S::Weights weights) {
+    const int own = lane_index() % 4;
+    const uint32_t to = opaque(weights.at(row(0), key_group * kEights) + 4 * own);
+    COREX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto told = exchange.largest[row(half)][own];
+      float largest = told.at[0];
+      COREX_UNROLL
+      for (float other : told.at) largest = fmaxf(largest, other);
+      const float factor = softmax[half].admit(largest, scale);
+      COREX_UNROLL
+      for (int j = 0; j < kEights; ++j) {
+        const float low = softmax[half].weigh(scores[j][2 * half], scale);
+        const float high = softmax[half].weigh(scores[j][2 * half + 1], scale);
+        store_shared(weights.moved(to, 8 * half, j), encode_pair(low, high, kOperand<S::kCache>));
+      }
+      if (key_group == 0 && own == 0) exchange.factor[row(half)] = factor;
+    }
+  }
+
+  __device__ void tell_totals(const Shared<S>& shared) const {
+    COREX_UNROLL
+    for (int half = 0; half < 2; ++half)
+      shared.totals[row(half)][lane_index() % 4].at[key_group] = softmax[half].total;
+  }
+};
+
+// One warp's columns of all rows.
+template <typename S>
+struct Summer {
+  static constexpr int kColumns = S::kSize / kWarps, kEights = kColumns / 8;
+  static constexpr int kPieces = S::kHeadBytes / kWarps / sizeof(Words);
+  int warp;
+  float sums[S::kRowTiles][kEights][4] = {};
+
+  __device__ void add(const typename S::Exchange& exchange, typename S::Weights weights,
+                      typename S::Tile values) {
+    const int lane = lane_index();
+    const uint32_t own_values = opaque(values.at(lane, warp * kPieces));
+    const uint32_t own_weights = opaque(weights.at(lane % 16, lane / 16));
+    COREX_UNROLL
+    for (int i = 0; i < 2 * S::kRowTiles; ++i) {
+      const float factor = exchange.factor[8 * i + lane / 4];
+      COREX_UNROLL
+      for (auto& four : sums[i / 2]) four[i % 2 * 2] *= factor, four[i % 2 * 2 + 1] *= factor;
+    }
+    COREX_UNROLL
+    for (int first = 0; first < S::kKeys; first += 32) {
+      uint32_t value[kEights][4];
+      COREX_UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        uint32_t loaded[4];
+        load_matrices<true>(loaded, values.moved(own_values, first, piece));
+        COREX_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if constexpr (kIsFp8<S::kCache>) {
+            // Two columns of two keys. One product takes the even columns, and one the odd.
+            const uint2 wide = widen<S::kCache>(__byte_perm(loaded[i], 0, 0x3120));
+            value[2 * piece][i] = wide.x, value[2 * piece + 1][i] = wide.y;
+          } else {
+            value[piece][i] = loaded[i];
+          }
+        }
+      }
+      COREX_UNROLL
+      for (int i = 0; i < 2 * S::kRowTiles; ++i) {
+        const int tile = i % S::kRowTiles, k = i / S::kRowTiles * 2;
+        uint32_t weight[4];
+        load_matrices(weight, weights.moved(own_weights, 16 * tile, first / 8 + k));
+        COREX_UNROLL
+        for (int j = 0; j < kEights; ++j)
+          warp_product<kOperand<S::kCache>>(sums[tile][j], weight, value[j][k], value[j][k + 1]);
+      }
+    }
+  }
+
+  // This lane's pair j of neighbouring columns, in row 8i + lane / 4.
+  __device__ float2 pair(int i, int j, float factor) const {
+    const auto& row = sums[i / 2];
+    const int h = i % 2 * 2;
+    if (kIsFp8<S::kCache>) return {row[j & ~1][h + j % 2] * factor, row[j | 1][h + j % 2] * factor};
+    return {row[j][h] * factor, row[j][h + 1] * factor};
+  }
+
+  __device__ int column(int j) const {
+    const int own = lane_index() % 4;
+    return warp * kColumns +
+           (kIsFp8<S::kCache> ? j / 2 * 16 + 4 * own + j % 2 * 2 : 8 * j + 2 * own);
+  }
+};
+
+template <typename S>
+__device__ __forceinline__ void store(const Params& p, const DecodeJob<S::kKeys>& job,
+                                      const Place& place, int rows, const Scorer<S>& scorer,
+                                      const Summer<S>& summer, const Shared<S>& shared,
+                                      float value_scale, bool is_faulty) {
+  constexpr int kPairs = Summer<S>::kEights;
+  auto& exchange = shared.exchange;
+  const Sequence& sequence = job.sequence;
+  // A row's parts lie side by side. The sequence's slots end where the next one's start.
+  const int head_rows = p.decode_queries * p.group.value;
+  const int first_slot = (sequence.index + job.first_share) * head_rows * p.kv_heads +
+                         (place.kv_head * head_rows + place.first_row) * job.parts;
+  const int part = place.share - job.first_share;
+  const auto token_of = [&](int row) { return sequence.first_token + place.query(p, row); };
+
+  if (scorer.key_group < 2) {
+    const int row = opaque(scorer.row(scorer.key_group));
+    const auto told = shared.totals[row][lane_index() % 4];
+    RunningSoftmax softmax{scorer.key_group ? scorer.softmax[1].reference
+                                            : scorer.softmax[0].reference};
+    COREX_UNROLL
+    for (float total : told.at) softmax.total += total;
+    const auto [inverse, lse] = softmax.finish(is_faulty);
+    if (row < rows && lane_index() % 4 == 0) {
+      const int at = token_of(row) * p.heads + place.head(p, row);
+      const Parts parts{first_slot + row * job.parts, job.parts};
+      exchange.inverse[row] = inverse * value_scale;
+      *(job.parts == 1 ? p.lse + at : p.part_lse + parts.first_slot + part) = lse;
+      if (part == 0) p.parts[at] = parts;
+    }
+  }
+  __syncthreads();
+
+  const int own_row = opaque(lane_index() / 4);
+  if (job.parts > 1) {
+    COREX_UNROLL
+    for (int i = 0; i < 2 * S::kRowTiles; ++i) {
+      const int row = 8 * i + own_row;
+      if (row >= rows) break;
+      float* to = p.part_out + int64_t{first_slot + row * job.parts + part} * S::kSize;
+      const float inverse = exchange.inverse[row];
+      COREX_UNROLL
+      for (int j = 0; j < kPairs; j += 2) {
+        const float2 low = summer.pair(i, j, inverse), high = summer.pair(i, j + 1, inverse);
+        if (kIsFp8<S::kCache>) {
+          *reinterpret_cast<float4*>(to + summer.column(j)) = {low.x, low.y, high.x, high.y};
+        } else {
+          *reinterpret_cast<float2*>(to + summer.column(j)) = low;
+          *reinterpret_cast<float2*>(to + summer.column(j + 1)) = high;
+        }
+      }
+    }
+    return;
+  }
+  uint32_t gates[2 * S::kRowTiles][kPairs] = {};
+  COREX_UNROLL
+  for (int i = 0; i < 2 * S::kRowTiles; ++i) {
+    const int row = 8 * i + own_row;
+    if (row >= rows || !p.gate.data) break;
+    const char* gate = p.gate.at(0, place.head(p, row), token_of(row));
+    COREX_UNROLL
+    for (int j = 0; j < kPairs; ++j)
+      gates[i][j] = *reinterpret_cast<const uint32_t*>(gate + 2 * summer.column(j));
+  }
+  COREX_UNROLL
+  for (int i = 0; i < 2 * S::kRowTiles; ++i) {
+    const int row = 8 * i + own_row;
+    if (row >= rows) break;
+    uint16_t* to = p.out + int64_t{token_of(row) * p.heads + place.head(p, row)} * S::kSize;
+    COREX_UNROLL
+    for (int j = 0; j < kPairs; ++j) {
+      *reinterpret_cast<uint32_t*>(to + summer.column(j)) =
+          gated(p, model_type<S::kCache>(p), summer.pair(i, j, exchange.inverse[row]), gates[i][j]);
+    }
+  }
+}
+
+// Finding a job and its addresses takes longer than a short one does. So a block's first job is a
+// guess, from the indices as they are before its wait, which are read again with the job's inputs.
+// A wrong guess writes nothing but new tokens to their own slots. Returns false for one.
+template <typename S>
+__device__ __forceinline__ bool attend(const Params& p, const DecodeJob<S::kKeys>& job,
+                                       const Place& place, const Shared<S>& shared, bool is_guess,
+                                       const Extent& guessed) {
+  const Sequence& sequence = job.sequence;
+  const int rows = smaller(sequence.queries * p.group.value - place.first_row, +S::kRows);
+  const bool has_new_rows =
+      rows > 0 && p.step.slots.data && job.first_tile == 0 && sequence.keys > 0;
+  const int new_rows = has_new_rows ? sequence.queries : 0;
+  Cursor<S> cursor{};
+  if (rows > 0) cursor.locate(p, job, place.kv_head, job.first_tile);
+  if (is_guess) cursor.prefetch();
+
+  bool is_stale = false;
+  float key_scale = 1, value_scale = 1;
+  int pass = 0;
+  COREX_NO_UNROLL
+  do {
+    Inputs<S> inputs(p, sequence, place, rows, new_rows, pass);
+    if (is_guess) wait_for_earlier_kernels();
+    inputs.load();
+    if (kIsFp8<S::kCache>)
+      key_scale = p.key_scale.load(place.kv_head), value_scale = p.value_scale.load(place.kv_head);
+    if (pass == 0 && rows > 0) {
+      cursor.copy(shared.keys, cursor.own.key, S::kKeys - new_rows);
+      cursor.copy(shared.values, cursor.own.value, S::kKeys - new_rows);
+    }
+    const Extent extent = extent_of(p, lane_index());
+    const int2 block =
+        cursor.own.entry < 0 ? int2{} : p.table.load(cursor.own.entry, sequence.index);
+    key_scale = HeadScales::checked(key_scale), value_scale = HeadScales::checked(value_scale);
+    if (model_type<S::kCache>(p) == DType::bf16) {
+      inputs.template store<DType::bf16>(shared, key_scale, value_scale);
+    } else {
+      inputs.template store<DType::f16>(shared, key_scale, value_scale);
+    }
+    is_stale = is_guess && (!are_same(extent, guessed) || p.table.value(block) != cursor.own.block);
+  } while (Inputs<S>::has_pass(rows, new_rows, ++pass));
+  bool has_met_fault = cursor.own.is_faulty;
+  wait_for_copy_groups<1>();
+  if (__syncthreads_or(is_stale)) {
+    wait_for_copies();
     __syncthreads();
-    add_values<kType>(sums, softmax, scores, p.scale, values, warp * kPieces);
+    return false;
+  }
+  if (rows <= 0) return true;
+
+  const int warp = threadIdx.x / kWarpSize;
+  Scorer<S> scorer{warp % S::kRowTiles, warp / S::kRowTiles};
+  Summer<S> summer{warp};
+  scorer.load(shared.queries);
+  bool is_faulty;
+  COREX_NO_UNROLL
+  for (int tile = job.first_tile;; ++tile) {
+    const bool is_last = tile + 1 == job.end_tile;
+    scorer.score(shared.keys);
+    const int first_key = job.first_key(tile);
+    if (tile == 0 || first_key < 0) scorer.mask(p, sequence, place, first_key);
+    scorer.tell_largest(shared.exchange);
+    if (!is_last) cursor.move_to(p, job, place.kv_head, tile + 1);
+    __syncthreads();
+    if (is_last) {
+      close_copy_group();
+    } else {
+      has_met_fault |= cursor.own.is_faulty;
+      cursor.copy(shared.keys, cursor.own.key);
+    }
+    scorer.weigh(shared.exchange, p.scale * key_scale, shared.weights);
+    if (is_last) scorer.tell_totals(shared);
+    wait_for_copy_groups<1>();
+    is_faulty = __syncthreads_or(has_met_fault);
+    summer.add(shared.exchange, shared.weights, shared.values);
     if (is_last) break;
     __syncthreads();
-    values.template fetch<8>(8 * warp, next.value);
-    close_copy_group();
+    cursor.copy(shared.values, cursor.own.value);
+    wait_for_copy_groups<1>();
+    __syncthreads();
   }
-  wait_for_copies();
+  store(p, job, place, rows, scorer, summer, shared, value_scale, is_faulty || sequence.is_faulty);
+  return true;
+}
 
-  const auto [inverse, lse] = softmax.finish(sequence.is_faulty);
-  if (row >= rows) return;
-  const int64_t at = int64_t{is_whole ? sequence.first_token : slot} * p.heads + first_head + row;
-  COREX_UNROLL
-  for (int piece = 0; piece < kPieces; ++piece) {
-    const int64_t element = at * kSize + column_of(piece);
-    const float2 pair{sums[piece][0] * inverse, sums[piece][1] * inverse};
-    if (is_whole) {
-      *reinterpret_cast<uint32_t*>(p.out + element) = gated<kType>(p, pair, gates[piece]);
-    } else {
-      *reinterpret_cast<float2*>(p.part_out + element) = pair;
+#endif
+
+// The bounds only set the registers. With 168 a block can start beside a projection's, and never
+// beside another of its own, which would leave some multiprocessor idle.
+template <typename S>
+__global__ void __launch_bounds__(S::kRows <= 32 ? 384 : kThreads, 1)
+    split_decode_kernel(const __grid_constant__ Params p) {
+#if __CUDA_ARCH__ >= 800
+  extern __shared__ __align__(128) char bytes[];
+  const Shared<S> shared(bytes);
+  const Place place{static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.z),
+                    static_cast<int>(blockIdx.y) * S::kRows};
+  let_next_kernel_start();
+  bool is_guess = __CUDA_ARCH__ >= 900 && p.sequences <= kWarpSize;
+  if (!is_guess) wait_for_earlier_kernels();
+  DecodeJob<S::kKeys> job{};
+  COREX_NO_UNROLL
+  for (bool has_job = false;; is_guess = false) {
+    Extent extent;
+    if (!has_job) {
+      extent = extent_of(p, lane_index());
+      job = job.first_of(p, place.share, decode_of(p, lane_index(), extent));
     }
-  }
-  if (warp == 0 && lane % 4 == 0) (is_whole ? p.lse : p.part_lse)[at] = lse;
-  if (threadIdx.x == 0 && first_head == 0 && slot == job.parts.first_slot) {
-    p.parts[sequence.first_token] = job.parts;
+    has_job = attend<S>(p, job, place, shared, is_guess, extent);
+    if (has_job && !job.advance(p, place.share)) return;
   }
 #endif
+}
+
+template <typename S>
+void launch_shape(const Params& p, const Cuda& device) {
+  const auto kernel = split_decode_kernel<S>;
+  const dim3 blocks(p.kv_heads, ceil_div(p.decode_queries * p.group.value, S::kRows),
+                    p.decode_shares.value);
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), S::kSharedBytes);
+  launch(device, {blocks, kThreads, S::kSharedBytes, true}, kernel, p);
 }
 
 }  // namespace
 
+// No Qwen3.5 has heads of 128, so those get one instance.
+int decode_rows(int rows, int head_size) {
+  return head_size == 128 ? 32 : rows <= 16 ? 16 : rows <= 32 ? 32 : 64;
+}
+
 void launch_decode(const Params& p, Format format, const Cuda& device) {
-  with_format(format, [&](auto type, auto size) {
+  const int rows = decode_rows(p.decode_queries * p.group.value, format.size);
+  with_format(format, [&](auto cache, auto size) {
+    constexpr int kCache = int(decltype(cache)::value);
     constexpr int kSize = decltype(size)::value;
-    const auto kernel = split_decode_kernel<decltype(type)::value, kSize>;
-    const dim3 blocks(p.decode_slots * p.kv_heads, ceil_div(p.group.value, kDecodeRows));
-    prefer_shared_memory(reinterpret_cast<const void*>(kernel), kSharedBytes<kSize>);
-    launch(device, {blocks, kThreads, kSharedBytes<kSize>, true}, kernel, p);
+    if constexpr (kSize == 256) {
+      if (rows == 16) return launch_shape<Shape<kCache, kSize, 16>>(p, device);
+      if (rows == 64) return launch_shape<Shape<kCache, kSize, 64>>(p, device);
+    }
+    launch_shape<Shape<kCache, kSize, 32>>(p, device);
   });
 }
 

@@ -77,6 +77,7 @@ COREX_DEVICE bool find_tile(const PagedAttentionArgs& a, int64_t index, Tile& ti
   }
   const int64_t first = a.start(b), end = a.start(b + 1);
   if (first < 0 || first >= end || end > tokens) return false;
+  if (a.only_decodes && end - first > a.decode_queries) return false;
   if ((b > 0 && a.start(b - 1) > first) || (b < last && a.start(b + 2) < end)) return false;
   tile.sequence = b;
   tile.first_token = first;
@@ -101,7 +102,7 @@ using Square = float[kSquare];
 template <typename Element>
 COREX_DEVICE void fetch(const PagedCache& cache, char* const* heads, int64_t column, int64_t size,
                         Element (&square)[kSquare]) {
-  struct alignas(Words) Whole {
+  struct alignas(sizeof(Element) == 1 ? kPack : sizeof(Words)) Whole {
     Element at[kPack];
   };
   const int64_t count = smaller<int64_t>(size - column, kPack), first = cache.bytes_to(column);
@@ -111,7 +112,8 @@ COREX_DEVICE void fetch(const PagedCache& cache, char* const* heads, int64_t col
   COREX_FOR_ELEMENT(j) bytes[j] = is_one_run ? first + j * step : cache.bytes_to(column + j);
   COREX_FOR_ELEMENT(i) {
     const char* head = heads[i];
-    if (head && is_one_run && step == sizeof(Element) && is_aligned(head + first)) {
+    if (head && is_one_run && step == sizeof(Element) &&
+        reinterpret_cast<uintptr_t>(head + first) % alignof(Whole) == 0) {
       const Whole whole = *reinterpret_cast<const Whole*>(head + first);
       memcpy(square + i * kPack, &whole, sizeof(Whole));
     } else if (head && count == kPack) {
@@ -127,8 +129,15 @@ COREX_DEVICE void fetch(const PagedCache& cache, char* const* heads, int64_t col
 }
 
 COREX_DEVICE void load_square(const PagedCache& cache, char* const* heads, int64_t column,
-                              int64_t size, Square& square) {
+                              int64_t size, float scale, Square& square) {
   if (cache.view.dtype == DType::f32) return fetch(cache, heads, column, size, square);
+  if (is_fp8(cache.view.dtype)) {
+    uint8_t bytes[kSquare];
+    fetch(cache, heads, column, size, bytes);
+    COREX_VECTORISE for (int i = 0; i < kSquare; ++i) square[i] =
+        decode_fp8(bytes[i], cache.view.dtype) * scale;
+    return;
+  }
   uint16_t bits[kSquare];
   fetch(cache, heads, column, size, bits);
   if (cache.view.dtype == DType::f16) {
@@ -224,6 +233,7 @@ COREX_DEVICE bool locate(const PagedAttentionArgs& a, const Tile& tile, const Ke
 COREX_DEVICE void score(const PagedAttentionArgs& a, const Tile& tile, const Keys& keys, Scratch& s,
                         const Team& team) {
   const PagedCache cache = keys.are_new ? a.new_key : a.key_cache;
+  const float scale = cache.scale.of(tile.kv_head);
   const int64_t size = a.query.size[2];
   clear(s.scores, keys.strips(), tile.padded_rows(), team);
   for (int64_t first_column = 0; first_column < size; first_column += kPanel) {
@@ -236,7 +246,7 @@ COREX_DEVICE void score(const PagedAttentionArgs& a, const Tile& tile, const Key
       COREX_NO_UNROLL
       for (int c = 0; c < column_strips; ++c) {
         alignas(Strip) Square square;
-        load_square(cache, s.key + strip * kPack, first_column + c * kPack, size, square);
+        load_square(cache, s.key + strip * kPack, first_column + c * kPack, size, scale, square);
         add_product<false>(square, s.query[c], s.scores[strip], tile.padded_rows());
       }
     }
@@ -276,6 +286,7 @@ COREX_DEVICE void weigh(const PagedAttentionArgs& a, const Tile& tile, const Key
 COREX_DEVICE void add_values(const PagedAttentionArgs& a, const Tile& tile, const Keys& keys,
                              Scratch& s, const Team& team) {
   const PagedCache cache = keys.are_new ? a.new_value : a.value_cache;
+  const float scale = cache.scale.of(tile.kv_head);
   const int64_t size = a.query.size[2];
   COREX_FOR_LANE(strip, team, panel_strips(size, tile.first_column)) {
     for (int first = 0; first < tile.padded_rows(); first += kPack) {
@@ -287,7 +298,8 @@ COREX_DEVICE void add_values(const PagedAttentionArgs& a, const Tile& tile, cons
     COREX_NO_UNROLL
     for (int k = 0; k < keys.strips(); ++k) {
       alignas(Strip) Square square;
-      load_square(cache, s.value + k * kPack, tile.first_column + strip * kPack, size, square);
+      load_square(cache, s.value + k * kPack, tile.first_column + strip * kPack, size, scale,
+                  square);
       add_product<true>(square, s.scores[k], s.out[strip], tile.padded_rows());
     }
   }

@@ -10,6 +10,8 @@
 
 namespace corex {
 
+constexpr int kMostDecodeQueries = 32;
+
 struct PagedAttentionArgs {
   View query, out;  // (T, Hq, D)
   View lse;         // (T, Hq), fp32
@@ -20,8 +22,11 @@ struct PagedAttentionArgs {
   View starts;                    // (B + 1), ascending. Absent: sequence b has query b
   float scale;
   bool causal;
-  bool invariant;  // a query's bits do not depend on the other queries, of any sequence
-  View gate{};  // as `out`, which its sigmoid multiplies. Only for tensor cores, without `starts`
+  bool invariant;      // a query's bits do not depend on the other queries, of any sequence
+  int decode_queries;  // sequences with up to this many take the tuned kernel for decodes
+  bool only_decodes;   // no sequence has more
+  View
+      gate{};  // as `out`, which its sigmoid multiplies. Only for tensor cores, with `only_decodes`
 
   COREX_INLINE int64_t sequences() const { return lengths.size[0]; }
   COREX_INLINE int64_t start(int64_t b) const { return starts ? starts.row().integer(b) : b; }

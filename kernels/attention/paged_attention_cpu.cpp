@@ -1,6 +1,7 @@
 // paged_attention.h on the CPU's vector kernels. A tile's rows are query heads of tokens that share
 // a sequence and a KV head. They meet keys and values that are widened once for all of them.
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "attention/paged_attention.h"
@@ -31,6 +32,19 @@ struct Span {
   std::vector<float> out{};
   std::vector<RunningSoftmax> softmax{};
 };
+
+std::array<float, 256> numbers_of(DType type) {
+  std::array<float, 256> numbers;
+  for (int bits = 0; bits < 256; ++bits) numbers[bits] = decode_fp8(bits, type);
+  return numbers;
+}
+
+void widen_fp8(const Row& from, float scale, float* to) {
+  static const auto e4m3 = numbers_of(DType::e4m3), e5m2 = numbers_of(kE5m2);
+  const auto& numbers = from.dtype == DType::e4m3 ? e4m3 : e5m2;
+  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(from.data);
+  for (int64_t i = 0; i < from.size; ++i) to[i] = numbers[bytes[i * from.stride]] * scale;
+}
 
 class Attender {
  public:
@@ -80,8 +94,14 @@ class Attender {
                      ? cache.head(a_.block_table.row(tile.sequence).integer(position / block_size),
                                   tile.kv_head, position % block_size)
                      : cache.head(0, tile.kv_head, tile.first_token + position - tile.cached);
-    for (int64_t i = 0; i < size_; i += cache.run_from(0))
-      kernels_.widen(cache.run(head + cache.bytes_to(i), cache.run_from(0)), to + i);
+    for (int64_t i = 0; i < size_; i += cache.run_from(0)) {
+      const Row run = cache.run(head + cache.bytes_to(i), cache.run_from(0));
+      if (is_fp8(run.dtype)) {
+        widen_fp8(run, cache.scale.of(tile.kv_head), to + i);
+      } else {
+        kernels_.widen(run, to + i);
+      }
+    }
   }
 
   const PagedAttentionArgs& a_;

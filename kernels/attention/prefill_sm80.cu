@@ -50,13 +50,15 @@ __device__ __forceinline__ void add_values(float (&out)[kSize / 2],
 
 #endif
 
-template <DType kType, int kSize>
+template <int kId, int kSize>
 __global__ void __launch_bounds__(kThreads, 1)
     warp_prefill_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
+  constexpr DType kCache = DType(kId);
   extern __shared__ __align__(128) char shared[];
-  using Rows = WarpRows<kType, kSize, kKeys>;
+  using Rows = WarpRows<kCache, kSize, kKeys>;
   using Tile = HeadTile<kSize, kKeys>;
+  constexpr DType kType = kOperand<kCache>;
   constexpr int kWarpKeys = kKeys / kRowWarps;
   const Tile keys{shared_address(shared)}, values{keys.address + Tile::kBytes};
   const typename Rows::Queries queries{values.address + Tile::kBytes};
@@ -69,25 +71,31 @@ __global__ void __launch_bounds__(kThreads, 1)
   Rows rows(p, tile, warp);
   rows.fetch_queries(p, tile, queries);
   KeyAndValue next = locate(p, tile.sequence, tile.kv_head, tile.first_key + own_key);
-  keys.template fetch<kWarpKeys>(warp * kWarpKeys, next.key);
+  const auto start_copy = [&](Tile to, const char* source) {
+    landing_of<kCache>(to).template fetch<kWarpKeys>(warp * kWarpKeys, source);
+  };
+  const auto finish_copy = [&](Tile to) {
+    wait_for_copies();
+    widen_rows<kCache, kWarpKeys>(to, warp * kWarpKeys);
+    __syncthreads();
+  };
+  start_copy(keys, next.key);
 
   bool is_faulty = false;
   COREX_NO_UNROLL
   for (int step = 0; step < tile.steps; ++step) {
     const int first_key = tile.first_key + step * kKeys;
     is_faulty |= next.is_faulty;
-    wait_for_copies();
-    __syncthreads();
-    values.template fetch<kWarpKeys>(warp * kWarpKeys, next.value);
+    finish_copy(keys);
+    start_copy(values, next.value);
     next = locate(p, tile.sequence, tile.kv_head, first_key + kKeys + own_key);
     float scores[kKeys / 2] = {};
     score<kType>(scores, queries, rows.first_row, keys);
 
-    wait_for_copies();
-    __syncthreads();
-    if (step + 1 < tile.steps) keys.template fetch<kWarpKeys>(warp * kWarpKeys, next.key);
+    finish_copy(values);
+    if (step + 1 < tile.steps) start_copy(keys, next.key);
     uint32_t weights[kKeys / 16][4];
-    rows.weigh(scores, first_key, p.scale);
+    rows.weigh(scores, first_key);
     rows.rescale();
     Rows::encode_weights(weights, scores);
     add_values<kType>(rows.out, weights, values);
@@ -100,9 +108,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void launch_prefill_sm80(const Params& p, Format format, const Cuda& device) {
-  with_format(format, [&](auto type, auto size) {
+  with_format(format, [&](auto cache, auto size) {
     constexpr int kSize = decltype(size)::value, kBytes = (kPrefillRows + 2 * kKeys) * kSize * 2;
-    const auto kernel = warp_prefill_kernel<decltype(type)::value, kSize>;
+    const auto kernel = warp_prefill_kernel<int(decltype(cache)::value), kSize>;
     prefer_shared_memory(reinterpret_cast<const void*>(kernel), kBytes);
     launch(device, {prefill_blocks(p), kThreads, kBytes, true}, kernel, p);
   });

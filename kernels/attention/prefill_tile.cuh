@@ -4,19 +4,32 @@
 #pragma once
 
 #include "attention/tensor_cores.cuh"
+#include "common/running_sum.cuh"
 
 namespace corex::attention {
 
 constexpr int kWarpRows = 16, kRowWarps = kPrefillRows / kWarpRows;
-constexpr int kLeastKeysToSplit = 256;
+// A part's keys must pay for its merge, and more so if the chip has other tiles to work on.
+constexpr int kLeastKeysAlone = 256, kLeastKeysAfterWaves = 2048;
 
-// The host does not know the offsets, so each sequence is allowed one tile that is not full.
-COREX_INLINE int tiles_before(const Params& p, int sequence, int token) {
-  return token * p.group.value / kPrefillRows + sequence;
+// Into how many parts the tiles of a last wave are cut, so that they fill the chip too.
+COREX_INLINE int splits_of(int tiles, int wave) {
+  int splits = 1, waves = 1;
+  for (int more_waves = 1; tiles > 0 && more_waves <= kMostSplitWaves; ++more_waves) {
+    const int more = more_waves * wave / tiles;
+    if (9 * more_waves * splits <= 8 * waves * more) splits = more, waves = more_waves;
+  }
+  return splits;
 }
 
+// The host does not know the offsets, so each sequence is allowed one tile that is not full. One
+// alone mostly has every token, and so needs no spare blocks.
 inline dim3 prefill_blocks(const Params& p) {
-  return dim3(tiles_before(p, p.sequences, p.tokens) * p.prefill_splits * p.kv_heads);
+  const int tiles = (p.tokens * p.group.value - 1) / kPrefillRows + p.sequences;
+  if (p.sequences > 1 || p.prefill_wave == 0)
+    return (tiles + kMostSplitWaves * p.prefill_wave) * p.kv_heads;
+  const int left_over = tiles % p.prefill_wave;
+  return (tiles + left_over * (splits_of(left_over, p.prefill_wave) - 1)) * p.kv_heads;
 }
 
 #if __CUDA_ARCH__ >= 800
@@ -24,7 +37,7 @@ inline dim3 prefill_blocks(const Params& p) {
 struct PrefillTile {
   Sequence sequence;
   int kv_head, first_row;  // within the sequence
-  int part, parts;
+  int part, parts, first_slot;
   int first_key, steps;
 
   __device__ bool has_row(const Params& p, int row) const {
@@ -40,32 +53,50 @@ struct PrefillTile {
     return (kv_head - query(p, row)) * p.group.value + first_row + row;
   }
   __device__ int keys_seen(const Params& p, int row) const {
-    return sequence.keys - (p.causal ? sequence.queries - 1 - query(p, row) : 0);
+    return sequence.keys_seen(p, query(p, row));
   }
 };
+
+__device__ __forceinline__ int prefill_tiles_of(const Params& p, int index) {
+  const int queries = index < p.sequences ? read_sequence(p, index).queries : 0;
+  return queries > p.decode_queries ? (queries * p.group.value - 1) / kPrefillRows + 1 : 0;
+}
 
 // False for a spare block. Later tiles see more keys, so they come first.
 template <int kKeys>
 __device__ __forceinline__ bool find_tile(const Params& p, PrefillTile& tile) {
-  const int job = blockIdx.x / p.kv_heads;
-  const int index = tiles_before(p, p.sequences, p.tokens) - 1 - job / p.prefill_splits;
-  int begun = 0;
-  for (int b = 1 + lane_index(); b < p.sequences; b += kWarpSize) {
-    const int start = p.starts.data ? p.starts(b) : b;
-    begun += tiles_before(p, b, larger(smaller(start, p.tokens), 0)) <= index;
+  int tiles = 0;
+  for (int b = lane_index(); b < p.sequences; b += kWarpSize) tiles += prefill_tiles_of(p, b);
+  tiles = __reduce_add_sync(kWholeWarp, tiles);
+  const int left_over = p.prefill_wave > 0 && tiles > 0 ? tiles % p.prefill_wave : 0;
+  const int job = blockIdx.x / p.kv_heads, whole = tiles - left_over;
+  int splits = 1;
+  if (job >= whole && left_over > 0) {
+    const int room = (gridDim.x / p.kv_heads - whole) / left_over;
+    splits = smaller(splits_of(left_over, p.prefill_wave), room);
   }
-  const Sequence sequence = read_sequence(p, __reduce_add_sync(kWholeWarp, begun));
-  if (sequence.queries <= (p.decode_shares > 0 ? 1 : 0)) return false;
-  const int own = index - tiles_before(p, sequence.index, sequence.first_token);
-  if (own < 0 || own > (sequence.queries * p.group.value - 1) / kPrefillRows) return false;
-
-  tile.sequence = sequence;
+  // Neighbouring blocks take the same part of the keys, which then comes from L2.
+  tile.part = splits > 1 ? (job - whole) / left_over : 0;
+  int index = tiles - 1 - job + tile.part * left_over;
+  if (index < 0 || tile.part >= splits) return false;
   tile.kv_head = blockIdx.x % p.kv_heads;
-  tile.first_row = own * kPrefillRows;
-  tile.part = job % p.prefill_splits;
-  const int context = sequence.keys - sequence.queries;
-  tile.parts = larger(smaller(context / kLeastKeysToSplit, p.prefill_splits), 1);
-  const int steps = (larger(tile.keys_seen(p, kPrefillRows - 1), 0) + kKeys - 1) / kKeys;
+  tile.first_slot = p.decode_slots + (index * p.kv_heads + tile.kv_head) * splits * kPrefillRows;
+
+  for (int first = 0;; first += kWarpSize) {
+    if (first >= p.sequences) return false;
+    const int own = prefill_tiles_of(p, first + lane_index()), end = running_sum(own);
+    const unsigned beyond = __ballot_sync(kWholeWarp, end > index);
+    const int owner = __ffs(beyond) - 1;
+    index -= __shfl_sync(kWholeWarp, beyond ? end - own : end, owner);
+    if (!beyond) continue;
+    tile.sequence = read_sequence(p, first + owner);
+    break;
+  }
+  tile.first_row = index * kPrefillRows;
+  const int context = tile.sequence.keys - tile.sequence.queries;
+  const int most_parts = whole > 0 ? context / kLeastKeysAfterWaves : context / kLeastKeysAlone;
+  tile.parts = larger(smaller(most_parts, splits), 1);
+  const int steps = (tile.keys_seen(p, kPrefillRows - 1) + kKeys - 1) / kKeys;
   const int first_step = steps * tile.part / tile.parts;
   tile.first_key = first_step * kKeys;
   tile.steps = steps * (tile.part + 1) / tile.parts - first_step;
@@ -73,28 +104,31 @@ __device__ __forceinline__ bool find_tile(const Params& p, PrefillTile& tile) {
 }
 
 // One warp's rows of a tile.
-template <DType kType, int kSize, int kKeys>
+template <DType kCache, int kSize, int kKeys>
 struct WarpRows {
   using Queries = HeadTile<kSize, kPrefillRows>;
   int first_row, keys_seen[2];
+  float scale;
   RunningSoftmax softmax[2];
   float factor[2];
   float out[kSize / 2] = {};
 
   __device__ WarpRows(const Params& p, const PrefillTile& tile, int warp)
       : first_row(warp * kWarpRows),
-        keys_seen{tile.keys_seen(p, own_row(0)), tile.keys_seen(p, own_row(1))} {}
+        keys_seen{tile.keys_seen(p, own_row(0)), tile.keys_seen(p, own_row(1))},
+        scale(kIsFp8<kCache> ? p.scale * p.key_scale.of(tile.kv_head) : p.scale) {}
 
   __device__ int own_row(int half) const { return first_row + lane_index() / 4 + 8 * half; }
 
   __device__ void fetch_queries(const Params& p, const PrefillTile& tile, Queries queries) const {
+    if (model_type<kCache>(p) != kOperand<kCache>) return convert_queries(p, tile, queries);
     const int row = first_row + lane_index();
     const char* source = p.query.at(0, tile.head(p, row), tile.token(p, row));
     queries.template fetch<kWarpRows>(first_row, tile.has_row(p, row) ? source : nullptr);
   }
 
   // Turns scores into weights. Call rescale() before adding their products.
-  __device__ void weigh(float (&scores)[kKeys / 2], int first_key, float scale) {
+  __device__ void weigh(float (&scores)[kKeys / 2], int first_key) {
     if (first_key + kKeys > keys_seen[0]) {
       const int own_key = first_key + lane_index() % 4 * 2;
       COREX_UNROLL
@@ -126,7 +160,7 @@ struct WarpRows {
                                         const float (&weights)[kKeys / 2]) {
     COREX_UNROLL
     for (int i = 0; i < kKeys / 4; ++i) {
-      to[i / 4][i % 4] = encode_pair(weights[2 * i], weights[2 * i + 1], kType);
+      to[i / 4][i % 4] = encode_pair(weights[2 * i], weights[2 * i + 1], kOperand<kCache>);
     }
   }
 
@@ -134,26 +168,29 @@ struct WarpRows {
   __device__ void store(const Params& p, const PrefillTile& tile, Queries staging,
                         bool is_faulty) const {
     const bool is_whole = tile.parts == 1;
+    const float value_scale = kIsFp8<kCache> ? p.value_scale.of(tile.kv_head) : 1;
     COREX_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto [inverse, lse] = softmax[half].finish(is_faulty || tile.sequence.is_faulty);
+      auto [inverse, lse] = softmax[half].finish(is_faulty || tile.sequence.is_faulty);
+      inverse *= value_scale;
       const int row = own_row(half), token = tile.token(p, row), head = tile.head(p, row);
       if (!tile.has_row(p, row)) continue;
-      const int first_slot = p.decode_slots + token * p.prefill_splits;
-      const int64_t at = int64_t{is_whole ? token : first_slot + tile.part} * p.heads + head;
+      const Parts parts{tile.first_slot + row * tile.parts, tile.parts};
+      const int64_t at = token * p.heads + head, slot = parts.first_slot + tile.part;
       if (lane_index() % 4 == 0) {
-        (is_whole ? p.lse : p.part_lse)[at] = lse;
-        if (head == 0 && tile.part == 0) p.parts[token] = {first_slot, tile.parts};
+        *(is_whole ? p.lse + at : p.part_lse + slot) = lse;
+        if (tile.part == 0) p.parts[at] = parts;
       }
       const float* own = out + 2 * half;
       if (is_whole) {
         COREX_UNROLL
         for (int j = 0; j < kSize / 8; ++j) {
-          const uint32_t pair = encode_pair(own[4 * j] * inverse, own[4 * j + 1] * inverse, kType);
+          const uint32_t pair =
+              encode_pair(own[4 * j] * inverse, own[4 * j + 1] * inverse, model_type<kCache>(p));
           *in_shared<uint32_t>(staging.at(row, j) + lane_index() % 4 * 4) = pair;
         }
       } else {
-        float2* to = reinterpret_cast<float2*>(p.part_out + at * kSize) + lane_index() % 4;
+        float2* to = reinterpret_cast<float2*>(p.part_out + slot * kSize) + lane_index() % 4;
         COREX_UNROLL
         for (int j = 0; j < kSize / 8; ++j) {
           to[4 * j] = {own[4 * j] * inverse, own[4 * j + 1] * inverse};
@@ -164,6 +201,20 @@ struct WarpRows {
   }
 
  private:
+  __device__ void convert_queries(const Params& p, const PrefillTile& tile, Queries queries) const {
+    const int last_row = tile.sequence.queries * p.group.value - tile.first_row - 1;
+    COREX_UNROLL
+    for (int i = 0; i < kWarpRows; i += 4) {
+      const int row = first_row + i + lane_index() / 8, source = smaller(row, last_row);
+      Head<kSize> head;
+      head.load(p.query.at(0, tile.head(p, source), tile.token(p, source)));
+      head.turn_into_f16(DType::bf16);
+      COREX_UNROLL
+      for (int j = 0; j < head.kPieces; ++j)
+        store_shared(queries.at(row, head.piece(j)), head.pieces[j]);
+    }
+  }
+
   template <typename T>
   static __device__ T* in_shared(uint32_t address) {
     return static_cast<T*>(__cvta_shared_to_generic(address));

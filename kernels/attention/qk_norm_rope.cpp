@@ -3,39 +3,16 @@
 #include "attention/rotation.h"
 #include "common/rows.h"
 #include "common/tasks.h"
-#include "kv_cache/copy.h"
 
 namespace corex {
 namespace {
-
-// The block of `cache` that holds `slot`, from that token on. Absent if there is none.
-COREX_INLINE View place_in(const View& cache, int64_t slot) {
-  const int64_t block = slot / cache.size[2];
-  if (slot < 0 || block >= cache.size[0]) return {};
-  return {cache.row(block, 0, slot - block * cache.size[2]).data,
-          cache.dtype,
-          3,
-          {1, cache.size[1], cache.size[3]},
-          {0, cache.stride[1], cache.stride[3]}};
-}
-
-COREX_DEVICE void store_value(const QkNormRopeArgs& a, int64_t token, int64_t head,
-                              const Team& team) {
-  const View place = place_in(a.value_cache, a.slots.row().integer(token));
-  if (!place) return;
-  const Row from = a.value.row(token, head), to = place.row(0, head);
-  COREX_FOR_PACK(first, team, from.size) {
-    const int64_t count = smaller<int64_t>(kPack, from.size - first);
-    copy_elements(from.slice(first, count), to.slice(first, count));
-  }
-}
 
 // A decode step waits for one task's chain of loads, and so loads early. A prefill gains more from
 // few registers, which let twice as many tasks run. The bits are the same.
 template <bool kIsDecode, typename Rows>
 void rotate(Rows, const QkNormRopeArgs& a, const Target& device) {
-  const int64_t query_heads = a.query.size[1], rotated_heads = query_heads + a.key.size[1];
-  const int64_t heads = rotated_heads + a.value.size[1], size = a.query.size[2];
+  const int64_t query_heads = a.query.size[1], heads = query_heads + a.key.size[1];
+  const int64_t size = a.query.size[2];
   const int half = a.cos_sin.size[1] / 2;
   const float inverse_size = 1.0 / size;
   Tasks tasks{a.query.size[0] * heads, size};
@@ -49,14 +26,10 @@ void rotate(Rows, const QkNormRopeArgs& a, const Target& device) {
                           : Rows::of(key, at.token, at.head - query_heads);
         };
         const auto x = row(a.query, a.key);
-        auto out = row(a.query_out, a.key_out);
+        const auto out = row(a.query_out, a.key_out);
         const auto weight = is_query ? Rows::of(a.query_weight) : Rows::of(a.key_weight);
         if (kIsDecode) wait_for_inputs(team, is_query ? a.query_weight.row() : a.key_weight.row());
-        if (kIsDecode && at.head >= rotated_heads)
-          return store_value(a, at.token, at.head - rotated_heads, team);
 
-        const bool is_cached = kIsDecode && a.slots && !is_query;
-        const int64_t slot = is_cached ? a.slots.row().integer(at.token) : 0;
         const auto position_of = [&](int i) {
           const int turn = a.positions.size[0] == 1 ? 0 : i % 3;
           const bool has_turn = i / 3 < (turn == 1 ? a.height_frequencies : a.width_frequencies);
@@ -80,11 +53,6 @@ void rotate(Rows, const QkNormRopeArgs& a, const Target& device) {
         Rotated pair = kIsDecode && team.lane < half ? rotated(team.lane, own_position) : Rotated{};
         const float inverse = inverse_sqrt(team.sum(squares) * inverse_size + a.eps);
 
-        if (is_cached) {
-          const View place = place_in(a.key_cache, slot);
-          if (!place) return;
-          out = Rows::of(place, 0, at.head - query_heads);
-        }
         COREX_NO_UNROLL
         for (int i = team.lane; i < half; i += team.width) {
           if (!kIsDecode || i != team.lane) pair = rotated(i, position_of(i));
@@ -105,9 +73,8 @@ void rotate(Rows, const QkNormRopeArgs& a, const Target& device) {
 
 void qk_norm_rope(const QkNormRopeArgs& a, const Target& device) {
   constexpr int kMostDecodeTokens = 128;  // about one round of tasks on an H100
-  const bool is_decode = a.slots || a.query.size[0] <= kMostDecodeTokens;
-  with_rows({a.query, a.key, a.query_out, a.key_out, a.key_cache, a.query_weight, a.key_weight,
-             a.cos_sin},
+  const bool is_decode = a.query.size[0] <= kMostDecodeTokens;
+  with_rows({a.query, a.key, a.query_out, a.key_out, a.query_weight, a.key_weight, a.cos_sin},
             [&](auto rows) {
               if (is_decode) return rotate<true>(rows, a, device);
               rotate<false>(rows, a, device);

@@ -14,9 +14,6 @@ struct QkNormRopeArgs {
   View cos_sin;                         // (P, R): R/2 cosines, then R/2 sines
   int64_t height_frequencies, width_frequencies;
   float eps;
-  // With `slots` (T), keys go to their cache and not to `key_out`, and values to theirs, as in
-  // write_kv. Both caches are (N, Hkv, block, D), and that of keys has their dtype.
-  View slots{}, value{}, key_cache{}, value_cache{};
 };
 
 void qk_norm_rope(const QkNormRopeArgs& args, const Cpu& device);

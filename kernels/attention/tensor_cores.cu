@@ -1,6 +1,8 @@
 // Which calls the tensor-core kernels take, and how the host divides them without the lengths.
+#include <algorithm>
 #include <cmath>
 
+#include "attention/attention_decode.h"
 #include "attention/tensor_cores.cuh"
 #include "common/plan.h"
 
@@ -10,25 +12,41 @@ namespace {
 
 // These keep the kernels' arithmetic within 32 bits, and their grids within CUDA's limits.
 constexpr int64_t kMostKeys = 1 << 26, kMostKeysInBatch = int64_t{1} << 36, kMostRows = 1 << 30;
-constexpr int kMostHeads = 1 << 15, kMostDecodeShares = 1024, kMostPrefillSplits = 64;
+constexpr int kMostHeads = 1 << 15;
 
 bool has_whole_heads(const PagedCache& cache, DType dtype) {
   const View& view = cache.view;
   return !view || (view.dtype == dtype && view.size[3] == 1 && view.has_aligned_rows());
 }
 
-bool can_take(const PagedAttentionArgs& a) {
+bool can_take(const PagedAttentionArgs& a, const Chip& chip) {
+  if (!why_attention_is_untuned(chip, a.query.dtype, a.query.size[2]).empty()) return false;
   const int64_t tokens = a.query.size[0], heads = a.query.size[1];
   const int64_t most_keys = a.capacity() + tokens;
+  const DType cached = a.key_cache.view.dtype;
+  if (cached != a.query.dtype && (!is_fp8(cached) || a.new_key.view)) return false;
   for (const PagedCache& cache : {a.key_cache, a.value_cache, a.new_key, a.new_value}) {
-    if (!has_whole_heads(cache, a.query.dtype)) return false;
+    if (!has_whole_heads(cache, cached)) return false;
   }
   if (a.gate && !a.gate.has_aligned_rows()) return false;
   return a.query.has_aligned_rows() && std::isnormal(a.scale) && a.scale > 0 && tokens > 0 &&
          a.sequences() > 0 && heads <= kMostHeads &&
-         (tokens + a.sequences()) * heads <= kMostRows && a.key_cache.blocks() <= INT32_MAX &&
-         a.key_cache.block_size() <= kMostKeys && most_keys <= kMostKeys &&
-         a.sequences() * most_keys <= kMostKeysInBatch;
+         (tokens + (a.sequences() + 2 * chip.multiprocessors) * a.decode_queries) * heads <=
+             kMostRows &&
+         a.key_cache.blocks() <= INT32_MAX && a.key_cache.block_size() <= kMostKeys &&
+         most_keys <= kMostKeys && a.sequences() * most_keys <= kMostKeysInBatch;
+}
+
+// The decode kernel rotates whole pieces of the first panel.
+bool can_take(const AttentionDecodeArgs& a) {
+  const QkNormRopeArgs& rope = a.rope;
+  for (const View& view : {rope.key, a.value, rope.query_weight, rope.key_weight, rope.cos_sin}) {
+    if (view.dtype != rope.query.dtype || !view.has_aligned_rows()) return false;
+  }
+  const int64_t rotated = rope.cos_sin.size[1];
+  const PagedCache& cache = a.attention.key_cache;
+  return rotated > 0 && rotated % (2 * kPack) == 0 && rotated <= kPanel &&
+         rope.cos_sin.size[0] <= INT32_MAX && cache.blocks() * cache.block_size() <= INT32_MAX;
 }
 
 Integers integers_of(const View& view) {
@@ -42,17 +60,40 @@ Heads heads_of(const PagedCache& cache) {
   return {view.data, view.stride_bytes(0), view.stride_bytes(1), view.stride_bytes(2)};
 }
 
+Heads heads_of(const View& tokens) {
+  return {tokens.data, 0, tokens.stride_bytes(1), tokens.stride_bytes(0)};
+}
+
+NewTokens describe(const AttentionDecodeArgs& a) {
+  const QkNormRopeArgs& rope = a.rope;
+  const auto frequencies = [](int64_t count) { return std::clamp<int64_t>(count, 0, kPanel); };
+  NewTokens step{integers_of(a.slots), integers_of(rope.positions), heads_of(rope.key),
+                 heads_of(a.value),    rope.query_weight.data,      rope.key_weight.data,
+                 rope.cos_sin.data};
+  if (rope.positions.size[0] == 1) step.positions.row_bytes = 0;
+  step.cos_sin_row_bytes = rope.cos_sin.stride_bytes(0);
+  step.cos_sin_rows = rope.cos_sin.size[0];
+  step.frequencies = rope.cos_sin.size[1] / 2;
+  step.height_frequencies = frequencies(rope.height_frequencies);
+  step.width_frequencies = frequencies(rope.width_frequencies);
+  step.eps = rope.eps;
+  return step;
+}
+
 Params describe(const PagedAttentionArgs& a) {
   Params p{};
   p.starts = integers_of(a.starts);
   p.lengths = integers_of(a.lengths);
   p.table = integers_of(a.block_table);
-  p.query = {a.query.data, 0, a.query.stride_bytes(1), a.query.stride_bytes(0)};
-  p.gate = {a.gate.data, 0, a.gate.stride_bytes(1), a.gate.stride_bytes(0)};
+  p.query = heads_of(a.query);
+  p.gate = heads_of(a.gate);
   p.key = heads_of(a.key_cache);
   p.value = heads_of(a.value_cache);
   p.new_key = heads_of(a.new_key);
   p.new_value = heads_of(a.new_value);
+  p.key_scale = a.key_cache.scale;
+  p.value_scale = a.value_cache.scale;
+  p.dtype = a.query.dtype;
   p.tokens = a.query.size[0];
   p.sequences = a.sequences();
   p.heads = a.query.size[1];
@@ -61,6 +102,7 @@ Params describe(const PagedAttentionArgs& a) {
   p.capacity = a.capacity();
   p.block_size = Reciprocal::of(a.key_cache.block_size());
   p.group = Reciprocal::of(p.heads / p.kv_heads);
+  p.most_queries = a.only_decodes ? a.decode_queries : p.tokens;
   p.causal = a.causal;
   p.queries_are_cached = a.queries_are_cached();
   p.scale = a.scale * M_LOG2E;
@@ -69,54 +111,56 @@ Params describe(const PagedAttentionArgs& a) {
   return p;
 }
 
-// Two blocks to a multiprocessor even out a large batch. A small one takes at most one, which
-// leaves room for the kernels after it to start early.
-int decode_shares(const Params& p, const Chip& chip) {
-  const int wave = chip.multiprocessors / (p.kv_heads * ceil_div(p.group.value, kDecodeRows));
-  int shares = p.sequences <= wave / 8 ? wave : 2 * wave;
-  // Each sequence adds a slot. Where they are few, all the slots still fit on the chip at once.
-  if (p.sequences <= shares / 8) shares -= p.sequences;
-  return larger(smaller(shares, kMostDecodeShares), 1);
+// One block to a multiprocessor.
+int decode_shares(const Params& p, int head_size, const Chip& chip) {
+  const int rows = p.decode_queries * p.group.value, block_rows = decode_rows(rows, head_size);
+  return larger<int>(chip.multiprocessors / (p.kv_heads * ceil_div(rows, block_rows)), 1);
 }
 
-// Too few queries to fill the chip also divide their keys.
-int prefill_splits(const Params& p, const Chip& chip) {
-  const int blocks = ceil_div(p.tokens * p.group.value, kPrefillRows) * p.kv_heads;
-  return larger(smaller(chip.multiprocessors / blocks, kMostPrefillSplits), 1);
-}
-
-void attend(const PagedAttentionArgs& a, const Cuda& device) {
-  const Format format{a.query.dtype, static_cast<int>(a.query.size[2])};
+void attend(const PagedAttentionArgs& a, const NewTokens& step, const Cuda& device) {
+  const Format format{a.key_cache.view.dtype, static_cast<int>(a.query.size[2])};
   Params p = describe(a);
+  p.step = step;
   // Unsplit, the prefill takes each row through its keys in the same steps whatever its tile holds.
-  const bool may_prefill = a.invariant || (a.starts && p.tokens > 1);
+  const bool may_prefill =
+      a.invariant || (a.starts && smaller(p.most_queries, p.tokens) > a.decode_queries);
   if (!a.invariant && (!may_prefill || p.sequences > 1)) {
-    p.decode_shares = decode_shares(p, device.chip);
-    p.decode_slots = p.decode_shares + p.sequences;
+    p.decode_queries = a.starts ? smaller(a.decode_queries, p.tokens) : 1;
+    p.decode_shares = Reciprocal::of(decode_shares(p, format.size, device.chip));
+    p.decode_slots = (p.decode_shares.value + p.sequences) * p.decode_queries * p.heads;
   }
-  p.prefill_splits = may_prefill && !a.invariant ? prefill_splits(p, device.chip) : 1;
+  if (may_prefill && !a.invariant) p.prefill_wave = device.chip.multiprocessors / p.kv_heads;
 
   // One allocation, to spare the host.
-  const int64_t slots = p.decode_slots + (p.prefill_splits > 1 ? p.prefill_splits * p.tokens : 0);
-  const int64_t rows = slots * p.heads, words = rows * (format.size + 1) + 2 * p.tokens;
-  p.part_out = reinterpret_cast<float*>(device.host.scratch(DType::f32, {words}).data);
-  p.parts = reinterpret_cast<Parts*>(p.part_out + rows * format.size);
-  p.part_lse = reinterpret_cast<float*>(p.parts + p.tokens);
+  const int64_t rows = p.tokens * p.heads;
+  const int64_t slots =
+      p.decode_slots + kMostSplitWaves * p.prefill_wave * p.kv_heads * kPrefillRows;
+  const View scratch = device.host.scratch(DType::f32, {slots * (format.size + 1) + 2 * rows});
+  p.part_out = reinterpret_cast<float*>(scratch.data);
+  p.parts = reinterpret_cast<Parts*>(p.part_out + slots * format.size);
+  p.part_lse = reinterpret_cast<float*>(p.parts + rows);
 
   if (may_prefill) {
     (device.chip.has_wgmma ? launch_prefill_sm90 : launch_prefill_sm80)(p, format, device);
   }
-  if (p.decode_shares > 0) launch_decode(p, format, device);
-  launch_merge(p, format, device);
+  if (p.decode_queries > 0) launch_decode(p, format, device);
+  launch_merge(p, format.size, device);
 }
 
 }  // namespace
 }  // namespace attention
 
 bool attend_on_tensor_cores(const PagedAttentionArgs& a, const Cuda& device) {
-  if (!why_attention_is_untuned(device.chip, a.query.dtype, a.query.size[2]).empty()) return false;
-  if (!attention::can_take(a)) return false;
-  attention::attend(a, device);
+  if (!attention::can_take(a, device.chip)) return false;
+  attention::attend(a, {}, device);
+  return true;
+}
+
+bool decode_on_tensor_cores(const AttentionDecodeArgs& a, const Cuda& device) {
+  PagedAttentionArgs whole = a.attention;
+  whole.query = a.rope.query, whole.gate = a.gate;
+  if (!attention::can_take(whole, device.chip) || !attention::can_take(a)) return false;
+  attention::attend(whole, attention::describe(a), device);
   return true;
 }
 

@@ -5,17 +5,14 @@
 
 #include <type_traits>
 
+#include "attention/heads.cuh"
 #include "attention/paged_attention.h"
 #include "common/launch.cuh"
-#include "common/mma_sm80.cuh"
-#include "common/team.cuh"
 
 namespace corex::attention {
 
-// In shared memory a head is cut into panels of 64 elements, each a `swizzled` tile.
-constexpr int kPanel = 64, kPanelRowBytes = 128;
-constexpr int kDecodeRows = 8, kDecodeKeys = 64, kPrefillRows = 128;
-constexpr unsigned kWholeWarp = ~0u;
+constexpr int kPrefillRows = 128;
+constexpr int kMostSplitWaves = 3;  // of blocks that a prefill's split tiles may fill
 
 // Of either width. A value beyond 32 bits reads as -1, which no offset, length or block can be.
 struct Integers {
@@ -23,11 +20,15 @@ struct Integers {
   int64_t row_bytes, step_bytes;
   int is_wide;
 
-  __device__ int operator()(int i, int row = 0) const {
+  // In two steps, so that several loads can start before the first is needed.
+  __device__ int2 load(int i, int row = 0) const {
     const int* at = reinterpret_cast<const int*>(data + row * row_bytes + i * step_bytes);
-    const int low = at[0], high = at[is_wide];
-    return !is_wide || high == low >> 31 ? low : -1;
+    return {at[0], at[is_wide]};
   }
+  __device__ int value(int2 words) const {
+    return !is_wide || words.y == words.x >> 31 ? words.x : -1;
+  }
+  __device__ int operator()(int i, int row = 0) const { return value(load(i, row)); }
 };
 
 struct Heads {
@@ -55,43 +56,87 @@ struct Reciprocal {
   }
 };
 
-// Where the results over parts of a token's keys lie. A count of 1 means that `out` is written.
+// Where the results over parts of a row's keys lie. A count of 1 means that `out` is written.
 struct alignas(8) Parts {
   int first_slot, count;
+};
+
+// A step's own tokens, which the decode kernel normalises, rotates and caches. Absent without
+// slots.
+struct NewTokens {
+  Integers slots, positions;  // three rows of positions, which may be the same
+  Heads key, value;
+  const char *query_weight, *key_weight, *cos_sin;
+  int64_t cos_sin_row_bytes;
+  int cos_sin_rows, frequencies, height_frequencies, width_frequencies;
+  float eps;
+
+  // Null outside the table.
+  __device__ const char* angles_at(int position) const {
+    if (position < 0 || position >= cos_sin_rows) return nullptr;
+    return cos_sin + position * cos_sin_row_bytes;
+  }
 };
 
 struct Params {
   Integers starts, lengths, table;
   Heads query, key, value, new_key, new_value, gate;
+  HeadScales key_scale, value_scale;
   Reciprocal block_size, group;
   int tokens, sequences, heads, kv_heads, blocks, capacity;
+  int most_queries;  // that a sequence can have
+  DType dtype;       // of the queries and the output
   bool causal, queries_are_cached;
   float scale;  // for powers of two
 
   uint16_t* out;
   float* lse;
-  Parts* parts;     // (T)
-  float* part_out;  // (slots, Hq, D)
-  float* part_lse;  // (slots, Hq)
+  Parts* parts;     // (T, Hq)
+  float* part_out;  // (slots, D)
+  float* part_lse;  // (slots)
 
-  int decode_shares;   // that the decodes divide among themselves; 0 if the prefill takes them
-  int decode_slots;    // the prefill's slots follow these
-  int prefill_splits;  // at most
+  int decode_queries;  // the decode kernel takes sequences with up to this many, and the prefill
+                       // more
+  Reciprocal decode_shares;
+  int decode_slots;  // the prefill's slots follow these
+  int prefill_wave;  // the tiles that fill the chip, or 0 if none may be split
+  NewTokens step;
 };
+
+// A constant, unless the cache is FP8.
+template <DType kCache>
+__device__ __forceinline__ DType model_type(const Params& p) {
+  return !kIsFp8<kCache> ? kCache : p.dtype == DType::bf16 ? DType::bf16 : DType::f16;
+}
 
 struct Sequence {
   int index, first_token, queries, cached;
   int keys;  // cached and new
   bool is_faulty;
+
+  // A query past the last one sees what that does.
+  __device__ int keys_seen(const Params& p, int query) const {
+    return larger(keys - (p.causal ? larger(queries - 1 - query, 0) : 0), 0);
+  }
+};
+
+// A sequence as it lies in memory.
+struct Extent {
+  int2 length{}, first{}, end{};
+
+  Extent() = default;
+  __device__ Extent(const Params& p, int index) : length(p.lengths.load(index)) {
+    if (p.starts.data) first = p.starts.load(index), end = p.starts.load(index + 1);
+  }
 };
 
 // Offsets outside the batch give no queries, and an impossible length no keys.
-__device__ __forceinline__ Sequence read_sequence(const Params& p, int index) {
-  const int cached = p.lengths(index);
+__device__ __forceinline__ Sequence sequence_of(const Params& p, int index, const Extent& extent) {
+  const int cached = p.lengths.value(extent.length);
   int first = index, queries = 1;
   if (p.starts.data) {
-    first = p.starts(index);
-    const int end = p.starts(index + 1);
+    first = p.starts.value(extent.first);
+    const int end = p.starts.value(extent.end);
     queries = 0 <= first && first < end && end <= p.tokens ? end - first : 0;
   }
   const bool is_faulty = cached < (p.queries_are_cached ? queries : 0) || cached > p.capacity;
@@ -99,10 +144,16 @@ __device__ __forceinline__ Sequence read_sequence(const Params& p, int index) {
   return {index, first, queries, cached, cached + (p.new_key.data ? queries : 0), false};
 }
 
+__device__ __forceinline__ Sequence read_sequence(const Params& p, int index) {
+  return sequence_of(p, index, {p, index});
+}
+
 // Null past the sequence's end, and for a block outside the cache.
 struct KeyAndValue {
   const char *key, *value;
   bool is_faulty;
+  int offset;             // within a block of the cache, or else 0
+  int entry = -1, block;  // of the block table, if that was read
 };
 
 __device__ __forceinline__ KeyAndValue locate(const Params& p, const Sequence& sequence,
@@ -110,54 +161,26 @@ __device__ __forceinline__ KeyAndValue locate(const Params& p, const Sequence& s
   if (position >= sequence.keys) return {};
   if (position >= sequence.cached) {
     const int token = sequence.first_token + position - sequence.cached;
-    return {p.new_key.at(0, kv_head, token), p.new_value.at(0, kv_head, token), false};
+    return {p.new_key.at(0, kv_head, token), p.new_value.at(0, kv_head, token)};
   }
   const int entry = p.block_size.divide(position), offset = position - entry * p.block_size.value;
   const int block = p.table(entry, sequence.index);
-  if (block < 0 || block >= p.blocks) return {nullptr, nullptr, true};
-  return {p.key.at(block, kv_head, offset), p.value.at(block, kv_head, offset), false};
+  if (block < 0 || block >= p.blocks) return {nullptr, nullptr, true, 0, entry, block};
+  return {p.key.at(block, kv_head, offset),
+          p.value.at(block, kv_head, offset),
+          false,
+          offset,
+          entry,
+          block};
 }
 
-__device__ __forceinline__ int lane_index() { return threadIdx.x & (kWarpSize - 1); }
-
-// Heads in shared memory, one to a row.
-template <int kSize, int kRows>
-struct HeadTile {
-  static constexpr int kPanelBytes = kRows * kPanelRowBytes, kBytes = kSize / kPanel * kPanelBytes;
-  uint32_t address;
-
-  // Of the elements from 8 · piece on.
-  __device__ uint32_t at(unsigned row, unsigned piece) const {
-    return address + piece / 8 * kPanelBytes + swizzled(row, piece);
-  }
-
-  // A warp starts copying kCount rows. Lane r names the source of row r, or null for zeros: a
-  // weight of zero would not stop a NaN that lies behind a sequence's end.
-  template <int kCount>
-  __device__ void fetch(int first_row, const char* source) const {
-    const int piece = lane_index() % 8;
-    COREX_UNROLL
-    for (int i = 0; i < kCount; i += 4) {
-      const int row = i + lane_index() / 8;
-      const char* from = reinterpret_cast<const char*>(
-          __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(source), row));
-      const uint32_t to = at(first_row + row, piece);
-      COREX_UNROLL
-      for (int panel = 0; panel < kSize / kPanel; ++panel) {
-        copy_async(to + panel * kPanelBytes, from + panel * kPanelRowBytes + piece * sizeof(Words),
-                   from != nullptr);
-      }
-    }
-  }
-};
-
 // A pair of results as it is stored. It is rounded before the gate too, as between two ops.
-template <DType kType>
-__device__ __forceinline__ uint32_t gated(const Params& p, float2 pair, uint32_t gates) {
-  const uint32_t plain = encode_pair(pair.x, pair.y, kType);
+__device__ __forceinline__ uint32_t gated(const Params& p, DType type, float2 pair,
+                                          uint32_t gates) {
+  const uint32_t plain = encode_pair(pair.x, pair.y, type);
   if (!p.gate.data) return plain;
-  return encode_pair(decode(plain & 0xffff, kType) * sigmoid(decode(gates & 0xffff, kType)),
-                     decode(plain >> 16, kType) * sigmoid(decode(gates >> 16, kType)), kType);
+  return encode_pair(decode(plain & 0xffff, type) * sigmoid(decode(gates & 0xffff, type)),
+                     decode(plain >> 16, type) * sigmoid(decode(gates >> 16, type)), type);
 }
 
 __device__ __forceinline__ float power_of_two(float x) {
@@ -201,24 +224,29 @@ struct RunningSoftmax {
 };
 
 struct Format {
-  DType dtype;
+  DType cache;
   int size;
 };
 
-// Calls `run` with the dtype and the head size as constants.
+// Calls `run` with the cache's dtype and the head size as constants.
 template <typename Run>
 void with_format(Format format, Run run) {
-  const auto with_size = [&](auto type) {
-    if (format.size == 256) return run(type, std::integral_constant<int, 256>{});
-    run(type, std::integral_constant<int, 128>{});
+  const auto with_size = [&](auto cache) {
+    if (format.size == 256) return run(cache, std::integral_constant<int, 256>{});
+    run(cache, std::integral_constant<int, 128>{});
   };
-  if (format.dtype == DType::bf16) return with_size(std::integral_constant<DType, DType::bf16>{});
+  if (format.cache == DType::bf16) return with_size(std::integral_constant<DType, DType::bf16>{});
+  if (format.cache == DType::e4m3) return with_size(std::integral_constant<DType, DType::e4m3>{});
+  if (format.cache == kE5m2) return with_size(std::integral_constant<DType, kE5m2>{});
   with_size(std::integral_constant<DType, DType::f16>{});
 }
+
+// How many of a sequence's `rows` a block of the decode kernel takes.
+int decode_rows(int rows, int head_size);
 
 void launch_decode(const Params& p, Format format, const Cuda& device);
 void launch_prefill_sm80(const Params& p, Format format, const Cuda& device);
 void launch_prefill_sm90(const Params& p, Format format, const Cuda& device);
-void launch_merge(const Params& p, Format format, const Cuda& device);
+void launch_merge(const Params& p, int head_size, const Cuda& device);
 
 }  // namespace corex::attention

@@ -73,6 +73,8 @@ void check_sequence_values(const Call& call, const PagedAttentionArgs& a) {
     call.require(queries >= 0, "starts falls from ", a.start(b), " to ", a.start(b + 1),
                  "; expected ascending offsets");
     if (queries == 0) continue;
+    call.require(!a.only_decodes || queries <= a.decode_queries, "starts gives a sequence ",
+                 queries, " queries; expected at most decode_queries=", a.decode_queries);
     call.require(length >= 0 && length <= a.capacity(), "lengths holds ", length,
                  "; expected 0 to ", a.capacity(), ", which fills a row of block_table");
     call.require(!a.queries_are_cached() || length >= queries, "lengths holds ", length,
@@ -90,12 +92,14 @@ PagedCache check_new_tokens(Call& call, const char* name, const OptionalTensor& 
 PagedAttentionArgs check_attention(Call& call, const Tensor& query, const Tensor& key_cache,
                                    const Tensor& value_cache, const Tensor& block_table,
                                    const Tensor& lengths, double scale,
-                                   const OptionalTensor& starts) {
+                                   const OptionalTensor& starts, int64_t decode_queries,
+                                   const OptionalTensor& key_scale,
+                                   const OptionalTensor& value_scale) {
   PagedAttentionArgs args{};
   args.query = call.floats("query", query, "T Hq D");
   call.require(call["D"] > 0, "query has heads of 0 elements; expected at least 1");
-  args.key_cache = check_cache(call, "key_cache", key_cache, true);
-  args.value_cache = check_cache(call, "value_cache", value_cache, false);
+  args.key_cache = check_cache(call, key_cache, key_scale, true);
+  args.value_cache = check_cache(call, value_cache, value_scale, false);
   call.require(call["Hkv"] > 0 && call["Hq"] > 0 && call["Hq"] % call["Hkv"] == 0, "query has ",
                call["Hq"], " heads; expected a positive multiple of the cache's ", call["Hkv"]);
   args.block_table = call.integers("block_table", block_table, starts ? "B M" : "T M");
@@ -103,6 +107,9 @@ PagedAttentionArgs check_attention(Call& call, const Tensor& query, const Tensor
   call.define("B+1", args.sequences() + 1);
   args.starts = call.integers("starts", starts, "B+1");
   args.scale = scale;
+  call.require(decode_queries >= 1 && decode_queries <= kMostDecodeQueries, "decode_queries is ",
+               decode_queries, "; expected 1 to ", kMostDecodeQueries);
+  args.decode_queries = decode_queries;
   return args;
 }
 
@@ -110,10 +117,13 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Te
                                               Tensor block_table, Tensor lengths, double scale,
                                               OptionalTensor starts, bool causal,
                                               OptionalTensor new_key, OptionalTensor new_value,
-                                              bool invariant) {
+                                              bool invariant, int64_t decode_queries,
+                                              OptionalTensor key_scale,
+                                              OptionalTensor value_scale) {
   Call call("paged_attention", query);
   PagedAttentionArgs args =
-      check_attention(call, query, key_cache, value_cache, block_table, lengths, scale, starts);
+      check_attention(call, query, key_cache, value_cache, block_table, lengths, scale, starts,
+                      decode_queries, key_scale, value_scale);
   call.require(new_key.has_value() == new_value.has_value(),
                "only one of new_key and new_value is given; expected both or neither");
   args.new_key = check_new_tokens(call, "new_key", new_key);
@@ -132,13 +142,18 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Te
 Tensor attention_decode_op(Tensor query, Tensor gate, Tensor key, Tensor value, Tensor query_weight,
                            Tensor key_weight, double eps, Tensor positions, Tensor cos_sin,
                            Tensor key_cache, Tensor value_cache, Tensor slots, Tensor block_table,
-                           Tensor lengths, double scale, std::vector<int64_t> sections) {
+                           Tensor lengths, double scale, std::vector<int64_t> sections,
+                           OptionalTensor starts, int64_t decode_queries, OptionalTensor key_scale,
+                           OptionalTensor value_scale) {
   Call call("attention_decode", query);
   AttentionDecodeArgs args{};
   args.rope = check_norm_and_rope(call, query, key, query_weight, key_weight, eps, positions,
                                   cos_sin, sections);
-  args.attention =
-      check_attention(call, query, key_cache, value_cache, block_table, lengths, scale, {});
+  args.attention = check_attention(call, query, key_cache, value_cache, block_table, lengths, scale,
+                                   starts, decode_queries, key_scale, value_scale);
+  // A last token needs no mask, and without one a length may be zero.
+  args.attention.causal = starts.has_value();
+  args.attention.only_decodes = true;
   const DType type = args.rope.query.dtype;
   args.gate = call.floats("gate", gate, "T Hq D", type);
   args.value = call.floats("value", value, "T Hkv D", type);
@@ -164,11 +179,13 @@ COREX_OP(rotary_embedding,
 COREX_OP(paged_attention,
          "(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, "
          "float scale, Tensor? starts=None, bool causal=True, Tensor? new_key=None, "
-         "Tensor? new_value=None, bool invariant=False) -> (Tensor, Tensor)")
+         "Tensor? new_value=None, bool invariant=False, int decode_queries=1, "
+         "Tensor? key_scale=None, Tensor? value_scale=None) -> (Tensor, Tensor)")
 COREX_OP(attention_decode,
          "(Tensor query, Tensor gate, Tensor key, Tensor value, Tensor query_weight, "
          "Tensor key_weight, float eps, Tensor positions, Tensor cos_sin, Tensor(a!) key_cache, "
          "Tensor(b!) value_cache, Tensor slots, Tensor block_table, Tensor lengths, float scale, "
-         "int[] sections=[]) -> Tensor")
+         "int[] sections=[], Tensor? starts=None, int decode_queries=1, Tensor? key_scale=None, "
+         "Tensor? value_scale=None) -> Tensor")
 
 }  // namespace corex

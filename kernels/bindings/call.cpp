@@ -8,7 +8,7 @@ namespace corex {
 namespace {
 
 // The first are in the order of DType.
-constexpr int kKnownTypes = 8;
+constexpr int kKnownTypes = 9;
 constexpr std::pair<ScalarType, const char*> kTypes[] = {
     {ScalarType::Float, "float32"},
     {ScalarType::Half, "float16"},
@@ -18,6 +18,7 @@ constexpr std::pair<ScalarType, const char*> kTypes[] = {
     {ScalarType::Bool, "bool"},
     {ScalarType::Float8_e4m3fn, "float8_e4m3fn"},
     {ScalarType::Byte, "uint8"},
+    {ScalarType::Float8_e5m2, "float8_e5m2"},
     {ScalarType::Double, "float64"},
     {ScalarType::Short, "int16"},
     {ScalarType::Char, "int8"}};

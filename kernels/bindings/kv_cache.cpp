@@ -6,18 +6,21 @@ namespace corex {
 namespace {
 
 CacheTokensArgs check_tokens(Call& call, const Tensor& key, const Tensor& value,
-                             const Tensor& key_cache, const Tensor& value_cache) {
+                             const Tensor& key_cache, const Tensor& value_cache,
+                             const OptionalTensor& key_scale, const OptionalTensor& value_scale) {
   CacheTokensArgs args{};
   args.key = call.floats("key", key, "T Hkv D");
   args.value = call.floats("value", value, "T Hkv D");
-  args.key_cache = check_cache(call, "key_cache", key_cache, true);
-  args.value_cache = check_cache(call, "value_cache", value_cache, false);
+  args.key_cache = check_cache(call, key_cache, key_scale, true);
+  args.value_cache = check_cache(call, value_cache, value_scale, false);
   return args;
 }
 
-void write_kv_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slots) {
+void write_kv_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Tensor slots,
+                 OptionalTensor key_scale, OptionalTensor value_scale) {
   Call call("write_kv", key);
-  CacheTokensArgs args = check_tokens(call, key, value, key_cache, value_cache);
+  CacheTokensArgs args =
+      check_tokens(call, key, value, key_cache, value_cache, key_scale, value_scale);
   call.writable("key_cache", args.key_cache.view);
   call.writable("value_cache", args.value_cache.view);
   args.places = call.integers("slots", slots, "T");
@@ -25,9 +28,11 @@ void write_kv_op(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
   call.run([&](const auto& device) { write_kv(args, device); });
 }
 
-void gather_kv_op(Tensor key_cache, Tensor value_cache, Tensor blocks, Tensor key, Tensor value) {
+void gather_kv_op(Tensor key_cache, Tensor value_cache, Tensor blocks, Tensor key, Tensor value,
+                  OptionalTensor key_scale, OptionalTensor value_scale) {
   Call call("gather_kv", key_cache);
-  CacheTokensArgs args = check_tokens(call, key, value, key_cache, value_cache);
+  CacheTokensArgs args =
+      check_tokens(call, key, value, key_cache, value_cache, key_scale, value_scale);
   call.writable("key", args.key);
   call.writable("value", args.value);
   args.places = call.integers("blocks", blocks, "M");
@@ -47,7 +52,9 @@ void run_transfer(Call& call, const std::vector<Tensor>& layers, const Tensor& b
   BlockTransferArgs args{};
   args.into_cache = into_cache;
   args.blocks = call.integers("blocks", blocks, "R");
-  const View staged = call.floats("staging", staging, "R L kv P");
+  const View staged =
+      call.checked("staging", staging, "R L kv P",
+                   {DType::bf16, DType::f16, DType::f32, DType::e4m3, kE5m2, DType::u8});
   if (!into_cache) call.writable("staging", staged);
   args.error_flag =
       call.writable("error_flag", call.floats("error_flag", error_flag, "1", DType::i32));
@@ -80,11 +87,11 @@ void scatter_blocks_op(Tensor staging, Tensor blocks, std::vector<Tensor> layers
 }  // namespace
 
 COREX_OP(write_kv,
-         "(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots) "
-         "-> ()")
+         "(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots, "
+         "Tensor? key_scale=None, Tensor? value_scale=None) -> ()")
 COREX_OP(gather_kv,
-         "(Tensor key_cache, Tensor value_cache, Tensor blocks, Tensor(a!) key, Tensor(b!) value) "
-         "-> ()")
+         "(Tensor key_cache, Tensor value_cache, Tensor blocks, Tensor(a!) key, Tensor(b!) value, "
+         "Tensor? key_scale=None, Tensor? value_scale=None) -> ()")
 COREX_OP(pack_blocks,
          "(Tensor[] layers, Tensor blocks, Tensor(a!) staging, Tensor(b!) error_flag) -> ()")
 COREX_OP(scatter_blocks,

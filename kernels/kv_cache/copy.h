@@ -20,6 +20,8 @@ COREX_INLINE void copy_elements(const Row& from, const Row& to) {
     for (int64_t i = 0; i < bytes; i += sizeof(Words)) copy_unit<Words>(from.data + i, to.data + i);
   } else if (from.dtype == DType::f32) {
     for (int64_t i = 0; i < from.size; ++i) copy_unit<uint32_t>(from.address(i), to.address(i));
+  } else if (size_of(from.dtype) == 1) {
+    for (int64_t i = 0; i < from.size; ++i) copy_unit<uint8_t>(from.address(i), to.address(i));
   } else {
     for (int64_t i = 0; i < from.size; ++i) copy_unit<uint16_t>(from.address(i), to.address(i));
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/device.h"
+#include "kv_cache/fp8.h"
 
 namespace corex {
 
@@ -9,17 +10,11 @@ namespace corex {
 // layouts which interleave the tokens of a block are views too.
 struct PagedCache {
   View view;
+  HeadScales scale{};  // only with FP8
 
   COREX_INLINE int64_t blocks() const { return view.size[0]; }
   COREX_INLINE int64_t block_size() const { return view.size[2]; }
   COREX_INLINE bool has_block(int64_t block) const { return block >= 0 && block < blocks(); }
-
-  // As (blocks, heads, block size, D). Absent if a head lies in several parts.
-  View whole_heads() const {
-    View whole = view.swap(3, 4);
-    whole.rank = view.size[3] == 1 ? 4 : 0;
-    return whole;
-  }
 
   // The address of a head's first element.
   COREX_INLINE char* head(int64_t block, int64_t head, int64_t offset) const {

@@ -1,4 +1,4 @@
-// Moves tokens' keys and values into a paged cache, and out of it.
+// Moves tokens' keys and values into a paged cache, and out of it. Into FP8 they saturate.
 #pragma once
 
 #include "kv_cache/paged_cache.h"

@@ -48,8 +48,18 @@ def attention_block(
     if isinstance(attend, PagedDecode) and choose("attention decode", site_of(query)) != STEPS:
         cache = attend.key_cache, attend.value_cache, attend.slots
         sequences = attend.block_table, attend.lengths, attend.scale
+        drafts = attend.starts if attend.queries > 1 else None, attend.queries
         gated = corex_ops.attention_decode(
-            query, gate, key, value, *rotation, *cache, *sequences, w.sections
+            query,
+            gate,
+            key,
+            value,
+            *rotation,
+            *cache,
+            *sequences,
+            w.sections,
+            *drafts,
+            *attend.scales,
         )
     else:
         attend = attend.attend if isinstance(attend, PagedDecode) else attend

@@ -3,7 +3,7 @@
 A cache is a view (N, Hkv, block, D) or (N, Hkv, block, D/x, x), with any strides.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,29 +20,59 @@ from model_patches.dispatch.table import GATHER_SDPA, PAGED_ATTENTION, TORCH
 from model_patches.paths import choose, report_fallback
 
 
+class CacheScales(NamedTuple):
+    """Of an FP8 cache, as `write_kv` takes them."""
+
+    key_scale: Tensor | None = None
+    value_scale: Tensor | None = None
+
+
+UNSCALED = CacheScales()
+
+
 class PagedDecode(NamedTuple):
-    """A batch in which row b is sequence b's only token, or padding with a length of zero."""
+    """A batch whose sequences have up to `queries` tokens each.
+
+    If that is 1, row b is sequence b's token, or padding with a length of zero.
+    """
 
     key_cache: Tensor
     value_cache: Tensor
     slots: Tensor  # (T,): where each token's key and value go, or -1
     block_table: Tensor
-    lengths: Tensor  # (T,), with that token
+    lengths: Tensor  # (B,), with those tokens
     scale: float
-    starts: Tensor  # (T + 1,), as `attend_paged` takes them
+    starts: Tensor  # (B + 1,), as `attend_paged` takes them
+    queries: int = 1
+    scales: CacheScales = UNSCALED
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        store_kv(key, value, self.key_cache, self.value_cache, self.slots)
+        keys, values = self.key_cache, self.value_cache
+        store_kv(key, value, keys, values, self.slots, self.scales)
         sequences = self.block_table, self.lengths, self.scale, self.starts
-        return attend_paged(query, self.key_cache, self.value_cache, *sequences, is_decode=True)
+        return attend_paged(
+            query,
+            keys,
+            values,
+            *sequences,
+            is_decode=self.queries == 1,
+            decode_queries=self.queries,
+            scales=self.scales,
+        )
 
 
 def store_kv(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    scales: CacheScales = UNSCALED,
 ) -> None:
     """Stores key and value (T, Hkv, D) at `slots`, by torch only if attention is by torch."""
     path, _ = explain("attention", site_of(key))
-    (reference if path == TORCH else corex_ops).write_kv(key, value, key_cache, value_cache, slots)
+    ops = reference if path == TORCH else corex_ops
+    ops.write_kv(key, value, key_cache, value_cache, slots, *scales)
 
 
 def attend_paged(
@@ -55,30 +85,36 @@ def attend_paged(
     starts: Tensor,
     *,
     is_decode: bool = False,
+    decode_queries: int = 1,
+    scales: CacheScales = UNSCALED,
 ) -> Tensor:
     """The output for packed queries (T, Hq, D), whose own keys and values are stored already.
 
     Sequence b has queries starts[b] to starts[b + 1], the last of its `lengths[b]` tokens, and the
     blocks `block_table[b]`. Rows of no sequence give zeros. `is_decode` promises that row b is
-    sequence b's only query, or padding with a length of zero.
+    sequence b's only query, or padding with a length of zero. Up to `decode_queries` queries are a
+    token and its drafts, and not a prompt.
     """
     arguments = query, key_cache, value_cache, block_table, lengths, scale, starts
+    options: dict[str, Any] = {"key_scale": scales.key_scale, "value_scale": scales.value_scale}
     path = choose("attention", site_of(query))
     if flags._BATCH_INVARIANT:
-        return corex_ops.paged_attention(*arguments, invariant=True)[0]
+        return corex_ops.paged_attention(*arguments, invariant=True, **options)[0]
     if path == PAGED_ATTENTION and is_decode:
         # That spares a launch. A last token needs no mask, and without one a length may be zero.
-        return corex_ops.paged_attention(*arguments[:-1], causal=False)[0]
+        return corex_ops.paged_attention(*arguments[:-1], causal=False, **options)[0]
     if path == GATHER_SDPA and not may_read_values(query):
         reason = "gathering needs the lengths on the host, which a captured graph cannot read"
         report_fallback(f"attention falls back to {TORCH.name}", reason)
         path = TORCH
     if path != GATHER_SDPA:
-        return (reference if path == TORCH else corex_ops).paged_attention(*arguments)[0]
+        ops = reference if path == TORCH else corex_ops
+        return ops.paged_attention(*arguments, decode_queries=decode_queries, **options)[0]
     out, (_, kv_heads, block_size) = query.new_zeros(query.shape), key_cache.shape[:3]
     for b, rows, length in sequence_spans(starts, lengths, block_table.shape[1] * block_size, True):
         both = query.new_empty((2, kv_heads, length, query.shape[2]), dtype=torch.float32)
-        corex_ops.gather_kv(key_cache, value_cache, block_table[b], *both.transpose(1, 2))
+        key, value = both.transpose(1, 2)
+        corex_ops.gather_kv(key_cache, value_cache, block_table[b], key, value, *scales)
         _causal_sdpa(query[rows], both[0], both[1], scale, out[rows])
     return out
 

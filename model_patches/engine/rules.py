@@ -11,6 +11,7 @@ from model_patches import flags
 from model_patches.dispatch.attention import why_engine_attends
 from model_patches.dispatch.gdn import why_no_rings
 from model_patches.dispatch.model import model_reasons
+from model_patches.engine.qwen3_5.attention_backend import FP8_CACHES
 from model_patches.engine.qwen3_5.gdn_rings import MOST_DRAFTS
 from model_patches.sites import gdn_site
 
@@ -89,15 +90,12 @@ def why_attention_stays_stock(config: VllmConfig) -> str | None:
     """Why this engine's text layers keep vLLM's attention layer and backend, or None."""
     model, cache, chosen = config.model_config, config.cache_config, config.attention_config
     device, head_size = config.device_config.device, model.get_head_size()
-    own_formats = ("auto", str(model.dtype).removeprefix("torch."))
+    own_formats = ("auto", str(model.dtype).removeprefix("torch."), *FP8_CACHES)
     conditions = {
         "an attention backend was chosen": (
             chosen.backend or chosen.backend_per_kind or chosen.flash_attn_version
         ),
         f"the KV cache is {cache.cache_dtype}": cache.cache_dtype not in own_formats,
-        # vLLM's attention layer turns "auto" into FP8 for such a checkpoint, as it is built.
-        "the checkpoint asks for an FP8 KV cache": cache.cache_dtype == "auto"
-        and getattr(config.quant_config, "kv_cache_scheme", None),
         "attention has a sliding window": cache.sliding_window or model.rswa_window,
         "attention is not causal": chosen.use_non_causal or model.is_mm_prefix_lm,
         # Our direct path skips a connector's hooks for each layer. The offloading one's are empty.

@@ -6,7 +6,7 @@ import torch
 from model_patches import blocks, flags, paths
 from model_patches.blocks import paged_attention as block
 from model_patches.dispatch import table
-from tests.ops.paged import Batch
+from tests.ops.paged import FP8_TYPES, Batch
 from tests.tensors import Maker, assert_close, assert_same_bits
 
 KERNEL, GATHER = "_USE_COREX_FUSED_PAGED_PREFILL", "_USE_COREX_PAGED_KV_GATHER"
@@ -32,7 +32,9 @@ def test_the_flags_pick_the_path(device, dtype, path, layout, monkeypatch):
     ran = set()
     for name in ("write_kv", "gather_kv", "paged_attention"):
         op = getattr(block.corex_ops, name)
-        monkeypatch.setattr(block.corex_ops, name, lambda *a, op=op: ran.add(op.__name__) or op(*a))
+        monkeypatch.setattr(
+            block.corex_ops, name, lambda *a, op=op, **k: ran.add(op.__name__) or op(*a, **k)
+        )
     make = Maker(device, dtype)
     batch = Batch(make, [1, 0, 4], [12, 0, 9], layout)
     for cache in batch.pages.caches:
@@ -111,21 +113,31 @@ def test_a_decode_step_with_graph_padding(device, dtype, path, size):
     assert not out[2:].any()
 
 
+@pytest.mark.parametrize("fp8", FP8_TYPES)
+def test_an_fp8_cache_on_each_path(device, path, fp8):
+    batch = Batch(Maker(device, torch.float32), [1, 0, 4], [12, 0, 9], fp8=fp8)
+    scales = blocks.CacheScales(*map(batch.arguments.pop, batch.scales))
+    assert_close(block.attend_paged(**batch.arguments, scales=scales), batch.expected()[0])
+
+
 @pytest.mark.parametrize("compiles", [False, True])
-def test_the_block_decodes_in_one_op_only_on_the_kernels_path(device, path, compiles):
+@pytest.mark.parametrize(("queries", "fp8"), [(1, None), *((2, fp8) for fp8 in FP8_TYPES[:1])])
+def test_the_block_decodes_in_one_op_only_on_the_kernels_path(device, path, compiles, queries, fp8):
     flags._COREX_STRICT = not compiles  # A compiled gather falls back.
     make = Maker(device, torch.float32)
     norms = make(32, scale=0.2), make(32, scale=0.2), 1e-6
     w = blocks.AttentionWeights(make.matrix(512, 48), *norms, make.matrix(48, 192), make(20, 8))
-    x, positions = make(3, 48), make.ints([11, 0, 0])
+    x, positions = make(queries + 2, 48), make.ints([*range(12 - queries, 12), 0, 0])
 
     def step(run, attend_of):
-        batch = Batch(Maker(device, torch.float32), [1, 1, 0], [12, 1, 0], "corex")
-        block_table, lengths, scale, starts = list(batch.arguments.values())[3:]
-        slots = [batch.pages.slots(batch.tables[b], n)[-1] for b, n in enumerate([12, 1])]
-        sequences = make.ints([*slots, -1]), block_table, lengths, scale, starts
-        decode = blocks.PagedDecode(*batch.pages.caches, *sequences)
-        return run(x, w, positions, attend_of(decode))[0], *batch.pages.caches
+        batch = Batch(Maker(device, torch.float32), [queries, 1, 0], [12, 1, 0], "corex", fp8=fp8)
+        block_table, lengths, scale, starts = list(batch.arguments.values())[3:7]
+        first, second = map(batch.pages.slots, batch.tables[:2], [12, 1])
+        sequences = make.ints([*first[-queries:], *second, -1]), block_table, lengths, scale, starts
+        scales = blocks.CacheScales(**batch.scales)
+        decode = blocks.PagedDecode(*batch.pages.caches, *sequences, queries, scales)
+        out = run(x, w, positions, attend_of(decode))[0]
+        return out, *(cache.float() for cache in batch.pages.caches)
 
     torch.compiler.reset()
     compiled = torch.compile(blocks.attention_block, fullgraph=True, backend="aot_eager")

@@ -33,7 +33,9 @@ def bench(capsys, *arguments, status=0):
 def tensors(value):
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    if not isinstance(value, torch.Tensor):
+        return []
+    return [value.float() if value.dtype == torch.float8_e4m3fn else value]
 
 
 def test_every_op_has_a_case():

@@ -18,7 +18,7 @@ def engine_config(folder, model=None, **options):
     [
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
         ({"enable_lora": True}, "LoRA on experts"),
-        ({"kv_cache_dtype": "fp8"}, "a KV cache of type fp8"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache of type int8"),
         ({"kv_offloading_size": 1}, "KV offloading"),
         ({"use_replayssm": True, "model": {"hidden_act": "gelu"}}, "ReplaySSM outside our"),
         (
@@ -75,7 +75,7 @@ def test_runs_eagerly_and_keeps_the_state_dtype(tmp_path):
         ({"sinks": [0.0]}, "sinks"),
         ({"sliding_window": 8}, "a sliding window"),
         ({"logits_soft_cap": 30.0}, "soft-capped"),
-        ({"kv_cache_dtype": "fp8"}, "a KV cache of type fp8"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache of type int8"),
         ({"attn_type": "encoder_only"}, "encoder_only"),
     ],
 )

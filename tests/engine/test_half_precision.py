@@ -136,7 +136,7 @@ def test_vllms_gdn_prefill_between_our_projections(runs, name):
 
 
 def test_an_fp8_cache(runs):
-    assert runs("fp8 cache").ops >= OUR_OPS - {PAGED_ATTENTION.name}
+    assert runs("fp8 cache").ops >= OUR_OPS
     assert_as_close(runs("fp8 cache").error(), runs("stock fp8 cache").error())
 
 

@@ -18,15 +18,15 @@ OPTIONS = {"kv_offloading_size": 48 / 1024, "max_num_batched_tokens": 4096, "dty
 ANSWER = ("settled_answer", {"prompt": PROMPT, "forced": FORCED})
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+@pytest.fixture(scope="module", params=["auto", "fp8"])
+def run(tmp_path_factory, request):
     folder = write_random_checkpoint(
         tmp_path_factory.mktemp("offload"), CONFIG, dtype=torch.bfloat16
     )
     (cold, from_gpu, _, from_host, (taken,)), log = run_side(
         "plugin",
         folder,
-        MODEST | OPTIONS | {"enable_trace_replay": True},
+        MODEST | OPTIONS | {"enable_trace_replay": True, "kv_cache_dtype": request.param},
         [ANSWER, ANSWER, ("wipe_gpu_cache", {}), ANSWER, ("paths_taken", {})],
         environment=ENVIRONMENT,
         engine="tests.engine.offload_probe:OffloadProbe",

@@ -30,15 +30,17 @@ def test_fallbacks_are_counted_behind_two_servers(folder, broken_library):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
-def test_replayed_steps_are_counted_or_the_log_says_why_not(folder, cache):
-    with serve_our_layers(folder, kv_cache_dtype=cache) as server:
+@pytest.mark.parametrize(
+    "options", [{}, {"kv_cache_dtype": "fp8"}, {"attention_backend": "TRITON_ATTN"}]
+)
+def test_replayed_steps_are_counted_or_the_log_says_why_not(folder, options):
+    with serve_our_layers(folder, **options) as server:
         complete(server, [1, 2, 3], max_tokens=100)
         found, log = server.metrics(), server.log()
     assert (found["corex_accelerated"], found["corex_fallbacks_total"]) == (1, 0)
     lines = [line for line in log.splitlines() if "not played from a recording" in line]
-    if cache == "auto":
+    if "attention_backend" not in options:
         assert 80 < found["corex_replayed_steps_total"] < 100 and not lines, plugin_report(log)
     else:
         assert found["corex_replayed_steps_total"] == 0
-        assert len(lines) == 1 and lines[0].endswith("the KV cache is fp8")
+        assert len(lines) == 1 and lines[0].endswith("an attention backend was chosen")

@@ -6,6 +6,9 @@ import torch
 from hypothesis import strategies as st
 
 CACHE_LAYOUTS = st.sampled_from(["corex", "interleaved", "odd parts"])
+# torch 2.1 has these types, but too few of their operations.
+FP8_TYPES = [torch.float8_e4m3fn, torch.float8_e5m2] if torch.__version__ >= "2.4" else []
+FP8_OR_NOT = st.sampled_from([None, *FP8_TYPES])
 
 
 def corex_caches(key_cache, value_cache):
@@ -16,20 +19,22 @@ def corex_caches(key_cache, value_cache):
 class Pages:
     """Caches that hold `filler` wherever `put` has stored no token."""
 
-    def __init__(self, make, layout, blocks, heads, block_size, size, filler=math.nan):
+    def __init__(self, make, layout, blocks, heads, block_size, size, filler=math.nan, fp8=None):
+        dtype = fp8 or make.dtype
+
         def filled(*shape):
             if filler != "noise":
-                return torch.full(shape, filler, dtype=make.dtype, device=make.device)
-            count = math.prod(shape) * make.dtype.itemsize
+                return torch.full(shape, filler, device=make.device).to(dtype)
+            count = math.prod(shape) * dtype.itemsize
             noise = torch.randint(256, (count,), dtype=torch.uint8, device=make.device)
-            return noise.view(make.dtype).view(shape)
+            return noise.view(dtype).view(shape)
 
         self.block_size = block_size
         if layout == "interleaved":
             pool = filled(blocks, block_size, heads, 2 * size)
             self.caches = pool.transpose(1, 2).split(size, dim=-1)
         else:
-            x = math.gcd(size, 16 // make.dtype.itemsize if layout == "corex" else 60)
+            x = math.gcd(size, 16 // dtype.itemsize if layout == "corex" else 60)
             self.caches = (
                 filled(blocks, heads, size // x, block_size, x).transpose(2, 3),
                 filled(blocks, heads, size, block_size).transpose(2, 3),
@@ -60,7 +65,10 @@ def dense_attention(query, key, value, scale, causal=True):
 
 
 class Batch:
-    """Sequences with `counts` queries, whose `lengths` cached tokens lie in shuffled blocks."""
+    """Sequences with `counts` queries, whose `lengths` cached tokens lie in shuffled blocks.
+
+    With `fp8`, `cached` has the numbers that the bytes stand for.
+    """
 
     def __init__(
         self,
@@ -74,6 +82,7 @@ class Batch:
         size=32,
         filler=math.nan,
         tables=None,
+        fp8=None,
     ):
         if tables is None:
             width = -(-max(lengths) // block_size) + 1
@@ -82,10 +91,15 @@ class Batch:
             )
             tables = shuffled.view(len(lengths), width).tolist()
         blocks = max(map(max, tables)) + 1
-        self.pages = Pages(make, layout, blocks, kv_heads, block_size, size, filler)
+        self.pages = Pages(make, layout, blocks, kv_heads, block_size, size, filler, fp8)
+        self.fp8, self.scales = fp8, {}
+        if fp8:
+            key_scale = 0.03 + 0.02 * torch.arange(kv_heads, device=make.device)
+            self.scales = {"key_scale": key_scale, "value_scale": key_scale.new_tensor(0.7)}
         self.cached = [(make(n, kv_heads, size), make(n, kv_heads, size)) for n in lengths]
         for table, tokens in zip(tables, self.cached, strict=True):
-            self.pages.put(table, *tokens)
+            self.pages.put(table, *self.stored(*tokens))
+        self.cached = [self.rounded(*tokens) for tokens in self.cached]
         # Entries past a sequence's length are no blocks at all.
         self.tables = [
             [block if i * block_size < length else -(10**6) for i, block in enumerate(table)]
@@ -101,7 +115,20 @@ class Batch:
             "lengths": make.ints(lengths),
             "scale": size**-0.5,
             "starts": make.ints([0, *counts]).cumsum(0),
+            **self.scales,
         }
+
+    def stored(self, *tokens):
+        if not self.fp8:
+            return tokens
+        pairs = zip(tokens, self.scales.values(), strict=True)
+        return [(x.float() * (1 / scale).view(-1, 1)).to(self.fp8) for x, scale in pairs]
+
+    def rounded(self, *tokens):
+        if not self.fp8:
+            return tokens
+        pairs = zip(self.stored(*tokens), self.scales.values(), strict=True)
+        return [x.double() * scale.view(-1, 1) for x, scale in pairs]
 
     def expected(self, causal=True, with_new=False):
         results = []

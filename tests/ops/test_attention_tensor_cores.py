@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import corex_ops
 from corex_ops.planner import why_attention_is_untuned
 from corex_ops.support import chip_of
-from tests.ops.paged import Batch
+from tests.ops.paged import FP8_OR_NOT, FP8_TYPES, Batch
 from tests.tensors import Maker, assert_all_same, assert_close, kernels_of
 
 pytestmark = pytest.mark.gpu
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
 HALVES = [torch.bfloat16, torch.float16]
 each_dtype = pytest.mark.parametrize("dtype", HALVES, ids=["bf16", "fp16"])
+each_cache = pytest.mark.parametrize("fp8", [None, *FP8_TYPES])
 # Queries and lengths that take each way through the kernels.
 SHAPES = {
     "decodes": ([1, 1, 1], [1057, 20, 65]),
@@ -80,6 +81,86 @@ def test_a_few_keys_take_most_of_the_weight(dtype, shape):
     assert_attends(corex_ops.paged_attention(**batch.arguments), batch.expected())
 
 
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 9) | st.just(70), st.integers(0, 1500)), min_size=1, max_size=4
+    ),
+    st.tuples(
+        st.integers(1, 3),
+        st.sampled_from([1, 6, 8, 16]),
+        st.sampled_from([7, 1088]),
+        st.sampled_from([128, 256]),
+    ),
+    st.sampled_from([1, 2, 4, 8]),
+    st.sampled_from(HALVES),
+    FP8_OR_NOT,
+)
+def test_drafts_beside_prompts_in_each_cache(sequences, sizes, decode_queries, dtype, fp8):
+    counts, lengths = [count for count, _ in sequences], list(map(sum, sequences))
+    batch = Batch(Maker(GPU, dtype), counts, lengths, "interleaved", *sizes, fp8=fp8)
+    batch.arguments["query"] *= 4
+    results = corex_ops.paged_attention(**batch.arguments, decode_queries=decode_queries)
+    assert_attends(results, batch.expected())
+
+
+@each_cache
+@pytest.mark.parametrize("count", [1150, 1600])
+def test_a_last_wave_of_tiles_is_split(fp8, count):
+    batch = batch_of([4, count, 40], [900, 7000, 40], group=6, block_size=1088, kv_heads=3, fp8=fp8)
+    batch.arguments["query"] *= 4
+    assert_attends(corex_ops.paged_attention(**batch.arguments, decode_queries=4), batch.expected())
+
+
+@pytest.mark.parametrize("fp8", FP8_TYPES)
+@pytest.mark.parametrize("size", [128, 256])
+def test_long_prompts_are_widened_once_as_far_as_the_buffer_goes(fp8, size):
+    """With so many heads it ends inside the second prompt."""
+    sizes = {"kv_heads": 32768 // size, "group": 4, "size": size, "block_size": 400}
+    batch = batch_of([260, 3, 256], [1210, 20, 1100], fp8=fp8, **sizes)
+    batch.arguments["query"] *= 4
+    assert_attends(corex_ops.paged_attention(**batch.arguments), batch.expected())
+    batch.arguments["block_table"][0, 0] = -1
+    out, _ = corex_ops.paged_attention(**batch.arguments)
+    assert out[:260].isnan().all() and not out[260:].isnan().any()
+
+
+@pytest.mark.parametrize("padding", [1, 1000])
+def test_a_split_prompt_that_is_padded(padding):
+    batch = batch_of([90], [5000])
+    query = torch.nn.functional.pad(batch.arguments["query"], (0, 0, 0, 0, 0, padding))
+    results = corex_ops.paged_attention(**batch.arguments | {"query": query})
+    assert_attends([x[:90] for x in results], batch.expected())
+
+
+@each_cache
+def test_invariant_bits_in_each_cache(fp8):
+    a = batch_of([3, 150, 1], [700, 3000, 9], fp8=fp8).arguments | {"invariant": True}
+    last = {"query": a["query"][152:153], "starts": None}
+    last |= {name: a[name][1:2] for name in ("block_table", "lengths")}
+    together = corex_ops.paged_attention(**a, decode_queries=4)
+    assert_all_same(corex_ops.paged_attention(**a | last), [x[152:153] for x in together])
+
+
+@pytest.mark.parametrize("fp8", FP8_TYPES)
+@each_shape
+def test_a_scale_that_is_not_positive_gives_nan(fp8, shape):
+    arguments = batch_of(*shape, fp8=fp8).arguments
+    for name in "key_scale", "value_scale":
+        assert corex_ops.paged_attention(**arguments | {name: -arguments[name]})[0].isnan().all()
+
+
+@pytest.mark.parametrize("count", [4, 300])
+def test_scratch_does_not_grow_with_the_context(count):
+    def peak(length):
+        arguments = batch_of([count], [length], block_size=1088, fp8=FP8_TYPES[0]).arguments
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        corex_ops.paged_attention(**arguments, decode_queries=4)
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+    assert peak(262_144) == peak(8192)
+
+
 @pytest.mark.parametrize("with_starts", [False, True])
 def test_more_sequences_than_a_warp_has_lanes(with_starts):
     lengths = [3000 if b % 37 == 5 else 1 + b for b in range(100)]
@@ -140,10 +221,11 @@ def test_scores_too_large_to_exponentiate(dtype, count):
     assert_attends(corex_ops.paged_attention(**batch.arguments), batch.expected())
 
 
+@each_cache
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("length", [5, 1000])
-def test_a_live_nan_is_not_hidden(count, length):
-    batch = batch_of([count, count], [length, length])
+def test_a_live_nan_is_not_hidden(count, length, fp8):
+    batch = batch_of([count, count], [length, length], fp8=fp8)
     batch.arguments["key_cache"][batch.tables[0][0], :, 2, 0] = math.nan
     out, lse = corex_ops.paged_attention(**batch.arguments)
     assert out[:count].isnan().all() and lse[:count].isnan().all()
@@ -153,8 +235,9 @@ def test_a_live_nan_is_not_hidden(count, length):
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("length", [20, 1000])
 @pytest.mark.parametrize("name", ["lengths", "block_table", "starts"])
-def test_impossible_values_give_nan(count, length, name):
-    batch = batch_of([count, count], [length, length])
+@pytest.mark.parametrize("fp8", [None, *FP8_TYPES[:1]])
+def test_impossible_values_give_nan(count, length, name, fp8):
+    batch = batch_of([count, count], [length, length], fp8=fp8)
     expected = batch.expected()[0]
     first_too_large = {
         "lengths": len(batch.tables[0]) * 16 + 1,
@@ -237,11 +320,13 @@ def test_a_capture_whose_lengths_the_kernel_before_writes():
 @pytest.mark.profiled
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_the_rule_says_which_kernels_run(dtype, size):
-    arguments = batch_of(*SHAPES["mixed"], dtype, size=size).arguments
+@each_cache
+def test_the_rule_says_which_kernels_run(dtype, size, fp8):
+    arguments = batch_of([1, 15, 130], [900, 15, 700], dtype, size=size, fp8=fp8).arguments
     launches = kernels_of(lambda: corex_ops.paged_attention(**arguments))
     is_tuned = why_attention_is_untuned(GPU, dtype, size) is None
     prefill = "warpgroup_prefill_kernel" if chip_of(GPU).has_wgmma else "warp_prefill_kernel"
     for kernel in (prefill, "split_decode_kernel", "merge_parts_kernel"):
         assert (kernel in launches) == is_tuned
     assert ("run_tasks" in launches) != is_tuned
+    assert ("widen_cache_kernel" in launches) == bool(is_tuned and fp8 and chip_of(GPU).has_wgmma)

@@ -50,6 +50,8 @@ def test_the_flag_and_the_chip(machine, arch, variable, dtype, head_size, has_fl
     ("options", "reason"),
     [
         ({"kv_cache_dtype": "bfloat16"}, None),
+        ({"kv_cache_dtype": "fp8"}, None),
+        ({"kv_cache_dtype": "fp8_e5m2"}, None),
         ({"hf_overrides": {"rswa_window": 128}}, "attention has a sliding window"),
         ({"attention_backend": "FLASH_ATTN"}, "an attention backend was chosen"),
         ({"attention_config": {"flash_attn_version": 2}}, "an attention backend was chosen"),
@@ -65,5 +67,5 @@ def test_settings_that_even_the_flag_does_not_overrule(tmp_path, monkeypatch, op
     config.device_config.device = GPU  # With the flag set, nothing asks the chip.
     monkeypatch.setenv(FLAG.variable, "1")
     assert why_attention_stays_stock(config) == reason
-    config.cache_config.cache_dtype = "fp8"  # The CPU platform would refuse it as an option.
-    assert "the KV cache is fp8" in why_attention_stays_stock(config)
+    config.cache_config.cache_dtype = "nvfp4"  # The CPU platform would refuse it as an option.
+    assert "the KV cache is nvfp4" in why_attention_stays_stock(config)

@@ -15,6 +15,8 @@ TESTS = [f"test_{family}.py" for family in [*FAMILIES.split(), "paged_attention"
 TESTS += ["test_gdn_replay.py::test_steps_are_plain_decoding"]
 TESTS += ["test_sampling.py::test_mixed_batches"]
 TESTS += ["test_attention_decode.py::test_attention_decode"]
+TESTS += ["test_fp8_cache.py::test_writes_round_to_even_and_saturate"]
+TESTS += ["test_fp8_cache.py::test_attention_against_float64"]
 TESTS += ["test_quantized.py::test_linear", "test_quantized.py::test_fused_moe"]
 TESTS += [f"test_moe.py::test_{op}" for op in ("topk_softmax", "experts_up")]
 # These do not run our kernels, or would take the fibers too long.

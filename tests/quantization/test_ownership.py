@@ -11,7 +11,7 @@ from model_patches.log import logger
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
 from tests.quantization.loading import engine_config, load, narrow_config
-from tests.quantization.writers import FP8_CACHE, compressed, compressed_fp8_by_channel, fp8, gptq
+from tests.quantization.writers import compressed_fp8_by_channel, fp8, gptq
 
 pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
 
@@ -28,7 +28,6 @@ def folder_of(root, writer):
         (fp8(), {"linear_backend": "triton"}, "--linear-backend triton"),
         (fp8(), {"tensor_parallel_size": 2}, "64 columns of each expert"),
         (gptq().listing(desc_act=True), {}, "Nor can corex-ops run it: .*act-order"),
-        (compressed(32).listing(kv_cache_scheme=FP8_CACHE), {}, "--kv-cache-dtype bfloat16"),
     ],
 )
 def test_refused_without_a_gpu(tmp_path, writer, options, cause):

@@ -32,6 +32,8 @@ def _why_not_our_kernels(config: "VllmConfig") -> str:
 
 
 def _unsupported(config: "VllmConfig") -> Iterator[str]:
+    from model_patches.engine.qwen3_5.attention_backend import CorexAttentionBackend
+
     model, cache = config.model_config, config.cache_config
     if config.speculative_config is not None:
         yield "speculative decoding (vLLM's CPU runner samples one token a step)"
@@ -46,10 +48,8 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
             yield "LoRA on experts (it needs Triton; leave them out with --lora-target-modules)"
     if flags._BATCH_INVARIANT and model is not None and not is_ours:
         yield "VLLM_BATCH_INVARIANT outside our Qwen3.5 layers (torch's products vary their order)"
-    if cache.cache_dtype not in ("auto", "float16", "bfloat16"):
-        yield f"a KV cache of type {cache.cache_dtype} (use auto)"
-    if cache.cache_dtype == "auto" and getattr(config.quant_config, "kv_cache_scheme", None):
-        yield "the FP8 KV cache that this checkpoint asks for (use --kv-cache-dtype bfloat16)"
+    if cache.cache_dtype not in CorexAttentionBackend.supported_kv_cache_dtypes:
+        yield f"a KV cache of type {cache.cache_dtype} (use auto or fp8)"
     if cache.use_replayssm and (not is_ours or _why_not_our_kernels(config)):
         yield "ReplaySSM outside our Qwen3.5 layers (its kernels need Triton)"
     if cache.kv_offloading_size is not None:

@@ -32,14 +32,14 @@ class CorexAttention(Attention):
         return get_forward_context().slot_mapping.get(self.layer_name)
 
     def as_decode(self, tokens: int) -> PagedDecode | None:
-        """Stands in for this layer, if the batch only decodes."""
+        """Stands in for this layer, if the batch only decodes or verifies drafts."""
         batch = self._batch()
-        slots = self._slots() if batch and batch.is_decode(tokens) else None
+        slots = self._slots() if batch and batch.only_decodes(tokens) else None
         if slots is None or len(slots) != tokens:
             return None
-        keys, values = self.kv_cache.chunk(2, dim=-1)
+        (keys, values), scales = self.impl.caches(self.kv_cache), self.impl.scales(self)
         sequences = batch.block_table, batch.seq_lens, self.impl.scale, batch.query_start_loc
-        return PagedDecode(keys, values, slots, *sequences)
+        return PagedDecode(keys, values, slots, *sequences, batch.decode_queries, scales)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if (batch := self._batch()) is None:
@@ -50,4 +50,4 @@ class CorexAttention(Attention):
         if (slots := self._slots()) is not None:
             impl.do_kv_cache_update(self, key, value, cache, slots)
         query = query.view(-1, self.num_heads, self.head_size)
-        return impl.attend(query, cache, batch).flatten(1)
+        return impl.attend(self, query, cache, batch).flatten(1)

@@ -14,12 +14,20 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-from model_patches.blocks.paged_attention import attend_paged, store_kv
+from corex_ops.reference.paged_attention import MOST_DECODE_QUERIES
+from model_patches.blocks.paged_attention import UNSCALED, CacheScales, attend_paged, store_kv
+
+# vLLM allocates these as bytes.
+FP8_CACHES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 @dataclass
 class CorexAttentionMetadata:
-    """The fields have the names and meanings of vLLM's FlashAttention metadata."""
+    """All fields but the last have the names and meanings of vLLM's FlashAttention metadata."""
 
     num_actual_tokens: int
     max_query_len: int
@@ -28,10 +36,15 @@ class CorexAttentionMetadata:
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
+    decode_queries: int = 1  # the most that a token and its drafts come to
 
     def is_decode(self, tokens: int) -> bool:
         # A graph's padding is sequences without queries or keys, after all the others.
         return self.max_query_len == 1 and self.seq_lens.shape[0] == tokens
+
+    def only_decodes(self, tokens: int) -> bool:
+        """With or without drafts. A graph's `max_query_len` bounds each batch that replays it."""
+        return self.is_decode(tokens) or 1 < self.max_query_len <= self.decode_queries
 
 
 class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
@@ -44,6 +57,8 @@ class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # The parent's is abstract.
+        drafts = self.vllm_config.num_speculative_tokens
+        self._decode_queries = min(1 + drafts, MOST_DECODE_QUERIES)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
@@ -67,6 +82,7 @@ class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
             seq_lens=batch.seq_lens,
             block_table=batch.block_table_tensor,
             slot_mapping=batch.slot_mapping,
+            decode_queries=max(min(batch.max_query_len, self._decode_queries), 1),
         )
 
     def update_draft_decode_metadata(self, metadata: CorexAttentionMetadata) -> None:
@@ -75,6 +91,8 @@ class CorexAttentionMetadataBuilder(AttentionMetadataBuilder):
 
 class CorexAttentionImpl(AttentionImpl):
     """`kv_cache` is (blocks, Hkv, block_size, 2 D), K then V, as FlashAttention's is."""
+
+    supports_quant_query_input = False  # Queries keep their 16 bits beside an FP8 cache.
 
     def __init__(
         self,
@@ -111,6 +129,17 @@ class CorexAttentionImpl(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
 
+    def caches(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if fp8 := FP8_CACHES.get(self.kv_cache_dtype):
+            kv_cache = kv_cache.view(fp8)
+        keys, values = kv_cache.chunk(2, dim=-1)
+        return keys, values
+
+    def scales(self, layer: Any) -> CacheScales:
+        """The layer's own buffers, so that a graph follows reloaded weights."""
+        is_fp8 = self.kv_cache_dtype in FP8_CACHES
+        return CacheScales(layer._k_scale, layer._v_scale) if is_fp8 else UNSCALED
+
     def do_kv_cache_update(
         self,
         layer: torch.nn.Module,
@@ -121,8 +150,7 @@ class CorexAttentionImpl(AttentionImpl):
     ) -> None:
         if (count := slot_mapping.shape[0]) < key.shape[0]:  # The further rows are padding.
             key, value = key[:count], value[:count]
-        keys, values = kv_cache.chunk(2, dim=-1)
-        store_kv(key, value, keys, values, slot_mapping)
+        store_kv(key, value, *self.caches(kv_cache), slot_mapping, self.scales(layer))
 
     def forward(
         self,
@@ -140,20 +168,32 @@ class CorexAttentionImpl(AttentionImpl):
             raise NotImplementedError("corex-ops' attention backend cannot quantize")
         if attn_metadata is None:  # A profiling pass, before there is a cache.
             return output.zero_()
-        return output.copy_(self.attend(query, kv_cache, attn_metadata))
+        return output.copy_(self.attend(layer, query, kv_cache, attn_metadata))
 
     def attend(
-        self, query: torch.Tensor, kv_cache: torch.Tensor, batch: CorexAttentionMetadata
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        kv_cache: torch.Tensor,
+        batch: CorexAttentionMetadata,
     ) -> torch.Tensor:
-        keys, values = kv_cache.chunk(2, dim=-1)
+        keys, values = self.caches(kv_cache)
         sequences = batch.block_table, batch.seq_lens, self.scale, batch.query_start_loc
-        return attend_paged(query, keys, values, *sequences, is_decode=batch.is_decode(len(query)))
+        return attend_paged(
+            query,
+            keys,
+            values,
+            *sequences,
+            is_decode=batch.is_decode(len(query)),
+            decode_queries=batch.decode_queries,
+            scales=self.scales(layer),
+        )
 
 
 class CorexAttentionBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", *FP8_CACHES]
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
@@ -161,6 +201,10 @@ class CorexAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
         return True
 
     @staticmethod

@@ -15,8 +15,11 @@ from model_patches.tools.op_bench.inputs import Inputs
 
 _EPS = 1e-6
 _CONTEXT, _BLOCK, _MOST_SEQUENCES, _MOST_VERIFIED = 2048, 16, 256, 16
+_LONG_CONTEXT, _LONG_BLOCK, _VERIFIED = 65_536, 1088, 4
 _STATE_FOR_EACH_TOKEN = (
     "attention_decode",
+    "attention_decode_fp8",
+    "attention_verify",
     "gdn_decode",
     "gdn_delta_rule",
     "gdn_recurrence",
@@ -28,6 +31,8 @@ _STATE_FOR_EACH_TOKEN = (
 OP_OF_CASE = {
     "lm_head": "linear",
     "attention_prefill": "paged_attention",
+    **dict.fromkeys(("attention_long", "attention_long_fp8"), "paged_attention"),
+    **dict.fromkeys(("attention_decode_fp8", "attention_verify"), "attention_decode"),
     "skewed_moe": "fused_moe",
     "one_expert_moe": "fused_moe",
 }
@@ -48,7 +53,7 @@ class Case:
     """
 
     def __init__(
-        self, *arguments: Any, traffic: Sequence[tuple[Any, float]] = (), **options: bool
+        self, *arguments: Any, traffic: Sequence[tuple[Any, float]] = (), **options: Any
     ) -> None:
         self.arguments, self.traffic, self.options = arguments, traffic, options
 
@@ -234,29 +239,40 @@ def _rotary_embedding(m: Inputs, t: int) -> Case:
     return Case(*heads, positions, table, traffic=[(heads, 2 * table.shape[1] / m.head_size)])
 
 
-def _caches(m: Inputs, length: int, sequences: int = 1) -> tuple[Any, Tensor, Any]:
+def _caches(
+    m: Inputs, length: int, sequences: int = 1, block: int = _BLOCK, fp8: bool = False
+) -> tuple[Any, Tensor, Any]:
     """Caches laid out as FlashAttention's, their block table, and the traffic of reading them."""
-    pages = -(-length // _BLOCK)
-    caches = (
-        m.random(2, sequences * pages, _BLOCK, m.kv_heads, m.head_size).transpose(2, 3).unbind()
-    )
+    pages = -(-length // block)
+    pool = m.random(2, sequences * pages, block, m.kv_heads, m.head_size)
+    caches = (pool.to(torch.float8_e4m3fn) if fp8 else pool).transpose(2, 3).unbind()
     table = m.ints(range(sequences * pages)).flip(0).view(sequences, pages)
-    return caches, table, [(caches, length / (pages * _BLOCK))]
+    return caches, table, [(caches, length / (pages * block))]
 
 
-def _attention(m: Inputs, t: int, cached: int = 0) -> Case:
+def _attention(m: Inputs, t: int, cached: int = 0, **cache: Any) -> Case:
     """One sequence, whose last tokens are the queries."""
-    caches, table, traffic = _caches(m, cached + t)
+    caches, table, traffic = _caches(m, cached + t, **cache)
     sequence = table, m.ints([cached + t]), m.head_size**-0.5, m.ints([0, t])
-    return Case(*_heads(m, t, m.heads), *caches, *sequence, traffic=traffic)
+    drafts = t if t <= _MOST_VERIFIED else 1
+    return Case(*_heads(m, t, m.heads), *caches, *sequence, traffic=traffic, decode_queries=drafts)
 
 
-def _attention_decode(m: Inputs, t: int) -> Case:
-    """Each token is a sequence of its own."""
-    caches, table, traffic = _caches(m, _CONTEXT + 1, sequences=t)
+def _attention_long(m: Inputs, t: int, fp8: bool = False) -> Case:
+    """An agent's turn. A CPU would take minutes over a GPU's context."""
+    cached = _LONG_CONTEXT if m.device.type == "cuda" else 2 * _CONTEXT
+    return _attention(m, t, cached, block=_LONG_BLOCK, fp8=fp8)
+
+
+def _attention_decode(m: Inputs, t: int, queries: int = 1, fp8: bool = False) -> Case:
+    """Each `queries` tokens are a sequence of their own."""
+    starts = m.ints([*range(0, t, queries), t])
+    caches, table, traffic = _caches(m, _CONTEXT + queries, len(starts) - 1, fp8=fp8)
     heads = _heads(m, t, m.heads, m.heads, m.kv_heads, m.kv_heads)
-    sequences = table[:, -1].long() * _BLOCK, table, m.ints([_CONTEXT + 1] * t), m.head_size**-0.5
-    return Case(*heads, *_rotation(m, t), *caches, *sequences, traffic=traffic)
+    slots = (table[:, -1:].long() * _BLOCK + m.ints(range(queries))).flatten()[:t]
+    sequences = slots, table, _CONTEXT + starts.diff(), m.head_size**-0.5
+    drafts = ((), starts, queries) if queries > 1 else ()
+    return Case(*heads, *_rotation(m, t), *caches, *sequences, *drafts, traffic=traffic)
 
 
 def _write_kv(m: Inputs, t: int) -> Case:
@@ -344,7 +360,11 @@ CASES: dict[str, Callable[[Inputs, int], Case]] = {
     "sigmoid_gate": lambda m, t: Case(*_heads(m, t, m.heads, m.heads)),
     "paged_attention": partial(_attention, cached=_CONTEXT),
     "attention_prefill": _attention,
+    "attention_long": _attention_long,
+    "attention_long_fp8": partial(_attention_long, fp8=True),
     "attention_decode": _attention_decode,
+    "attention_decode_fp8": partial(_attention_decode, fp8=True),
+    "attention_verify": partial(_attention_decode, queries=_VERIFIED),
     "write_kv": _write_kv,
     "gather_kv": _gather_kv,
     "pack_blocks": _block_copy,

@@ -203,7 +203,7 @@ KERNELS: dict[str, Callable[..., Call]] = {
         "rotary_embedding", positions, query.flatten(1), key.flatten(1), key.shape[2], table, True
     ),
     "write_kv": _write_kv,
-    **dict.fromkeys(("paged_attention", "attention_prefill"), _paged_attention),
+    **dict.fromkeys(("paged_attention", "attention_prefill", "attention_long"), _paged_attention),
 }
 
 
