@@ -9,9 +9,9 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 
-template <int kCacheType, int kHeadSize, int kRowCount>
+template <DType kCacheType, int kHeadSize, int kRowCount>
 struct Shape {
-  static constexpr DType kCache = DType(kCacheType);
+  static constexpr DType kCache = kCacheType;
   static constexpr int kSize = kHeadSize, kRows = kRowCount, kRowTiles = kRows / 16;
   static constexpr int kHeadBytes = kSize * kElementBytes<kCache>;
   static constexpr int kKeys = 128 / kElementBytes<kCache>;
@@ -548,7 +548,7 @@ int decode_rows(int rows, int head_size) {
 void launch_decode(const Params& p, Format format, const Cuda& device) {
   const int rows = decode_rows(p.decode_queries * p.group.value, format.size);
   with_format(format, [&](auto cache, auto size) {
-    constexpr int kCache = int(decltype(cache)::value);
+    constexpr DType kCache = decltype(cache)::value;
     constexpr int kSize = decltype(size)::value;
     if constexpr (kSize == 256) {
       if (rows == 16) return launch_shape<Shape<kCache, kSize, 16>>(p, device);

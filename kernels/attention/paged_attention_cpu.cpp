@@ -40,7 +40,7 @@ std::array<float, 256> numbers_of(DType type) {
 }
 
 void widen_fp8(const Row& from, float scale, float* to) {
-  static const auto e4m3 = numbers_of(DType::e4m3), e5m2 = numbers_of(kE5m2);
+  static const auto e4m3 = numbers_of(DType::e4m3), e5m2 = numbers_of(DType::e5m2);
   const auto& numbers = from.dtype == DType::e4m3 ? e4m3 : e5m2;
   const uint8_t* bytes = reinterpret_cast<const uint8_t*>(from.data);
   for (int64_t i = 0; i < from.size; ++i) to[i] = numbers[bytes[i * from.stride]] * scale;

@@ -50,11 +50,10 @@ __device__ __forceinline__ void add_values(float (&out)[kSize / 2],
 
 #endif
 
-template <int kId, int kSize>
+template <DType kCache, int kSize>
 __global__ void __launch_bounds__(kThreads, 1)
     warp_prefill_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
-  constexpr DType kCache = DType(kId);
   extern __shared__ __align__(128) char shared[];
   using Rows = WarpRows<kCache, kSize, kKeys>;
   using Tile = HeadTile<kSize, kKeys>;
@@ -110,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 void launch_prefill_sm80(const Params& p, Format format, const Cuda& device) {
   with_format(format, [&](auto cache, auto size) {
     constexpr int kSize = decltype(size)::value, kBytes = (kPrefillRows + 2 * kKeys) * kSize * 2;
-    const auto kernel = warp_prefill_kernel<int(decltype(cache)::value), kSize>;
+    const auto kernel = warp_prefill_kernel<decltype(cache)::value, kSize>;
     prefer_shared_memory(reinterpret_cast<const void*>(kernel), kBytes);
     launch(device, {prefill_blocks(p), kThreads, kBytes, true}, kernel, p);
   });

@@ -273,11 +273,10 @@ __device__ __forceinline__ void attend(const Params& p, const PrefillTile& tile,
 
 #endif
 
-template <int kId, int kSize>
+template <DType kCache, int kSize>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
     warpgroup_prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Maps maps) {
 #ifdef COREX_HAS_WGMMA
-  constexpr DType kCache = DType(kId);
   extern __shared__ char tiles[];
   __shared__ Signals signals;
   const Shared<kSize> shared{{(shared_address(tiles) + kAlignment - 1) / kAlignment * kAlignment},
@@ -334,7 +333,7 @@ void launch_prefill_sm90(const Params& p, Format format, const Cuda& device) {
   with_format(format, [&](auto cache, auto size) {
     constexpr int kSize = decltype(size)::value;
     constexpr int kBytes = (kPrefillRows + kBuffers * kKeys) * kSize * 2 + kAlignment;
-    const auto kernel = warpgroup_prefill_kernel<int(decltype(cache)::value), kSize>;
+    const auto kernel = warpgroup_prefill_kernel<decltype(cache)::value, kSize>;
     prefer_shared_memory(reinterpret_cast<const void*>(kernel), kBytes);
     constexpr DType kCache = decltype(cache)::value;
     Maps maps = maps_of(p, kSize * kElementBytes<kCache>, kBoxKeys<kCache>);

@@ -237,7 +237,7 @@ void with_format(Format format, Run run) {
   };
   if (format.cache == DType::bf16) return with_size(std::integral_constant<DType, DType::bf16>{});
   if (format.cache == DType::e4m3) return with_size(std::integral_constant<DType, DType::e4m3>{});
-  if (format.cache == kE5m2) return with_size(std::integral_constant<DType, kE5m2>{});
+  if (format.cache == DType::e5m2) return with_size(std::integral_constant<DType, DType::e5m2>{});
   with_size(std::integral_constant<DType, DType::f16>{});
 }
 

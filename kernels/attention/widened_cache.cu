@@ -7,11 +7,10 @@ constexpr int64_t kBufferBytes = 256 << 20;
 constexpr int kThreads = 256, kBlocksPerMultiprocessor = 4;
 
 // Eight lanes take a token's key and value.
-template <int kId, int kSize>
+template <DType kCache, int kSize>
 __global__ void __launch_bounds__(kThreads)
     widen_cache_kernel(const __grid_constant__ Params p, const __grid_constant__ WidenedCache to) {
 #if __CUDA_ARCH__ >= 800
-  constexpr DType kCache = DType(kId);
   constexpr int kPieces = kSize / kPanel;
   const int kv_head = blockIdx.y, own = lane_index() % 8;
   let_next_kernel_start();
@@ -57,7 +56,7 @@ WidenedCache launch_widening(const Params& p, Format format, const Cuda& device)
   const WidenedCache widened{device.host.scratch(DType::f16, {kBufferBytes / 2}).data, keys};
   with_format(format, [&](auto cache, auto size) {
     if constexpr (kIsFp8<decltype(cache)::value>) {
-      const auto kernel = widen_cache_kernel<int(decltype(cache)::value), decltype(size)::value>;
+      const auto kernel = widen_cache_kernel<decltype(cache)::value, decltype(size)::value>;
       const int blocks =
           ceil_div(kBlocksPerMultiprocessor * device.chip.multiprocessors, p.kv_heads);
       prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);

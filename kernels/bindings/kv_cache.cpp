@@ -54,7 +54,7 @@ void run_transfer(Call& call, const std::vector<Tensor>& layers, const Tensor& b
   args.blocks = call.integers("blocks", blocks, "R");
   const View staged =
       call.checked("staging", staging, "R L kv P",
-                   {DType::bf16, DType::f16, DType::f32, DType::e4m3, kE5m2, DType::u8});
+                   {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2, DType::u8});
   if (!into_cache) call.writable("staging", staged);
   args.error_flag =
       call.writable("error_flag", call.floats("error_flag", error_flag, "1", DType::i32));

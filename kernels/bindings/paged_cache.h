@@ -27,7 +27,7 @@ inline PagedCache check_cache(Call& call, const Tensor& cache, const OptionalTen
   const char* name = holds_keys ? "key_cache" : "value_cache";
   const auto checked = [&](const char* shape) {
     return call.checked(name, cache, shape,
-                        {DType::bf16, DType::f16, DType::f32, DType::e4m3, kE5m2});
+                        {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2});
   };
   View view;
   if (cache.defined() && cache.dim() == 5) {

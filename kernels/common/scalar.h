@@ -29,7 +29,7 @@
 
 namespace corex {
 
-enum class DType : int32_t { f32, f16, bf16, i32, i64, boolean, e4m3, u8 };
+enum class DType : int32_t { f32, f16, bf16, i32, i64, boolean, e4m3, u8, e5m2 };
 
 COREX_INLINE int size_of(DType type) {
   if (type == DType::f16 || type == DType::bf16) return 2;

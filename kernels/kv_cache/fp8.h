@@ -5,12 +5,10 @@
 
 namespace corex {
 
-constexpr DType kE5m2 = static_cast<DType>(8);
-
 template <DType kType>
-constexpr bool kIsFp8 = kType == DType::e4m3 || kType == kE5m2;
+constexpr bool kIsFp8 = kType == DType::e4m3 || kType == DType::e5m2;
 
-COREX_INLINE bool is_fp8(DType type) { return type == DType::e4m3 || type == kE5m2; }
+COREX_INLINE bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
 
 COREX_INLINE float decode_fp8(uint32_t bits, DType type) {
   return type == DType::e4m3 ? decode_e4m3(bits) : decode_f16(bits << 8);
