@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from model_patches import flags
 from model_patches.dispatch.model import is_served
 from model_patches.engine.quantization.admission import plan_of
-from model_patches.quantization.formats import UnsupportedVariant
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -23,12 +22,9 @@ def refuse_unsupported(config: "VllmConfig") -> None:
 def _why_not_our_kernels(config: "VllmConfig") -> str:
     from model_patches.engine.rules import reasons_to_stay_stock
 
-    try:
-        if config.model_config.quantization is not None:
-            plan_of(config.model_config, config.parallel_config)
-    except UnsupportedVariant as reason:
-        return str(reason)
-    return "; ".join(reasons_to_stay_stock(config))
+    is_quantized = config.model_config.quantization is not None
+    left = plan_of(config).left().values() if is_quantized else ()
+    return "; ".join(dict.fromkeys([*left, *reasons_to_stay_stock(config)]))
 
 
 def _unsupported(config: "VllmConfig") -> Iterator[str]:
