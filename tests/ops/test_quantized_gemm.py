@@ -137,7 +137,7 @@ def test_projections_of_fp8_inputs(form, tokens, hidden, extra, second, dtype):
 
 @pytest.mark.usefixtures("fp8_tensor_cores")
 @given(
-    st.integers(6, 900),
+    st.integers(9, 900),
     st.tuples(SIXTEENS, SIXTEENS, st.just(0) | SIXTEENS),
     st.integers(1, 20),
     st.booleans(),

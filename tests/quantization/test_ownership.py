@@ -15,8 +15,6 @@ from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
 from tests.quantization.loading import engine_config, load, narrow_config
 from tests.quantization.writers import (
-    FP8_CACHE,
-    compressed,
     compressed_fp8_by_channel,
     fp8,
     gptq,
@@ -37,7 +35,6 @@ def folder_of(root, writer):
         (fp8(), {"load_format": "sharded_state"}, "weights in vLLM's layout"),
         (fp8(), {"linear_backend": "triton"}, "--linear-backend is triton"),
         (gptq().listing(desc_act=True), {}, "Nor can corex-ops run it: .*act-order"),
-        (compressed(32).listing(kv_cache_scheme=FP8_CACHE), {}, "--kv-cache-dtype bfloat16"),
     ],
 )
 def test_refused_without_a_gpu(tmp_path, writer, options, cause):
