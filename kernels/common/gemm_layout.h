@@ -36,7 +36,7 @@ struct Method {
 
 // A stage holds a step of one or two boxes of weight rows, then of the rows of x, then any scales.
 struct StageLayout {
-  int x_at, panel_bytes, scales_at;
+  int x_at, panel_bytes, scales_at, row_scales_at;
 };
 
 struct alignas(16) Tile {

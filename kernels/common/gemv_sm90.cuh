@@ -100,7 +100,6 @@ class Share {
   // The lanes of a run share out its rows.
   __device__ void fetch_row_scales(int matrix) const {
     const Cut& cut = tile_.cut;
-    wait_for_copies();  // of an expert that was guessed wrongly
     COREX_NO_UNROLL
     for (int i = unit_ * kUnitLanes + threadIdx.x % kUnitLanes; !is_spare_ && i < 2 * cut.run;
          i += cut.units.value * kUnitLanes) {

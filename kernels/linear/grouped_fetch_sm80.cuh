@@ -5,6 +5,7 @@
 #include "formats/formats.cuh"
 #include "linear/grouped_params_sm80.cuh"
 #include "linear/grouped_queue_sm80.cuh"
+#include "linear/grouped_row_scales_sm80.cuh"
 
 namespace corex {
 namespace gemm {
@@ -116,8 +117,14 @@ __device__ __forceinline__ void fetch_weights(const Params& p, Dealer dealer, co
       if (rows.of.is_quantized) {
         ring.layout.scales_at = kept(p.layouts[tile.product].scales_at);
         ScaleFetch<Known::kFormat> scales(rows, tile.first_step, Known::kStep);
-        fetch_tile(steps, WeightFetch<Known::kWeightBytes>(p, tile, rows, ring.partners),
-                   [&] { scales.step(ring.scales()); });
+        // Warpgroups that take turns start at different steps.
+        int with_row_scales = has_row_scales<Known::kFormat>(rows.of) ? 1 + p.takes_turns : 0;
+        fetch_tile(steps, WeightFetch<Known::kWeightBytes>(p, tile, rows, ring.partners), [&] {
+          scales.step(ring.scales());
+          if (with_row_scales == 0) return;
+          --with_row_scales;
+          fetch_row_scales(rows, ring.stage() + p.layouts[tile.product].row_scales_at);
+        });
         continue;
       }
     }

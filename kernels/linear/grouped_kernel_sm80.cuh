@@ -5,7 +5,6 @@
 #include "common/launch.cuh"
 #include "linear/grouped_fetch_sm80.cuh"
 #include "linear/grouped_products_sm80.cuh"
-#include "linear/grouped_row_scales_sm80.cuh"
 #include "linear/grouped_stores_sm80.cuh"
 
 namespace corex {
@@ -51,10 +50,11 @@ __device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile,
   if (Known::kIsPlain || !of.is_quantized) {
     multiply<Known>(sums, ring, work, DirectReader<kType>(work));
   } else if constexpr (!Known::kIsPlain) {
-    const RowScaling<Known::kFormat, kMost> scaling(of, tile, warp);
+    const uint32_t aside = shared_address(staging) + threadIdx.x % kWarpSize * sizeof(Words);
+    if (has_row_scales<Known::kFormat>(of)) put_row_scales_aside(ring, work, aside);
     with_reader<kType>(Known{}, work,
                        [&](auto reader) { multiply<Known>(sums, ring, work, reader); });
-    scaling.apply(sums);
+    if (has_row_scales<Known::kFormat>(of)) take_row_scales(sums, aside);
   }
   if (takes_turns) join_turns(sums, ring, tile.rows, turn);
   if (turn) return;

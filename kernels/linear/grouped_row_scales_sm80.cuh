@@ -1,4 +1,5 @@
-// Gives a grouped GEMM's sums the scales of a weight's rows.
+// The scales of a weight's rows in a grouped GEMM. They come with a tile's first step, since a load
+// by the multiplying warps would wait behind the next tile's weights.
 #pragma once
 
 #include "linear/grouped_params_sm80.cuh"
@@ -8,48 +9,42 @@ namespace gemm {
 
 #if __CUDA_ARCH__ >= 800
 
-// Made before a tile's products, which hide the loads. A tall tile has no registers for the scales,
-// so they wait in L1.
-template <Format kFormat, int kMost>
-class RowScaling {
- public:
-  __device__ RowScaling(const Operands& of, const Tile& tile, int warp)
-      : of_(of), tile_(tile), warp_(warp) {
-    if (!is_wanted()) return;
-    COREX_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (kKeeps) {
-        asm volatile("ld.global.f32 %0, [%1];" : "=f"(scales_[i]) : "l"(address(i)));
-      } else {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(address(i)));
-      }
-    }
+template <Format kFormat>
+__device__ __forceinline__ bool has_row_scales(const Operands& of) {
+  return Layout<kFormat>::kTraits.may_scale_rows && of.row_scales.data;
+}
+
+// By one warp, in the order of the tile's rows.
+__device__ __forceinline__ void fetch_row_scales(const TileRows& rows, uint32_t to) {
+  COREX_UNROLL
+  for (int box = 0; box < 2; ++box) {
+    const int row = rows.first + box * rows.second + threadIdx.x * 4;
+    copy_async(to + (box * kBoxRows + threadIdx.x * 4) * sizeof(float),
+               rows.of.row_scales.of(rows.group, row), row < rows.of.weight_rows);
   }
+}
 
-  __device__ void apply(Sums<kMost>& sums) const {
-    if (!is_wanted()) return;
-    COREX_UNROLL
-    for (int i = 0; i < 4; ++i) sums.row_scales[i] = kKeeps ? scales_[i] : *address(i);
+// The stage will be gone when the sums are ready, and registers are short. So a lane's four wait
+// at `aside`, in shared memory.
+__device__ __forceinline__ void put_row_scales_aside(const Ring& ring, const Work& work,
+                                                     uint32_t aside) {
+  ring.has_weights().wait(ring.parity);
+  Words own;
+  COREX_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int row = work.row(i / 2, i % 2 * 8 + threadIdx.x % kWarpSize / 4);
+    own.at[i] = load_shared<uint32_t>(ring.stage() + ring.layout.row_scales_at + row * 4);
   }
+  __syncwarp();
+  store_shared(aside, own);
+}
 
- private:
-  static constexpr bool kKeeps = kMost <= kShortBands;
-
-  __device__ bool is_wanted() const {
-    return Layout<kFormat>::kTraits.may_scale_rows && of_.row_scales.data;
-  }
-
-  __device__ const float* address(int i) const {
-    const int row =
-        TileRows(of_, tile_).row(2 * warp_ + i / 2, i % 2 * 8 + threadIdx.x % kWarpSize / 4);
-    return of_.row_scales.of(tile_.group, smaller(row, of_.weight_rows - 1));
-  }
-
-  const Operands& of_;
-  const Tile& tile_;
-  int warp_;
-  float scales_[4] = {};
-};
+template <int kMost>
+__device__ __forceinline__ void take_row_scales(Sums<kMost>& sums, uint32_t aside) {
+  const Words own = load_shared<Words>(aside);
+  COREX_UNROLL
+  for (int i = 0; i < 4; ++i) sums.row_scales[i] = from_bits(own.at[i]);
+}
 
 #endif
 

@@ -106,6 +106,7 @@ __global__ void __launch_bounds__(most_expert_threads(kFormat), resident_blocks(
     arrived.wait(phase);
     if (!has_changed) break;
     id = settled;
+    wait_for_copies();  // of the wrong expert's row scales
     __syncthreads();
   }
   share.multiply();

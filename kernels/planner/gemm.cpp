@@ -19,6 +19,8 @@ Why why_not(const Product& product, const GroupedGemmArgs& a) {
   const bool is_gated = weight.rows() > out.size[1];
   if (weight.format() == Format::fp8 && is_gated && out.size[1] % kFp8GatedRows != 0)
     return "a gated weight's width is not a multiple of " + std::to_string(kFp8GatedRows);
+  if (weight.group_shift == kWholeRow && (weight.rows() % 4 || !is_aligned(weight.scales.data)))
+    return "the scales of a weight's rows are not aligned, or do not come in fours";
   if (Why why = why_not_mapped(weight); !why.empty()) return why;
   const bool takes_out = gives_floats ? out.stride[1] == 1 && !a.gated && !a.fills_rest
                                       : out.dtype == type && out.has_aligned_rows();

@@ -33,10 +33,13 @@ bool lay_out(GemmConfig& c, const GroupedGemmArgs& a, int bands, int boxes, cons
     c.tiling.columns[i] = ceil_div(product.out.size[1], a.tile_outputs(i, boxes));
     c.tiling.steps[i] = ceil_div(product.weight.row_bytes(), method.step_bytes());
     const int x_at = boxes * kBoxRows * method.step_bytes();
-    c.layouts[i] = {x_at, panel_bytes, x_at + method.panels() * panel_bytes};
+    c.layouts[i] = {x_at, panel_bytes, x_at + method.panels() * panel_bytes, 0};
     const int groups = larger(method.step_elements() >> product.weight.group_shift, 1);
-    const int end = c.layouts[i].scales_at + groups * traits_of(method.format).group_bytes +
-                    method.has_fp8_inputs * rows * sizeof(float);
+    c.layouts[i].row_scales_at = c.layouts[i].scales_at +
+                                 groups * traits_of(method.format).group_bytes +
+                                 method.has_fp8_inputs * rows * sizeof(float);
+    const bool has_row_scales = product.weight.row_scales().data;
+    const int end = c.layouts[i].row_scales_at + has_row_scales * kTileRows * sizeof(float);
     c.stage_bytes = larger<int>(c.stage_bytes, ceil_div(end, kAlignment) * kAlignment);
   }
   const int room = chip.shared_bytes_per_block - kTailBytes - c.tiling.table_bytes();

@@ -53,10 +53,12 @@ def test_every_job_and_format_runs_on_the_blocks(tmp_path, capsys, device):
     (tmp_path / "config.json").write_text(json.dumps(dense_config(intermediate_size=256)))
     options = f"--model=tiny,{tmp_path}", "--tp=1,2", f"--device={device.type}", "--kernels=corex"
     cells = json.loads(bench(capsys, "--json", *options).out)["cells"]
-    assert len(cells) == 2 * 2 * 3 * 4 * 2 and {cell["job"] for cell in cells} == set(rivals.JOBS)
+    assert len(cells) == 2 * 2 * 5 * 4 * 2 and {cell["job"] for cell in cells} == set(rivals.JOBS)
     for cell in cells:
         assert cell["us"]["corex"] > 0 and cell["speedup"] is None
-        assert (f"[{cell['weights']}]" in cell["path"]) == (cell["weights"] != "plain")
+        assert (f"[{cell['weights'].removesuffix('_rows')}]" in cell["path"]) == (
+            cell["weights"] != "plain"
+        )
         assert ("fused_moe" in cell["path"]) <= (cell["job"] == "moe")
 
 

@@ -161,11 +161,11 @@ def test_ranks_that_do_not_divide_are_named_with_those_that_do(capsys):
     assert main(["doctor", "--tp", "2"]) == 2
 
 
-def test_ranks_that_split_a_quantized_block_are_named(write):
-    for ranks, splits in ((4, False), (8, True)):
-        findings = check(write(FLAT | FP8), ranks)[1]
-        assert any("multiple of 128" in finding.problem for finding in findings) == splits
-        assert any("--enable-expert-parallel" in finding.remedy for finding in findings) == splits
+def test_ranks_whose_parts_straddle_quantized_blocks_are_named(write):
+    for width, ranks, straddles in ((512, 8, False), (768, 4, True)):
+        findings = check(write(FLAT | FP8 | {"moe_intermediate_size": width}), ranks)[1]
+        assert any("(experts) are dequantized" in each.problem for each in findings) == straddles
+        assert any("--enable-expert-parallel" in each.remedy for each in findings) == straddles
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,15 @@ def engine_config(folder, model=None, **options):
         ({"kv_offloading_size": 1}, "KV offloading"),
         ({"use_replayssm": True, "model": {"hidden_act": "gelu"}}, "ReplaySSM outside our"),
         (
-            {"model": {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}},
+            {
+                "model": {
+                    "quantization_config": {
+                        "quant_method": "fp8",
+                        "activation_scheme": "dynamic",
+                        "fmt": "e5m2",
+                    }
+                }
+            },
             r"fp8 quantization \(our kernels lack fp8 with e5m2 values",
         ),
     ],

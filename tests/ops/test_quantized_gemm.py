@@ -79,6 +79,7 @@ def test_grouped_linear(form, sizes, hidden, outputs, dtype):
 @example(FP8, 64, 2048, 4096, PLAIN, False, torch.bfloat16)
 @example(NVFP4, 24, 8256, 16, "same", False, torch.bfloat16)
 @example(NVFP4, 333, 1088, 48, PLAIN, True, torch.bfloat16)
+@example(NVFP4, 17, 2048, 4096, None, False, torch.float16)
 @example(FP8_ROWS, 64, 8192, 16, PLAIN, False, torch.float16)
 def test_projections(form, tokens, hidden, extra, second, gated, dtype):
     make, hidden = Maker("cuda", dtype, "padded"), row_length(form, hidden)

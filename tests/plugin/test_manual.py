@@ -27,6 +27,7 @@ def test_the_ops_page_lists_every_op_and_its_examples_run():
         "why_not",
         "QuantizedWeight",
         "pack_int4",
+        "pack_nvfp4",
         "SamplingSettings",
         "pack_settings",
     }
