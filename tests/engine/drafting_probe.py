@@ -3,6 +3,7 @@
 from collections import defaultdict
 from unittest import mock
 
+import torch
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
@@ -82,6 +83,20 @@ class DraftingProbe(Probe):
         with mock.patch.object(drafter, "propose", recording):
             self.generate([prompt], 2)
         return seen[0]
+
+    def drafted_from_heads(self):
+        """For heads that a trainer loads, how often the draft head finds the best token."""
+        runner, shares = self._own_runner(), []
+        drafter, head = runner.speculator, runner.model.lm_head.weight
+        own = head[: drafter.vocab_size].clone()
+        states = torch.randn(64, head.shape[1], generator=torch.manual_seed(0)).to(head)
+        for weight in -own, own:
+            with torch.no_grad():
+                runner.model.load_weights([("lm_head.weight", weight)])
+            self.generate([[1, 2, 3]], 1)
+            best = (states.double() @ weight.double().T).argmax(1)
+            shares.append((drafter.sample_draft(states) == best).float().mean().item())
+        return shares
 
     def make_tokens_dear(self):
         """A tiny model verifies drafts for nothing, so adaptive verification would drop none."""

@@ -93,6 +93,7 @@ def run_engine(name, folder, root):
     alone = [{"requests": traffic.in_turn(together)}] * ON_GPU
     calls = {"make_tokens_dear": {}} if "adaptive" in name else {}
     calls |= {"read_by_drafter": {"prompt": PROMPT}} if name in ("dflash", "eagle3") else {}
+    calls |= {"drafted_from_heads": {}} if name == "mtp" else {}
     calls["slots_for_drafts"] = {}
     drafts = random_drafter(name, root / name) if name in RANDOM else LOOKUPS.get(name)
     drafts = drafts or (MTP if name.startswith("mtp") else None)
@@ -253,6 +254,11 @@ def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
         is_steady = engine not in RANDOM and "adaptive" not in engine
         assert ("reused" in run.paths) == is_steady
         assert is_steady or not ON_GPU or "a decode step is not played from a" in run.log
+
+
+@engines("mtp")
+def test_the_draft_head_follows_new_weights(runs, engine):
+    assert min(runs(engine).others["drafted_from_heads"]) > 0.9
 
 
 @engines(*LOOKUPS)
