@@ -16,7 +16,7 @@ from model_patches.checkpoints import text_config
 from model_patches.dispatch import table
 from model_patches.dispatch.config import ConfigError, require_split
 from model_patches.dispatch.steps import explain
-from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.dialects import read_format
 from model_patches.quantization.plan import Plan
 from model_patches.sites import matrices_on_rank, model_in_engine
 from model_patches.tools.cli.main import main
@@ -25,6 +25,7 @@ SIZES = "27B", "35B-A3B", "122B-A10B", "397B-A17B"
 SECTIONS = {
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 TOKENS = *range(1, 18), 32, 64, 128, 129, 256, 512, 513, 2048, 8192
 WITH_TENSOR_CORES = [AbsentGpu(arch) for arch in KNOWN_CHIPS if arch >= 80]
@@ -37,8 +38,8 @@ def splits(size, section):
         slices = 1 if is_expert_parallel else ranks
         try:
             require_split(text, ranks, slices)
-            yield text, ranks, slices, Plan(section, text, ranks, slices)
-        except (ConfigError, UnsupportedVariant):
+            yield text, ranks, slices, Plan(read_format(section), text, ranks, slices)
+        except ConfigError:
             continue
 
 
