@@ -39,6 +39,7 @@ def test_the_cases_cover_every_op():
     assert registered == {f"corex::{name}" for name in OPS}
     assert {n for n, value in vars(reference).items() if callable(value)} == {*OPS, "dequantize"}
     helpers = {"why_not", "QuantizedWeight", "pack_int4", "SamplingSettings", "pack_settings"}
+    helpers.add("pack_nvfp4")
     assert set(corex_ops.__all__) - helpers == set(OPS)
 
 

@@ -10,8 +10,10 @@ from corex_ops import _library, reference
 from tests.ops.cases import input_norm
 from tests.ops.quantized import (
     FP8,
+    FP8_ROWS,
     INT4,
     INT4_FORMATS,
+    NVFP4,
     PLAIN,
     from_fp8,
     moe_weights,
@@ -22,7 +24,7 @@ from tests.tensors import Maker, assert_close, assert_same_bits, exact, kernels_
 
 pytestmark = pytest.mark.gpu
 
-FORMS = [PLAIN, FP8, INT4, INT4_FORMATS[-1]]
+FORMS = [PLAIN, FP8, INT4, INT4_FORMATS[-1], FP8_ROWS, NVFP4]
 HALVES = st.sampled_from([torch.bfloat16, torch.float16])
 UNITS = st.integers(1, 40)
 each_form = pytest.mark.parametrize("form", FORMS, ids=str)
@@ -30,7 +32,7 @@ each_form = pytest.mark.parametrize("form", FORMS, ids=str)
 
 def columns(form, units):
     """Of a row of 64-byte units."""
-    return units * {"plain": 32, "fp8": 64, "int4": 128}[form.name]
+    return units * {"plain": 32, "fp8": 64, "int4": 128, "nvfp4": 128}[form.name]
 
 
 @each_form
@@ -43,7 +45,7 @@ def columns(form, units):
 @example(300, 40, False, True, torch.float16)
 def test_linear(form, units, outputs, is_mixed, gated, dtype):
     make, hidden = Maker("cuda", dtype), columns(form, units)
-    outputs += -outputs % 8 if form.name == "int4" else 0
+    outputs += -outputs % 8 if form.name in ("int4", "nvfp4") else 0
     forms = [form, PLAIN, form] if is_mixed else [form]
     weights = several([weight(make, each, outputs << gated, hidden) for each in forms])
     x, norm, bias = (

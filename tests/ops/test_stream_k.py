@@ -7,7 +7,17 @@ from hypothesis import strategies as st
 
 import corex_ops
 from corex_ops import pack_int4, reference
-from tests.ops.quantized import FORMATS, FP8, INT4, INT4_FORMATS, PLAIN, several, weight
+from tests.ops.quantized import (
+    FORMATS,
+    FP8,
+    FP8_ROWS,
+    INT4,
+    INT4_FORMATS,
+    NVFP4,
+    PLAIN,
+    several,
+    weight,
+)
 from tests.tensors import Maker, assert_close, assert_same_bits, kernels_of
 
 pytestmark = pytest.mark.gpu
@@ -44,7 +54,9 @@ def test_any_size(form, tokens, hidden, outputs, second, gated, dtype):
 
 
 @pytest.mark.profiled
-@pytest.mark.parametrize("form", [PLAIN, FP8, INT4, INT4_FORMATS[0], INT4_FORMATS[5]], ids=str)
+@pytest.mark.parametrize(
+    "form", [PLAIN, FP8, INT4, INT4_FORMATS[0], INT4_FORMATS[5], FP8_ROWS, NVFP4], ids=str
+)
 @pytest.mark.parametrize("tokens", [9, 16, 24, 64])
 def test_a_narrow_projection_is_shared(form, tokens):
     again, _ = check(form, tokens, 17408, 1280, None, False, BF16)
@@ -52,7 +64,7 @@ def test_a_narrow_projection_is_shared(form, tokens):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("form", [FP8, INT4], ids=str)
+@pytest.mark.parametrize("form", [FP8, INT4, NVFP4], ids=str)
 @pytest.mark.parametrize("tokens", [1, 3, 16, 50, 333])
 @pytest.mark.parametrize(("outputs", "second", "gated"), [(16384, PLAIN, 0), (17408, None, 1)])
 def test_the_wide_projections_of_27b(form, tokens, outputs, second, gated):
