@@ -23,7 +23,8 @@ def _place(pair: int, bit: int) -> int:
 def values_of(codes: Tensor, wide: torch.dtype) -> Tensor:
     """The numbers (..., 2n) in bytes (..., n) as checkpoints hold them: the low nibble first."""
     signed = torch.tensor([*_SIZES, *(-size for size in _SIZES)], dtype=wide, device=codes.device)
-    return signed[torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).long()]
+    pairs = torch.stack([signed.repeat(16), signed.repeat_interleave(16)], dim=1)
+    return pairs.index_select(0, codes.flatten().int()).view(*codes.shape[:-1], 2 * codes.shape[-1])
 
 
 def _check(codes: Tensor, scales: Tensor, row_scales: Tensor) -> None:

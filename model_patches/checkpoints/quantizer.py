@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from corex_ops.formats import nvfp4
+from corex_ops.formats import fp8, nvfp4
 from model_patches.quantization import names
 from model_patches.quantization.formats import BLOCK, Scheme
 from model_patches.quantization.layouts import fp8_by_rows, words
@@ -41,8 +41,9 @@ def _nvfp4(weight: Tensor, scheme: Scheme) -> dict[str, Tensor]:
     """With ModelOpt's names."""
     sizes = nvfp4.values_of(torch.arange(8, device=weight.device).byte(), torch.float32)[::2]
     blocks = weight.float().unflatten(-1, (-1, nvfp4.BLOCK))
-    scales, tensor_scale = fp8_by_rows(blocks.abs().amax(-1).view(1, -1) / sizes[-1]).values()
-    scales = scales.view(blocks.shape[:-1])
+    # One for all matrices: vLLM's kernels take those that it stacks to have the same.
+    tensor_scale, largest = torch.tensor(1e-3), torch.finfo(fp8.DTYPE).max
+    scales = (blocks.abs().amax(-1) / sizes[-1] / tensor_scale).clamp_(max=largest).to(fp8.DTYPE)
     ratios = (blocks / (scales.float() * tensor_scale)[..., None]).nan_to_num_().flatten(-2)
     codes = torch.bucketize(ratios.abs(), (sizes[1:] + sizes[:-1]) / 2, out_int32=True).byte()
     packed = words(codes | (ratios < 0).byte() << 3).view(torch.uint8)
@@ -50,7 +51,7 @@ def _nvfp4(weight: Tensor, scheme: Scheme) -> dict[str, Tensor]:
     return {
         "weight": packed,
         "weight_scale": scales,
-        "weight_scale_2": tensor_scale[0, 0],
+        "weight_scale_2": tensor_scale,
         **inputs,
     }
 

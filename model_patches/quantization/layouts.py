@@ -218,7 +218,7 @@ def dequantize(tensors: dict[str, Tensor], scheme: Scheme) -> Tensor:
     if scheme.format == "fp8":
         return values.float() * spread(scales.repeat_interleave(BLOCK, dim=0))
     if scheme.format == "nvfp4":
-        values = nvfp4.values_of(values, torch.float32)
-        return values * spread(scales) * tensors[TENSOR_SCALE]
+        blocks = nvfp4.values_of(values, torch.float32).unflatten(1, (-1, scheme.group))
+        return blocks.mul_(scales[..., None]).flatten(1).mul_(tensors[TENSOR_SCALE])
     values = nibbles(values).float()
     return (values - (8 if scheme.symmetric else spread(tensors[ZEROS]))) * spread(scales)

@@ -78,7 +78,7 @@ def runs(tmp_path_factory):
         "awq": (write(writers.awq(128).listing(**gates)), triton | wna16),
         "compressed": (write(writers.compressed(64, symmetric=False)), triton),
         "fp8 rows": (write(writers.compressed_fp8_by_channel()), triton),
-        "nvfp4": (write(writers.modelopt_nvfp4()), {"moe_backend": "marlin"}),
+        "nvfp4": (write(writers.modelopt_nvfp4(is_alike=True)), {"moe_backend": "marlin"}),
     }
     scored = [*SCORES, ("cache_scales", {})]
     cases = {name: (folders, scored, {}) for name, (folders, _) in pairs.items()}
@@ -86,7 +86,7 @@ def runs(tmp_path_factory):
         cases[f"stock {name}"] = folders, scored, options | {"side": "stock", "enforce_eager": True}
     for name in "fp8 with its cache", "stock fp8 with its cache":
         cases[name][2]["kv_cache_dtype"] = "fp8"
-    nvidia = write(writers.modelopt_mixed(config), modules=writers.WITH_HEAD)
+    nvidia = write(writers.modelopt_mixed(config, is_alike=True), modules=writers.WITH_HEAD)
     cases["their experts"] = nvidia, SCORES, {"moe_backend": "marlin"}
     cases["their projections"] = nvidia, SCORES, {"linear_backend": "marlin"}
     drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}

@@ -49,7 +49,7 @@ def _groups(group, symmetric):
     return QuantizationArgs(num_bits=4, strategy="group", group_size=group, symmetric=symmetric)
 
 
-def _rounded(weight, args):
+def _rounded(weight, args, is_alike=False):
     """The library's state before and after it compresses `weight`, and the plain matrix."""
     rows, columns = args.block_structure or (1, args.group_size or weight.shape[1])
     rows = len(weight) if args.strategy == "tensor" else rows
@@ -58,7 +58,9 @@ def _rounded(weight, args):
     if args.strategy == "tensor_group":
         # A power of two, so that dividing by it is exact. It differs from matrix to matrix.
         divisor = (448 * 6 / weight.abs().max()).log2().floor() - weight.argmax() % 4
-        whole = {"weight_global_scale": divisor.exp2().view(1)}
+        whole = {
+            "weight_global_scale": torch.tensor([1024.0]) if is_alike else divisor.exp2().view(1)
+        }
     scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args, *whole.values())
     scales = scales[0] if args.strategy == "tensor" else scales
     # Exact in both half types, so that the twin is the same model whatever the engine's dtype.
@@ -164,10 +166,12 @@ def static_fp8():
     return Writer({"quant_method": "fp8", "activation_scheme": "static"}, _by_tensor)
 
 
-def modelopt_nvfp4():
+def modelopt_nvfp4(is_alike=False):
+    """vLLM's own kernels need the tensor scales of the matrices that it stacks to be alike."""
+
     def pack(weight):
-        _, packed, plain = _rounded(weight, _NVFP4)
-        factor = 1 + weight.argmin() % 64 / 256  # so that the scale is no power of two
+        _, packed, plain = _rounded(weight, _NVFP4, is_alike)
+        factor = 1.125 if is_alike else 1 + weight.argmin() % 64 / 256  # no power of two
         return {
             "weight": packed["weight_packed"],
             "weight_scale": packed["weight_scale"],
@@ -180,9 +184,9 @@ def modelopt_nvfp4():
     return Writer({"quant_method": "modelopt", **section}, pack)
 
 
-def modelopt_mixed(config):
+def modelopt_mixed(config, is_alike=False):
     """As NVIDIA writes it. Its modules are `WITH_HEAD`."""
-    return Writer(mixed_nvfp4(config), modelopt_nvfp4().pack, ((r".*attn\.", _by_tensor),))
+    return Writer(mixed_nvfp4(config), modelopt_nvfp4(is_alike).pack, ((r".*attn\.", _by_tensor),))
 
 
 def auto_round(writer, packing):
