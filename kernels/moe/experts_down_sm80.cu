@@ -138,7 +138,8 @@ __global__ void __maxnreg__(Of::kRegisters) experts_down_kernel(const __grid_con
   constexpr DType kType = Of::kType;
   extern __shared__ __align__(128) char shared[];
   RouteGroups& groups = *reinterpret_cast<RouteGroups*>(shared + p.routes_at);
-  if (warp() < p.routed_warps.value) {
+  const bool is_routed = warp() < p.routed_warps.value;
+  if (is_routed) {
     multiply_routed<Of>(p, shared, groups);
   } else if (Of::kFormat != Format::plain && p.shared_w2.scales) {
     multiply_shared<Of>(p, shared, groups);
@@ -147,11 +148,14 @@ __global__ void __maxnreg__(Of::kRegisters) experts_down_kernel(const __grid_con
   }
   const int routes = p.tokens * p.slots.value, columns = p.tiles * kTileRows;
   __syncthreads();
+  // To racecheck, a warp that waited here through the others' own barriers has passed too early.
+  if (!is_routed) return;
 
   // Eight lanes make an output: each takes every eighth slot's term, and they add them in order.
   constexpr int kLanes = 8;
+  const int at_once = p.routed_warps.value * (kWarpSize / kLanes);
   COREX_NO_UNROLL
-  for (int item = threadIdx.x / kLanes; item < p.tokens * columns; item += blockDim.x / kLanes) {
+  for (int item = threadIdx.x / kLanes; item < p.tokens * columns; item += at_once) {
     const int token = p.columns.quotient(item), column = item - token * columns;
     const auto product_of = [&](int route, int chunks) {
       const float* parts = products_of(p, shared, route, 0) + column;

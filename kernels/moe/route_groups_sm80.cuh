@@ -82,8 +82,7 @@ struct RouteGroups : RouteTable {
     return groups;
   }
 
-  // Whether any route's id has changed. A barrier of the block's first `threads`. It is no bar.red,
-  // after which racecheck loses count of a block's other threads.
+  // Whether any route's id has changed. A barrier of the block's first `threads`.
   __device__ bool is_stale(bool has_changed, int threads) {
     const bool any = __any_sync(~0u, has_changed);
     if (lane() == 0 && warp() < kMinWarps) changes[warp()] = any;

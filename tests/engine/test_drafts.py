@@ -41,6 +41,7 @@ if not ON_GPU:  # A GPU has time for eight engines, and for n-grams in `test_spe
     LOOKUPS["ngram_gpu"] |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     LOOKUPS["mtp adaptive"] = MTP | {"enable_adaptive_verification": True}
 RANDOM = {"dflash": 15, "eagle3": 7, "draft_model": 4}  # drafts a step
+SCREENING = "mtp invariant" if ON_GPU else "mtp"  # A GPU has no cheap draft head in float32.
 PROMPT = language.text(40, 0)
 INVARIANT = {"environment": {"VLLM_BATCH_INVARIANT": "1"}, "dtype": "auto" if ON_GPU else "float32"}
 
@@ -93,7 +94,7 @@ def run_engine(name, folder, root):
     alone = [{"requests": traffic.in_turn(together)}] * ON_GPU
     calls = {"make_tokens_dear": {}} if "adaptive" in name else {}
     calls |= {"read_by_drafter": {"prompt": PROMPT}} if name in ("dflash", "eagle3") else {}
-    calls |= {"drafted_from_heads": {}} if name == "mtp" else {}
+    calls |= {"drafted_from_heads": {}} if name == SCREENING else {}
     calls["slots_for_drafts"] = {}
     drafts = random_drafter(name, root / name) if name in RANDOM else LOOKUPS.get(name)
     drafts = drafts or (MTP if name.startswith("mtp") else None)
@@ -247,7 +248,7 @@ def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
     assert not run.paths & {"vLLM", "torch"}
     assert ("the MTP drafter runs on our layers" in run.log) == engine.startswith("mtp")
     assert (f"the drafter ({engine}) runs on vLLM's layers" in run.log) == (engine in RANDOM)
-    assert ("corex.best_rows" in run.paths) == (engine in ("mtp", "mtp invariant"))
+    assert ("corex.best_rows" in run.paths) == (engine in (SCREENING, "mtp invariant"))
     if engine in ("mtp", "mtp invariant"):
         assert "played" in run.paths and "sampling is not played" not in run.log
     if ON_GPU or engine not in RANDOM:
@@ -256,7 +257,7 @@ def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
         assert is_steady or not ON_GPU or "a decode step is not played from a" in run.log
 
 
-@engines("mtp")
+@engines(SCREENING)
 def test_the_draft_head_follows_new_weights(runs, engine):
     assert min(runs(engine).others["drafted_from_heads"]) > 0.9
 

@@ -30,7 +30,8 @@ OPTIONS = [
         "bad_words": [[10, 10], [20, 20], [30, 30], [10, 20, 30]],
     },
 ]
-SAMPLING_KERNEL = re.compile("topk|ranks|gumbel|reject|sample|bincount|penalt|bias|bad_words|write")
+# Not the kernel of log-probabilities, which vLLM compiles for each count of them.
+SAMPLING_KERNEL = re.compile("topp|ranks|gumbel|reject|sample|bincount|penalt|bias|bad_words|write")
 TRACE = [2, 4, 6]
 TRACED = {"trace_decode_token_ids": TRACE, "max_tokens": len(TRACE)}
 DRAFTING = {

@@ -228,8 +228,9 @@ class CorexModelRunner(stock.GPUModelRunner):
         state = self.execute_model_state
         if not (state and self._shape and self._records_sampling):
             return super().sample_tokens(grammar)
-        if grammar and grammar.structured_output_request_ids:
-            self.sampler.grammar = self._masks.upload(grammar, state.input_batch)
+        if not (grammar and grammar.structured_output_request_ids):
+            return self._play_sampling(state)
+        self.sampler.grammar = self._masks.upload(grammar, state.input_batch)
         try:
             return self._play_sampling(state)
         finally:
