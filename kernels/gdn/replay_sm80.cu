@@ -1,4 +1,4 @@
-// gdn.h with rings, for heads of 128. A block takes a head, and a launch up to four of its tokens.
+// gdn.h with rings, for heads of 128. A block takes a head, and its tokens four at a time.
 #include "gdn/ring_head_sm80.cuh"
 
 namespace corex {
@@ -6,164 +6,234 @@ namespace {
 
 using namespace head128;
 
-constexpr int kStateBytes = kHead * kHead * sizeof(float), kMostResident = 3;
-constexpr int kMostSparingStates = 1024;  // on an H100, more are read sooner with the usual policy
-
 template <DType kType>
-__device__ Row row_at(void* data, int64_t stride) {
-  return {static_cast<char*>(data), 0, static_cast<int>(stride), kType};
+__device__ void store_pair(Bits<kType>* to, float low, float high) {
+  if constexpr (kType == DType::f32) {
+    *reinterpret_cast<float2*>(to) = {low, high};
+  } else {
+    *reinterpret_cast<uint32_t*>(to) = encode_pair(low, high, kType);
+  }
 }
 
 // A copy with constants where there can be no choice, for the compiler to fold.
 template <int kCount>
-__device__ Sequence own_sequence(const Sequences& all) {
+__device__ Sequence sequence_at(const Sequences& all, int index) {
   const auto known = [](const View& v, int rank) {
-    return View{v.data, DType::i32, rank, {}, {static_cast<int>(v.stride[0])}};
+    return View{v.data, DType::i32, rank, {}, {1}};
   };
   Sequences few{all.count, all.tokens, all.pool_size, known(all.slots, 1)};
   few.null_slot = all.null_slot;
-  if (kCount == 1 || !all.starts) return few[blockIdx.y];
+  if (kCount == 1 || !all.starts) return few[index];
   few.starts = known(all.starts, 1), few.accepted = known(all.accepted, 1);
   few.most_tokens = all.most_tokens;
-  return few[blockIdx.y];
+  return few[index];
 }
 
-// With kCount = 1, for a batch without `starts`.
+// The block's head of the tokens that no live sequence has. The first and last blocks also take
+// those before and after all sequences.
+template <DType kType>
+__device__ void fill_idle_tokens(const ReplayParams& p, bool is_live, float filler) {
+  const Sequences& all = p.steps.sequences;
+  const int tokens = all.tokens;
+  const auto start = [&](int index) {
+    const int token = all.starts ? reinterpret_cast<const int*>(all.starts.data)[index] : index;
+    return larger(smaller(token, tokens), 0);
+  };
+  const auto fill = [&](int first, int end, float value) {
+    const int column = blockIdx.x * kHead + threadIdx.x % kHead;
+    COREX_NO_UNROLL
+    for (int token = first + threadIdx.x / kHead; token < end; token += kBlock / kHead)
+      *p.out.at<Bits<kType>>(token, column) = encode(value, kType);
+  };
+  const int first = start(blockIdx.y), end = start(blockIdx.y + 1);
+  if (!is_live) fill(first, end, filler);
+  if (blockIdx.y == 0) fill(0, first, 0);
+  if (blockIdx.y == gridDim.y - 1) fill(end, tokens, 0);
+}
+
+// A channel's taps and inputs as they were loaded. Decoding them would wait for the loads.
 template <DType kType, int kCount>
-__global__ void __launch_bounds__(kBlock, resident_blocks(kMostResident))
+struct Loaded {
+  std::conditional_t<kType == DType::f32, uint4, uint2> taps;
+  uint32_t window[kTaps - 1], tokens[kCount];
+
+  __device__ void load(const ReplayParams& p, int channel, const Row& history) {
+    taps = *p.taps.at<decltype(taps)>(channel);
+    COREX_UNROLL
+    for (int age = 0; age < kTaps - 1; ++age)
+      window[age] = *reinterpret_cast<const Bits<kType>*>(history.address(age));
+  }
+
+  // The last token stands in for those that the group lacks.
+  __device__ void read(const Strided& column, int first, int count) {
+    COREX_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      tokens[i] = *column.at<Bits<kType>>(first + smaller(i, count - 1));
+  }
+
+  // Moves the window on.
+  __device__ Inputs<kType, kCount> take() {
+    Inputs<kType, kCount> inputs;
+    COREX_UNROLL
+    for (int i = 0; i < kTaps - 1 + kCount; ++i)
+      inputs.at[i] = decode(i < kTaps - 1 ? window[i] : tokens[i - (kTaps - 1)], kType);
+    if constexpr (kCount >= kTaps - 1) {
+      COREX_UNROLL
+      for (int age = 0; age < kTaps - 1; ++age) window[age] = tokens[kCount - (kTaps - 1) + age];
+    }
+    return inputs;
+  }
+
+  __device__ void convolve(const Inputs<kType, kCount>& inputs, Bits<kType>* to, int pitch) const {
+    const float4 w = load_quad<kType>(reinterpret_cast<const char*>(&taps), 0);
+    COREX_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      to[i * pitch] = encode(inputs.convolved(i, {{w.x, w.y, w.z, w.w}}), kType);
+  }
+};
+
+// With kCount = 1, for a batch without `starts`. Only with kHasGroups may a sequence have more than
+// kCount tokens: the loop's registers cost a multiprocessor its third block.
+template <DType kType, int kCount, bool kHasGroups>
+__global__ void __launch_bounds__(kBlock, resident_blocks(kHasGroups ? 2 : 3))
     replay_kernel(const __grid_constant__ ReplayParams p) {
 #if __CUDA_ARCH__ >= 800
   using Element = Bits<kType>;
-  extern __shared__ float4 state[];
-  __shared__ Shared<kType, kCount> shared;
+  using Memory = Shared<kType, kCount>;
+  extern __shared__ __align__(128) char state[];
+  __shared__ Memory shared;
   let_next_kernel_start();
-  if (kCount > 1 && blockIdx.y == p.sequences.count) return fill_idle_tokens(p);
-  const int done = kCount == 1 ? 0 : p.done;
-  Sequence sequence = own_sequence<kCount>(p.sequences);
-  if (done > 0) sequence.first += done, sequence.kept_drafts = done - 1;
-  const int role = threadIdx.x / kHead, element = threadIdx.x % kHead, t = lane_t();
-  const int in_heads = blockIdx.x * kHead + element;
-  if (!sequence.is_live || sequence.first >= sequence.end) {
+  const StepsParams& layer = p.steps;
+  const StagedState staged{state, {shared_address(&shared.landed)}};
+  staged.prepare();
+  const Sequence sequence = sequence_at<kCount>(layer.sequences, blockIdx.y);
+  if (!sequence.is_live) {
     wait_for_earlier_kernels();
-    if (kCount == 1 && role == 0)
-      typed<kType>(p.out.row(blockIdx.y)).set(in_heads, sequence.filler);
-    return;
+    return fill_idle_tokens<kType>(p, false, sequence.filler);
+  }
+  const int slot = sequence.slot, kept_drafts = sequence.kept_drafts;
+  const int first = sequence.first, length = kCount == 1 ? 1 : sequence.end - sequence.first;
+  Head<kType, kCount> head{p, shared, staged, slot};
+  const int counted = head.count(kept_drafts);
+  staged.fetch(head.stored());
+
+  // A thread convolves a channel of q and one of v, or else one of k, and reads the gates.
+  const int element = threadIdx.x % kHead, t = lane_t();
+  const bool has_value = threadIdx.x < kHead;
+  const int role = has_value ? kQuery : kKey, key_head = p.by_heads_per_key.quotient(blockIdx.x);
+  const int channel = layer.first_channel(role, key_head) + element;
+  const int value_channel = layer.first_channel(kValue, key_head) + element;
+  const auto history = [&](int channel, int age) {
+    const uint32_t place = channel * p.channel_stride + age * p.age_stride;
+    return Row{reinterpret_cast<char*>(p.history.at<Element>(slot, place)), 0, p.age_stride, kType};
+  };
+  Loaded<kType, kCount> own, second{};
+  own.load(p, channel, history(channel, kept_drafts));
+  float a_log = 0, dt_bias = 0, norm_weight = 0;
+  if (has_value) {
+    second.load(p, value_channel, history(value_channel, kept_drafts));
+  } else {
+    a_log = layer.a_log[blockIdx.x], dt_bias = layer.dt_bias[blockIdx.x];
+    norm_weight = layer.norm_weight[element];
   }
 
-  const int slot = sequence.slot, first = sequence.first;
-  const int count = kCount == 1 ? 1 : smaller<int>(sequence.end - first, kCount);
-  const int key_head = p.by_heads_per_key.quotient(blockIdx.x);
-  const int channel = p.first_channel(role, key_head) + element;
-  const auto history = [&](int channel, int age) {
-    const int ages = p.conv_state.column_stride;
-    const int place = channel * static_cast<int>(p.conv_state.row_stride) + age * ages;
-    return row_at<kType>(
-        at<char>(p.conv_state.data, slot, p.conv_slot_stride, place * sizeof(Element)), ages);
+  // The first warp of the gates' threads finds beta, and the last the decay.
+  const Strided scalars = element < kWarpSize ? p.b : p.a, seconds = has_value ? p.qkv : p.gate;
+  uint32_t scalar;
+  const auto read_tokens = [&](int done) {
+    const int count = smaller(length - done, kCount);
+    scalar = *scalars.at<Element>(first + done + smaller(t, count - 1), blockIdx.x);
+    own.read(p.qkv.column<Element>(channel), first + done, count);
+    second.read(seconds.column<Element>(has_value ? value_channel : blockIdx.x * kHead + element),
+                first + done, count);
   };
-  const auto tokens = [&](int channel, int from) {
-    return row_at<kType>(at<Element>(p.qkv.data, from, p.qkv.row_stride, channel),
-                         p.qkv.row_stride);
-  };
-  const auto load = [&](int channel) {
-    const Row taps = row_at<kType>(at<Element>(p.conv_weight.data, channel, kTaps, 0), 1);
-    const Row window =
-        done > 0 ? tokens(channel, first - (kTaps - 1)) : history(channel, sequence.kept_drafts);
-    return load_channel(taps, typed<kType>(window), true);
-  };
-  Head<kType, kCount> head{p, shared, state, slot};
-  head.fetch_state();
 
-  // A thread convolves a channel of q and one of v, or else one of k, and reads the gates. Each
-  // kind has its own copy of this, so that no branch comes between its loads.
-  Inputs<kType, kCount> inputs;
-  const auto read_tokens = [&](auto kind) {
-    constexpr bool kHasValue = decltype(kind)::value;
-    head.held = p.ring.held(sequence, blockIdx.x);
-    const int value_channel = p.first_channel(kValue, key_head) + element;
-    Channel own = load(channel);
-    Channel second =
-        kHasValue
-            ? load(value_channel)
-            : Channel{{p.a_log[blockIdx.x], p.dt_bias[blockIdx.x]}, {}, p.norm_weight[element]};
-    head.fetch_ring();
+  // A GPU cannot refuse a bad count, but stays within the ring.
+  head.held = larger(smaller(counted, p.entries), 0);
+  head.fetch_ring();
+  const bool overflows = head.held + length > p.entries;
+  if (overflows) {
     head.weigh();
-    wait_for_earlier_kernels();
-    inputs.read(tokens(channel, first), count, own);
-    if constexpr (kHasValue) {
-      Inputs<kType, kCount> values;
-      values.read(tokens(value_channel, first), count, second);
-      COREX_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        shared.values[i][element] = encode(values.convolved(i, second), kType);
-      if (p.writes_history) values.keep(history(value_channel, done), 1, count);
+    wait_for_copies();
+    __syncthreads();
+    staged.await();
+    head.settle();
+  }
+  wait_for_earlier_kernels();
+  read_tokens(0);
+  if (overflows) staged.store(head.stored());
+  head.weigh();
+
+  COREX_NO_UNROLL
+  for (int done = 0;; done += kCount) {
+    const int count = smaller(length - done, kCount);
+    const Inputs<kType, kCount> inputs = own.take(), others = second.take();
+    if (has_value) {
+      second.convolve(others, shared.values[0] + element, kHead);
     } else {
-      float gates[kCount];
-      COREX_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const int token = first + smaller(i, count - 1);
-        gates[i] = row_at<kType>(at<char>(p.gate.data, token, p.gate_token_stride, 0), 1)[in_heads];
-      }
-      // The first warp of these finds beta, and the last the decay.
-      const Matrix& source = element < kWarpSize ? p.b : p.a;
-      const int token = first + smaller(t, count - 1);
-      const float x =
-          decode(*at<Element>(source.data, token, source.row_stride, blockIdx.x), kType);
+      const float x = decode(scalar, kType);
+      if (element >= kHead - 4 && t < kCount) shared.decay[t] = decay_of(x, a_log, dt_bias);
+      if (element < kCount) shared.beta[t] = sigmoid(x);
       COREX_UNROLL
       for (int i = 0; i < kCount; ++i)
-        shared.gates[i][element] = second.norm_weight * silu(gates[i]);
-      if (element < kCount) shared.beta[t] = sigmoid(x);
-      if (element >= kHead - 4 && t < kCount)
-        shared.decay[t] = decay_of(x, second.taps[0], second.taps[1]);
+        shared.gates[i][element] = norm_weight * silu(others.at[kTaps - 1 + i]);
     }
+    own.convolve(inputs, shared.vectors[role] + element, 2 * Memory::kPitch);
+    wait_for_copies();
+    __syncthreads();
+    if (done == 0) say_history_is_read();
+
+    const bool has_more = kHasGroups && done + kCount < length;
+    if (has_more) read_tokens(done + kCount);
+    if (has_value && layer.writes_history) others.keep(history(value_channel, done), 1, count);
+    head.find_dots();
+    staged.await();
+    const float4 of_stored = head.products_of_stored();
+    __syncthreads();
+
+    float2 write{}, output;
+    head.advance(of_stored, write, output);
+    float squares = output.x * output.x + output.y * output.y;
     COREX_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      shared.vectors[2 * i + role][element] = encode(inputs.convolved(i, own), kType);
-  };
-  role == kQuery ? read_tokens(std::true_type{}) : read_tokens(std::false_type{});
-  wait_for_copies();
-  __syncthreads();
-  say_history_is_read();
+    for (int gap = 4; gap < kWarpSize; gap *= 2) squares += __shfl_xor_sync(~0u, squares, gap);
+    if (t < kCount && lane_g() == 0) shared.squares[t][threadIdx.x / kWarpSize] = squares;
+    // All that the next group overwrites is read before the next barrier.
+    const float2 gates = *reinterpret_cast<const float2*>(shared.gates[t % kCount] + first_row());
+    if (t < count) {
+      head.append(head.held + t, write);
+      if (first_row() == 0) head.count(done + t) = head.held + t + 1;
+    }
+    if (has_more) head.extend(write);
+    __syncthreads();
 
-  head.find_dots();
-  const float4 of_stored = head.products_of_stored();
-  __syncthreads();
-
-  float2 write{}, output;
-  head.advance(of_stored, count, write, output);
-  float squares = output.x * output.x + output.y * output.y;
-  COREX_UNROLL
-  for (int gap = 4; gap < kWarpSize; gap *= 2) squares += __shfl_xor_sync(~0u, squares, gap);
-  if (t < count && lane_g() == 0) shared.squares[t][threadIdx.x / kWarpSize] = squares;
-  __syncthreads();
-
-  const bool overflows = p.ring.overflows(sequence, head.held);
-  if (t < count) {
-    const float4* parts = reinterpret_cast<const float4*>(shared.squares[t]);
+    const float4* parts = reinterpret_cast<const float4*>(shared.squares[t % kCount]);
     const float4 ones{1, 1, 1, 1};
     const float total = add_products(0, parts[0], ones) + add_products(0, parts[1], ones);
-    const float inverse = inverse_sqrt(total / kHead + p.eps);
-    const float* gates = shared.gates[t] + first_row();
-    const int place = blockIdx.x * kHead + first_row(), entry = (overflows ? 0 : head.held) + t;
-    const Row out = row_at<kType>(at<Element>(p.out.data, first + t, p.out.row_stride, place), 1);
-    out.set(0, output.x * (gates[0] * inverse));
-    out.set(1, output.y * (gates[1] * inverse));
-    head.append(entry, write);
-    if (first_row() == 0) p.ring.count(slot, blockIdx.x, done + t) = entry + 1;
+    const float inverse = inverse_sqrt(total / kHead + layer.eps);
+    if (t < count) {
+      store_pair<kType>(p.out.at<Element>(first + done + t, blockIdx.x * kHead + first_row()),
+                        output.x * (gates.x * inverse), output.y * (gates.y * inverse));
+    }
+    if (done == 0) wait_for_readers_of_history();
+    if (layer.owns_history(role, key_head)) inputs.keep(history(channel, done), 1, count);
+    if (!has_more) break;
   }
-  if (overflows) head.store_true_state();
-  wait_for_readers_of_history();
-  if (p.owns_history(role, key_head)) inputs.keep(history(channel, done), 1, count);
+  const bool is_before = blockIdx.y == 0 && first > 0;
+  const bool is_after =
+      blockIdx.y == gridDim.y - 1 && first + length < static_cast<int>(layer.sequences.tokens);
+  if (kCount > 1 && (is_before || is_after)) fill_idle_tokens<kType>(p, true, 0);
+  staged.await_store();
 #endif
 }
 
-template <int kCount>
+template <int kCount, bool kHasGroups>
 auto kernel_for(DType type) {
-  return type == DType::f32    ? replay_kernel<DType::f32, kCount>
-         : type == DType::bf16 ? replay_kernel<DType::bf16, kCount>
-                               : replay_kernel<DType::f16, kCount>;
+  return type == DType::f32    ? replay_kernel<DType::f32, kCount, kHasGroups>
+         : type == DType::bf16 ? replay_kernel<DType::bf16, kCount, kHasGroups>
+                               : replay_kernel<DType::f16, kCount, kHasGroups>;
 }
 
-// As `at` needs it.
+// As `Strided` needs it.
 bool is_dense_from(int dim, const View& view) {
   int64_t size = 1;
   for (int d = view.rank - 1; d >= dim; size *= view.size[d--]) {
@@ -175,21 +245,23 @@ bool is_dense_from(int dim, const View& view) {
 bool takes_replay(const GdnArgs& a) {
   const Sequences& s = a.sequences;
   const Ring& ring = a.ring;
-  for (const View& view : {a.qkv, a.gate, a.b, a.a, a.state, ring.writes, ring.keys, ring.decays}) {
+  for (const View& view :
+       {a.qkv, a.gate, a.b, a.a, a.out, a.state, ring.writes, ring.keys, ring.decays}) {
     if (!is_dense_from(1, view) || view.stride_bytes(0) > INT32_MAX) return false;
   }
   for (const View& view : {a.b, a.a, a.conv_weight, a.conv_state}) {
     if (view.dtype != a.qkv.dtype) return false;
   }
   for (const View& view : {s.slots, s.starts, s.accepted}) {
-    if (view && (view.dtype != DType::i32 || view.stride[0] > INT32_MAX)) return false;
+    if (view && (view.dtype != DType::i32 || !is_dense_from(0, view))) return false;
   }
-  const View& history = a.conv_state;
-  const int64_t span =
-      history.stride_bytes(1) * history.size[1] + history.stride_bytes(2) * history.size[2];
-  return takes_steps(a) && ring.decays.size[2] <= kMostEntries<kGroup> &&
+  for (const View& view : {a.conv_state, ring.counts}) {
+    const int64_t span = view.stride_bytes(1) * view.size[1] + view.stride_bytes(2) * view.size[2];
+    if (larger(view.stride_bytes(0), span) > INT32_MAX) return false;
+  }
+  return takes_steps(a) && s.count > 0 && ring.decays.size[2] <= kMostEntries<kGroup> &&
          ring.writes.has_aligned_rows() && ring.keys.has_aligned_rows() &&
-         is_dense_from(0, a.conv_weight) && larger(history.stride_bytes(0), span) <= INT32_MAX;
+         is_dense_from(0, a.conv_weight) && is_aligned(a.conv_weight.data);
 }
 
 }  // namespace
@@ -198,29 +270,31 @@ bool gdn_replay_head128(const GdnArgs& a, const Cuda& device) {
   const Chip& chip = device.chip;
   if (chip.code_arch < 80 || !takes_replay(a)) return false;
   const Sequences& sequences = a.sequences;
-  const bool is_single = !sequences.starts && a.ring.decays.size[2] <= kMostEntries<1>;
-  const auto kernel = is_single ? kernel_for<1>(a.qkv.dtype) : kernel_for<kGroup>(a.qkv.dtype);
-  const int64_t heads = a.state.size[1], states = sequences.count * heads;
+  const Ring& ring = a.ring;
+  const bool is_single = !sequences.starts && ring.decays.size[2] <= kMostEntries<1>;
+  const bool has_groups = !is_single && sequences.most_tokens > kGroup;
+  const DType type = a.qkv.dtype;
+  const auto kernel = is_single    ? kernel_for<1, false>(type)
+                      : has_groups ? kernel_for<kGroup, true>(type)
+                                   : kernel_for<kGroup, false>(type);
+
   // Blocks that start early would crowd onto the first multiprocessors to fall free. Asking for
-  // more shared memory than they need spreads them.
+  // more shared memory than they need spreads them. But where there is more to do before the wait,
+  // they gain more from fitting beside the projection's.
+  const int64_t heads = a.state.size[1], states = sequences.count * heads;
   const auto bytes_for = [&](int64_t resident) {
-    return larger<size_t>(kStateBytes, chip.shared_bytes_per_multiprocessor / (resident + 1));
+    return larger<size_t>(StagedState::kBytes,
+                          chip.shared_bytes_per_multiprocessor / (resident + 1));
   };
-  // Drafts' blocks have more to do before their wait, and gain from fitting beside the
-  // projection's.
+  const bool is_light = !has_groups && 2 * states <= chip.multiprocessors;
   const size_t bytes =
-      bytes_for(larger<int64_t>(ceil_div(states, chip.multiprocessors), is_single ? 1 : 2));
+      bytes_for(is_light ? 1 : larger<int64_t>(ceil_div(states, chip.multiprocessors), 2));
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), bytes_for(1));
-  ReplayParams params{{{params_of(a), sequences}, may_write_history(a, chip)},
-                      a.ring,
-                      Divisor(heads / a.key_heads),
-                      states <= kMostSparingStates};
-  const dim3 blocks(heads, sequences.count + !is_single);
-  for (; params.done < sequences.most_tokens; params.done += kGroup) {
-    const bool starts_early = a.static_weights && params.done == 0;
-    launch(device, {blocks, kBlock, bytes, starts_early, params.cluster()}, kernel, params);
-  }
-  finish_history(a, params, device);
+
+  const StepsParams steps{{params_of(a), sequences}, may_write_history(a, chip)};
+  launch(device, {dim3(heads, sequences.count), kBlock, bytes, a.static_weights, steps.cluster()},
+         kernel, ReplayParams(a, steps));
+  finish_history(a, steps, device);
   return true;
 }
 

@@ -1,18 +1,18 @@
 // A block's work on one head's state and ring. Each warp has 16 rows of the state, and multiplies
-// them by the queries and keys of up to four tokens at once. The true state is formed only to be
-// stored.
+// them by the queries and keys of up to four tokens at once. The true state is formed only when
+// the ring overflows.
 #pragma once
 
 #include <type_traits>
 
 #include "common/divisor.h"
-#include "common/pipeline_sm90.cuh"
+#include "common/mma_sm80.cuh"
 #include "common/tf32_sm80.cuh"
+#include "gdn/staged_state_sm80.cuh"
 #include "gdn/steps_head128.cuh"
 
 namespace corex::head128 {
 
-constexpr int kWarpRows = 16, kWarps = kHead / kWarpRows, kBlock = kWarps * kWarpSize;
 constexpr int kRowQuads = kHead / 16;  // that a lane has
 constexpr int kDepth = 8;              // entries that one product takes
 constexpr int kVectors = 2 * kGroup;   // each token's q, then its k
@@ -20,11 +20,67 @@ constexpr int kVectors = 2 * kGroup;   // each token's q, then its k
 template <int kCount>
 constexpr int kMostEntries = kCount == 1 ? kDepth : 2 * kDepth;
 
-struct ReplayParams : StepsParams {
-  Ring ring;
+// General addresses would take as many instructions as all the rest. So a tensor has one stride of
+// 32 bits here, and an offset says where within that an element lies.
+struct Strided {
+  char* data;
+  uint32_t stride;  // bytes
+
+  Strided(const View& view) : data(view.data), stride(view.stride_bytes(0)) {}
+
+  template <typename T>
+  __device__ Strided column(uint32_t offset) const {
+    Strided part = *this;
+    part.data = plus(data, offset, sizeof(T));
+    return part;
+  }
+
+  template <typename T>
+  __device__ T* at(uint32_t index) const {
+    return reinterpret_cast<T*>(plus(data, index, stride));
+  }
+
+  template <typename T>
+  __device__ T* at(uint32_t index, uint32_t offset) const {
+    return column<T>(offset).template at<T>(index);
+  }
+
+  // The compiler would multiply in 64 bits.
+  __device__ static char* plus(char* address, uint32_t count, uint32_t bytes) {
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+    __builtin_assume(__isGlobal(address));
+    return address;
+  }
+};
+
+struct ReplayParams {
+  Strided qkv, gate, b, a, out, taps, history, state, writes, keys, decays, counts;
+  uint32_t channel_stride, age_stride;       // of the history, in elements
+  uint32_t count_head_stride, count_stride;  // likewise of the counts
+  int entries;
   Divisor by_heads_per_key;
-  bool spares_cache;  // the states pass through L2 without pushing other data out
-  int done = 0;       // of each sequence's tokens, by earlier launches
+  StepsParams steps;
+
+  ReplayParams(const GdnArgs& args, const StepsParams& steps)
+      : qkv(args.qkv),
+        gate(args.gate),
+        b(args.b),
+        a(args.a),
+        out(args.out),
+        taps(args.conv_weight),
+        history(args.conv_state),
+        state(args.state),
+        writes(args.ring.writes),
+        keys(args.ring.keys),
+        decays(args.ring.decays),
+        counts(args.ring.counts),
+        channel_stride(args.conv_state.stride[1]),
+        age_stride(args.conv_state.stride[2]),
+        count_head_stride(args.ring.counts.stride[1]),
+        count_stride(args.ring.counts.stride[2]),
+        entries(args.ring.decays.size[2]),
+        by_heads_per_key(steps.heads_per_key),
+        steps(steps) {}
 };
 
 template <DType kType>
@@ -40,61 +96,43 @@ struct Shared {
   alignas(16) float dots[kRows][kVectors];         // of those with the tokens'
   alignas(16) Bits<kType> values[kCount][kHead];
   alignas(16) float gates[kCount][kHead], squares[kCount][kWarps];
-  float beta[kCount], decay[kCount];
+  float decay[kCount], beta[kCount];
+  uint64_t landed;
 };
 
-// General addresses would take as many instructions as all the rest. So strides have 32 bits here,
-// and what lies within one is dense.
-template <typename T>
-__device__ T* at(char* data, int index, int64_t stride, int offset) {
-  return reinterpret_cast<T*>(data) + int64_t{index} * static_cast<int>(stride) + offset;
-}
-
-// Lane 4g + t has rows 2g and 2g + 1 of its warp's, and quad t of every 16 columns. In the
+// Lane 4g + t has two neighbouring rows of its warp's, and quad t of every 16 columns. In the
 // products with q and k it has token t.
 __device__ inline int lane_g() { return threadIdx.x % kWarpSize / 4; }
 __device__ inline int lane_t() { return threadIdx.x % 4; }
-__device__ inline int first_row() { return threadIdx.x / 4 * 2; }
+__device__ inline int first_row() { return lane_g() % 2 * (kHead / 2) + threadIdx.x / 8 * 2; }
+
+__device__ inline float4 sum_of(const float (&a)[4], const float (&b)[4]) {
+  return {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+}
 
 template <DType kType, int kCount>
 struct Head {
   using Element = Bits<kType>;
+  using Pair = std::conditional_t<kType == DType::f32, uint2, uint32_t>;
   using Memory = Shared<kType, kCount>;
   static constexpr int kTiles = kMostEntries<kCount> / kDepth;
 
   const ReplayParams& p;
   Memory& shared;
-  float4* state;  // in shared memory
+  StagedState state;
   int slot, held;
   float2 writes[2 * kTiles];  // of entries t, t + 4 and so on
   float decay;                // of this lane's entry, and after `weigh` of the whole ring
 
-  __device__ float4* stored(int row, int quad) const {
-    const int first = ((blockIdx.x * kHead + row) * kHead + 4 * quad) * sizeof(float);
-    return reinterpret_cast<float4*>(at<char>(p.state, slot, p.slot_stride, first));
-  }
-
-  // Every other pair of rows is shifted by half the banks.
-  __device__ float4* staged(int row, int quad) const {
-    return state + row * kHead / 4 + (quad ^ (row & 2) * 2);
-  }
+  __device__ char* stored() const { return p.state.at<char>(slot, blockIdx.x * kStateBytes); }
 
   template <typename T, int kSize = kHead>
-  __device__ T* in_ring(const View& view, int entry, int element = 0) const {
-    const int place = blockIdx.x * static_cast<int>(p.ring.decays.size[2]) + entry;
-    return at<T>(view.data, slot, view.stride[0], place * kSize + element);
+  __device__ T* in_ring(const Strided& part, int entry, int element = 0) const {
+    return part.at<T>(slot, (blockIdx.x * p.entries + entry) * kSize + element);
   }
 
-  __device__ void fetch_state() const {
-    const int lane = threadIdx.x % kWarpSize, first = threadIdx.x / kWarpSize * kWarpRows;
-    const uint64_t policy = cache_policy(p.spares_cache);
-    COREX_UNROLL
-    for (int row = 0; row < kWarpRows; ++row) {
-      const uint32_t to = shared_address(staged(row, lane) + first * kHead / 4);
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(stored(first, lane) + row * kHead / 4), "l"(policy)
-                   : "memory");
-    }
+  __device__ int& count(int token) const {
+    return *p.counts.at<int>(slot, blockIdx.x * p.count_head_stride + token * p.count_stride);
   }
 
   // Entries that the ring lacks change nothing.
@@ -105,16 +143,16 @@ struct Head {
       const int entry = first + threadIdx.x / kPieces, column = threadIdx.x % kPieces * kPiece;
       if (entry >= kMostEntries<kCount>) break;
       copy_async(shared_address(shared.vectors[kVectors + entry] + column),
-                 in_ring<Element>(p.ring.keys, entry < held ? entry : 0, column), entry < held);
+                 in_ring<Element>(p.keys, entry < held ? entry : 0, column), entry < held);
     }
-    const float* first = in_ring<float>(p.ring.writes, lane_t(), first_row());
+    const float* first = in_ring<float>(p.writes, lane_t(), first_row());
     COREX_UNROLL
     for (int i = 0; i < 2 * kTiles; ++i) {
       const auto* pair = reinterpret_cast<const float2*>(first + 4 * i * kHead);
       writes[i] = 4 * i + lane_t() < held ? *pair : float2{};
     }
     const int lane = threadIdx.x % kWarpSize;
-    decay = lane < held ? *in_ring<float, 1>(p.ring.decays, lane) : 1.0f;
+    decay = lane < held ? *in_ring<float, 1>(p.decays, lane) : 1.0f;
   }
 
   // Decays each write by the later entries. In fp32 a product near one would always round one way.
@@ -143,37 +181,62 @@ struct Head {
     return load_quad<kType>(reinterpret_cast<const char*>(shared.vectors[row]), 4 * quad);
   }
 
-  // Of the lane's two rows, each with token t's q and k.
-  template <DType kRows, typename QuadOf>
+  // Of a lane's two rows, each with token t's q and k. Takes quad q of row r from quad_of(r, q).
+  template <typename QuadOf>
   __device__ float4 products(QuadOf quad_of) const {
     float left[4] = {}, right[4] = {};
     COREX_UNROLL
     for (int i = 0; i < kRowQuads; ++i) {
       const int quad = 4 * i + lane_t();
       const float4 b = quad_of_vector(lane_g() % (2 * kCount), quad);
-      const float4 upper = quad_of(first_row(), quad), lower = quad_of(first_row() + 1, quad);
-      tf32::multiply<kRows, kType>(left, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-      tf32::multiply<kRows, kType>(right, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+      const float4 upper = quad_of(0, quad), lower = quad_of(1, quad);
+      tf32::multiply<DType::f32, kType>(left, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+      tf32::multiply<DType::f32, kType>(right, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
     }
-    return {left[0] + right[0], left[1] + right[1], left[2] + right[2], left[3] + right[3]};
+    return sum_of(left, right);
   }
 
   __device__ float4 products_of_stored() const {
-    return products<DType::f32>([&](int row, int quad) { return *staged(row, quad); });
+    return products(
+        [&](int r, int quad) { return state.row(first_row())[r * kQuadsInRow + quad]; });
   }
 
-  // By the first warps.
+  // The same for the vectors `row` + g and eight after it, by a warp.
+  __device__ float4 products_of_vectors(int row) const {
+    if constexpr (kType == DType::f32) {
+      return products(
+          [&](int r, int quad) { return quad_of_vector(row + lane_g() + 8 * r, quad); });
+    } else {
+      const int lane = threadIdx.x % kWarpSize;
+      const uint32_t rows = shared_address(shared.vectors[row + lane % 16] + lane / 16 * 8);
+      const uint32_t tokens = shared_address(shared.vectors[lane % (2 * kCount)] + lane / 8 * 8);
+      float left[4] = {}, right[4] = {};
+      COREX_UNROLL
+      for (int byte = 0; byte < 2 * kHead; byte += 64) {
+        uint32_t first[4], second[4], b[4];
+        load_matrices(first, rows + byte);
+        load_matrices(second, rows + byte + 32);
+        load_matrices(b, tokens + byte);
+        warp_product<kType>(left, first, b[0], b[1]);
+        warp_product<kType>(right, second, b[2], b[3]);
+      }
+      return sum_of(left, right);
+    }
+  }
+
+  // By the last warps.
   __device__ void find_dots() const {
-    if (threadIdx.x / kWarpSize * kWarpRows >= Memory::kRows) return;
-    const float4 dots = products<kType>(
-        [&](int row, int quad) { return quad_of_vector(smaller(row, Memory::kRows - 1), quad); });
-    if (first_row() >= Memory::kRows) return;
-    *reinterpret_cast<float2*>(shared.dots[first_row()] + 2 * lane_t()) = {dots.x, dots.y};
-    *reinterpret_cast<float2*>(shared.dots[first_row() + 1] + 2 * lane_t()) = {dots.z, dots.w};
+    const int first = (kWarps - 1 - threadIdx.x / kWarpSize) * kWarpRows;
+    if (first >= Memory::kRows) return;
+    const int row = smaller(first, Memory::kRows - kWarpRows);
+    const float4 dots = products_of_vectors(row);
+    float* own = shared.dots[row + lane_g()] + 2 * lane_t();
+    if (row == first) *reinterpret_cast<float2*>(own) = {dots.x, dots.y};
+    *reinterpret_cast<float2*>(own + 8 * kVectors) = {dots.z, dots.w};
   }
 
   // From the stored state's products, token t's write and its output before the norm.
-  __device__ void advance(float4 of_stored, int count, float2& write, float2& output) const {
+  __device__ void advance(float4 of_stored, float2& write, float2& output) const {
     float sums[4] = {};
     COREX_UNROLL
     for (int i = 0; i < kTiles; ++i) {
@@ -192,31 +255,51 @@ struct Head {
     // Each token's write goes on to the lanes of the tokens from it on.
     COREX_UNROLL
     for (int token = 0; token < kCount; ++token) {
-      if (token >= count) break;
-      const float factor = shared.decay[token], *dots = shared.dots[2 * token + kKey];
+      const float factor = shared.decay[token];
+      const float2 dots = *reinterpret_cast<const float2*>(shared.dots[2 * token + kKey] + query);
       float2 w{gain * (value.x - key_scale * factor * recalled.x),
                gain * (value.y - key_scale * factor * recalled.y)};
+      if (token == t) write = w;
       if (kCount > 1) w = {__shfl_sync(~0u, w.x, token, 4), __shfl_sync(~0u, w.y, token, 4)};
-      if (token > t) continue;
-      write = w;
-      recalled = {factor * recalled.x + dots[key] * w.x, factor * recalled.y + dots[key] * w.y};
-      output = {factor * output.x + dots[query] * w.x, factor * output.y + dots[query] * w.y};
+      recalled = {factor * recalled.x + dots.y * w.x, factor * recalled.y + dots.y * w.y};
+      if (token <= t) output = {factor * output.x + dots.x * w.x, factor * output.y + dots.x * w.y};
     }
     output = {output.x * query_scale, output.y * query_scale};
   }
 
   // This lane's part of token t's entry.
   __device__ void append(int entry, float2 write) const {
-    using Pair = std::conditional_t<kType == DType::f32, uint2, uint32_t>;
     const int t = lane_t() % kCount;
-    *reinterpret_cast<float2*>(in_ring<float>(p.ring.writes, entry, first_row())) = write;
-    *reinterpret_cast<Pair*>(in_ring<Element>(p.ring.keys, entry, first_row())) =
+    *reinterpret_cast<float2*>(in_ring<float>(p.writes, entry, first_row())) = write;
+    *reinterpret_cast<Pair*>(in_ring<Element>(p.keys, entry, first_row())) =
         *reinterpret_cast<const Pair*>(shared.vectors[2 * t + kKey] + first_row());
-    if (first_row() == 0) *in_ring<float, 1>(p.ring.decays, entry) = shared.decay[t];
+    if (first_row() == 0) *in_ring<float, 1>(p.decays, entry) = shared.decay[t];
   }
 
-  // The entries' sum is formed apart from the state, since tensor cores round towards zero.
-  __device__ void store_true_state() const {
+  // The block's own copy of the ring takes a whole group's entries, for the next group.
+  __device__ void extend(float2 write) {
+    *reinterpret_cast<Pair*>(shared.vectors[kVectors + held + lane_t()] + first_row()) =
+        *reinterpret_cast<const Pair*>(shared.vectors[2 * lane_t() + kKey] + first_row());
+    float whole = 1;
+    COREX_UNROLL
+    for (int token = 0; token < kCount; ++token) {
+      const float factor = shared.decay[token];
+      whole *= factor;
+      if (token > lane_t()) write = {write.x * factor, write.y * factor};
+    }
+    const int token = (lane_t() - held) & 3;
+    write = {__shfl_sync(~0u, write.x, token, 4), __shfl_sync(~0u, write.y, token, 4)};
+    COREX_UNROLL
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float2 older{writes[i].x * whole, writes[i].y * whole};
+      writes[i] = 4 * i + lane_t() == held + token ? write : older;
+    }
+    decay *= whole, held += kCount;
+  }
+
+  // The staged state takes the entries, which empties the ring. Their sum is formed apart from the
+  // state, since tensor cores round towards zero.
+  __device__ void settle() {
     const int column = lane_g() / 2 * 4 + lane_g() % 2;
 #pragma unroll 2
     for (int i = 0; i < kRowQuads; ++i) {
@@ -230,12 +313,15 @@ struct Head {
       }
       COREX_UNROLL
       for (int r = 0; r < 2; ++r) {
-        const float4 s = *staged(first_row() + r, 4 * i + lane_t());
-        __stcs(stored(first_row() + r, 4 * i + lane_t()),
-               float4{decay * s.x + left[2 * r], decay * s.y + left[2 * r + 1],
-                      decay * s.z + right[2 * r], decay * s.w + right[2 * r + 1]});
+        float4& s = state.row(first_row())[r * kQuadsInRow + 4 * i + lane_t()];
+        s = {decay * s.x + left[2 * r], decay * s.y + left[2 * r + 1], decay * s.z + right[2 * r],
+             decay * s.w + right[2 * r + 1]};
       }
     }
+    COREX_UNROLL
+    for (float2& write : writes) write = {};
+    decay = 1, held = 0;
+    state.publish();
   }
 };
 

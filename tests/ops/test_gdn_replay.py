@@ -142,14 +142,15 @@ def test_against_float64_from_rings_of_every_length(device, most):
         assert_close(gdn[name], wide[name], torch.float32)
 
 
-def test_a_rejected_draft_leaves_no_trace(device, dtype, ops):
+@pytest.mark.parametrize(("most", "kept"), [(4, 2), (11, 6)])
+def test_a_rejected_draft_leaves_no_trace(device, dtype, ops, most, kept):
     def after(draft):
-        gdn = emptied(replay_arguments(Maker(device, dtype), 1, 16, 4))
+        gdn = emptied(replay_arguments(Maker(device, dtype), 1, 16, most))
         step = {name: gdn[name].clone() for name in PER_TOKEN}
         for name in PER_TOKEN:
-            step[name][2:] = draft
-        first = ops.gdn_replay(**gdn | step)[:2]
-        return first, ops.gdn_replay(**gdn | {"accepted": gdn["accepted"] + 1})
+            step[name][kept:] = draft
+        first = ops.gdn_replay(**gdn | step)[:kept]
+        return first, ops.gdn_replay(**gdn | {"accepted": gdn["accepted"] + kept - 1})
 
     assert_all_same(after(NAN), after(1.0))
 
@@ -165,6 +166,24 @@ def test_graph_padding_gives_zeros(device, dtype, ops, most):
     out = ops.gdn_replay(**gdn).unflatten(0, (4, size))
     assert out.isfinite().all() and out[0].any() and out[2].any() and not out[1::2].any()
     assert_all_same(copies(gdn, [0, 1, 3]), before)
+
+
+@pytest.mark.parametrize("starts", [[3, 5, 6, 7], [2, 2, 4, 4], [5, 5, 5, 5]])
+def test_tokens_outside_the_sequences_give_zeros(device, dtype, starts):
+    make = Maker(device, dtype)
+    gdn = replay_arguments(make, 3, 8, 4) | {"starts": make.ints(starts)}
+    torch.full_like(gdn["gate"], NAN)  # The output is likely to get this memory.
+    written = corex_ops.gdn_replay(**gdn).flatten(1).any(1)
+    assert written.tolist() == [starts[0] <= token < starts[-1] for token in range(12)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("most", [None, 3])
+def test_a_bad_slot_gives_nan(most):
+    gdn = replay_arguments(Maker("cuda", torch.bfloat16), 3, 8, most)
+    gdn["slots"][1] = 4
+    out = corex_ops.gdn_replay(**gdn).view(3, -1)
+    assert out[1].isnan().all() and out[::2].isfinite().all()
 
 
 def test_a_reused_slot_and_a_checkpoint_lose_their_rings(device, ops):
