@@ -50,8 +50,11 @@ __device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile,
   if (Known::kIsPlain || !of.is_quantized) {
     multiply<Known>(sums, ring, work, DirectReader<kType>(work));
   } else if constexpr (!Known::kIsPlain) {
+    const uint32_t aside = shared_address(staging) + threadIdx.x % kWarpSize * sizeof(Words);
+    if (has_row_scales<Known::kFormat>(of)) put_row_scales_aside(ring, work, aside);
     with_reader<kType>(Known{}, work,
                        [&](auto reader) { multiply<Known>(sums, ring, work, reader); });
+    if (has_row_scales<Known::kFormat>(of)) take_row_scales(sums, aside);
   }
   if (takes_turns) join_turns(sums, ring, tile.rows, turn);
   if (turn) return;

@@ -16,7 +16,7 @@ from model_patches.checkpoints import text_config
 from model_patches.dispatch import table
 from model_patches.dispatch.config import ConfigError, require_split
 from model_patches.dispatch.steps import explain
-from model_patches.quantization.formats import UnsupportedVariant
+from model_patches.quantization.dialects import read_format
 from model_patches.quantization.plan import Plan
 from model_patches.sites import matrices_on_rank, model_in_engine
 from model_patches.tools.cli.main import main
@@ -25,6 +25,7 @@ SIZES = "27B", "35B-A3B", "122B-A10B", "397B-A17B"
 SECTIONS = {
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 TOKENS = *range(1, 18), 32, 64, 128, 129, 256, 512, 513, 2048, 8192
 WITH_TENSOR_CORES = [AbsentGpu(arch) for arch in KNOWN_CHIPS if arch >= 80]
@@ -37,8 +38,8 @@ def splits(size, section):
         slices = 1 if is_expert_parallel else ranks
         try:
             require_split(text, ranks, slices)
-            yield text, ranks, slices, Plan(section, text, ranks, slices)
-        except (ConfigError, UnsupportedVariant):
+            yield text, ranks, slices, Plan(read_format(section), text, ranks, slices)
+        except ConfigError:
             continue
 
 
@@ -67,22 +68,21 @@ def test_no_quantized_matrix_is_dequantized_whole(size, form, gpu):
 
 
 @pytest.mark.parametrize("form", SECTIONS)
-@pytest.mark.parametrize(("arch", "most_direct"), [(89, 1), (120, 1), (80, 3), (90, 4)])
-def test_the_gemm_takes_rows_that_leave_the_stream_no_room(form, arch, most_direct):
-    switches = planner.switches(AbsentGpu(arch), torch.bfloat16, [Matrix((256, 17408), form)])
-    assert most_direct - 1 <= switches.most_direct <= most_direct + 1 and not switches.why_no_gemm
+@pytest.mark.parametrize("gpu", WITH_TENSOR_CORES, ids=lambda gpu: str(gpu.capability))
+def test_the_stream_takes_long_rows_on_every_chip(form, gpu):
+    switches = planner.switches(gpu, torch.bfloat16, [Matrix((256, 17408), form)])
+    assert switches.most_direct == 8 and not switches.why_no_gemm
 
 
 @pytest.mark.parametrize(
     ("shape", "form", "most_direct", "fewest_fp8"),
     [
-        ((5120, 6144), "int4", 0, planner.NO_LIMIT),
-        ((5120, 6144), "fp8", 1, 33),
-        ((5120, 6144), "plain", 4, planner.NO_LIMIT),
-        ((20480, 3072), "fp8", 4, 33),
-        ((12288, 2048), "fp8", 4, 65),
-        ((2048, 4096), "fp8", 8, 65),
-        ((1024, 2048), "fp8", 16, 65),
+        ((5120, 6144), "int4", 4, planner.NO_LIMIT),
+        ((5120, 6144), "fp8", 8, 33),
+        ((5120, 6144), "plain", 8, planner.NO_LIMIT),
+        ((12288, 2048), "plain", 8, planner.NO_LIMIT),
+        ((12288, 2048), "fp8", 16, 65),
+        ((2048, 4096), "plain", 16, planner.NO_LIMIT),
     ],
 )
 def test_larger_weights_take_the_gemm_sooner(shape, form, most_direct, fewest_fp8):
@@ -147,6 +147,7 @@ def test_doctor_names_the_gpus_that_it_knows(capsys):
 
 def test_a_path_that_takes_no_tokens_is_not_named():
     gpu = AbsentGpu(90)
-    switches = planner.switches(gpu, torch.bfloat16, [Matrix((5120, 6144), "int4")])
+    narrow = [Matrix((8, 64, 256), "int4"), Matrix((8, 256, 32), "int4"), Matrix((8, 256))]
+    switches = planner.switches(gpu, torch.bfloat16, narrow, top_k=2)
     site = table.Site(gpu, torch.bfloat16, 1, switches=switches, formats=("int4",))
-    assert explain("projections", site) == (table.TILED_LINEAR, [])
+    assert explain("MoE block", site) == (table.GROUPED_MOE, [])

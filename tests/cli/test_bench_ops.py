@@ -33,7 +33,9 @@ def bench(capsys, *arguments, status=0):
 def tensors(value):
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    if not isinstance(value, torch.Tensor):
+        return []
+    return [value.float() if value.dtype == torch.float8_e4m3fn else value]
 
 
 def test_every_op_has_a_case():
@@ -68,7 +70,9 @@ def test_the_report(device, capsys, monkeypatch):
             assert side["us"] > 0 and side["share_of_floor"] == pytest.approx(floor / side["us"])
 
 
-@pytest.mark.parametrize(("weights", "share"), [("fp8", 0.5), ("int4", 0.25)])
+@pytest.mark.parametrize(
+    ("weights", "share"), [("fp8", 0.5), ("int4", 0.25), ("fp8_rows", 0.5), ("nvfp4", 0.28)]
+)
 def test_quantized_weights(capsys, weights, share):
     def bytes_of_linear(*options):
         (result,) = json.loads(bench(capsys, "--json", "--device", "cpu", *options, "linear").out)[
