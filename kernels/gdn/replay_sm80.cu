@@ -6,6 +6,8 @@ namespace {
 
 using namespace head128;
 
+constexpr int kMostResident = COREX_NVIDIA_ARCH >= 900 ? 3 : 2;  // as shared memory allows
+
 template <DType kType>
 __device__ void store_pair(Bits<kType>* to, float low, float high) {
   if constexpr (kType == DType::f32) {
@@ -95,7 +97,7 @@ struct Loaded {
 // With kCount = 1, for a batch without `starts`. Only with kHasGroups may a sequence have more than
 // kCount tokens: the loop's registers cost a multiprocessor its third block.
 template <DType kType, int kCount, bool kHasGroups>
-__global__ void __launch_bounds__(kBlock, resident_blocks(kHasGroups ? 2 : 3))
+__global__ void __launch_bounds__(kBlock, resident_blocks(kHasGroups ? 2 : kMostResident))
     replay_kernel(const __grid_constant__ ReplayParams p) {
 #if __CUDA_ARCH__ >= 800
   using Element = Bits<kType>;
