@@ -118,11 +118,11 @@ Plan plan_for(const ExpertsUpArgs& a, const Chip& chip) {
   if (why.empty()) why = why_not_streamed(a.w13, type, plan.format, a.gated);
   if (why.empty()) why = why_not_routed(slots, a.w13);
   if (why.empty() && !(can_stream(a.x, type) && tokens * outputs > 0)) why = kUnaligned;
+  if (why.empty() && a.w13.rows() > 2 * kWidestExpert)
+    why = "the experts are wider than " + std::to_string(kWidestExpert);
   if (!why.empty() || (a.logits && !can_route_in_warp(a.logits))) return plan;
   if (plan_gemv(plan, a, chip)) {
     plan.kernel = Kernel::gemv;
-  } else if (a.w13.rows() > 2 * kWidestExpert) {
-    why = "the experts are wider than " + std::to_string(kWidestExpert);
   } else {
     StreamConfig& c = plan.stream;
     const int64_t row = a.x.size[1], tiles = ceil_div(a.w13.rows(), kTileRows);

@@ -18,8 +18,8 @@ struct GemmCosts {
 
 struct Tuning {
   // The weight stream starts and ends sooner than the GEMM, but slows with each quad of tokens. It
-  // takes four if rows are short and the launch is small, or middling and in FP8. Otherwise it takes
-  // two, or one of large packed weights. Under `fewest_gemm_weights`, cuBLAS comes next.
+  // takes four if rows are short and the launch is small, or middling and in FP8. Otherwise it
+  // takes two, or one of large packed weights. Under `fewest_gemm_weights`, cuBLAS comes next.
   int fewest_gemm_weights = 8 << 20, fewest_middling_weights = 16 << 20,
       fewest_large_weights = 28 << 20;
   int fewest_head_outputs = 1 << 16, head_block_tiles = 8;

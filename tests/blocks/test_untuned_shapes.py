@@ -31,8 +31,7 @@ def moe_site(gpu, hidden, width, top_k, shared_width=0, dtype=torch.bfloat16):
 @pytest.mark.parametrize(
     ("gpu", "sizes", "cause"),
     [
-        (ADA, (3584, 4736, 8), "shared memory"),
-        (H100, (2048, 512, 8, 16384), "shared memory"),
+        (ADA, (4096, 8192, 150), "shared memory"),
         (H100, (4096, 14336, 2), "wider than 13000"),
         (H100, (256, 74, 3), "multiple of 32"),
         (H100, (256, 64, 3, 74), "multiple of 32"),
@@ -49,11 +48,16 @@ def test_the_portable_kernel_does_not_run_in_silence(warned, step, gpu, sizes, c
 
 @pytest.mark.parametrize(
     ("gpu", "sizes"),
-    [(H100, (3584, 4736, 8)), (ADA, (2048, 512, 8, 512)), (ADA, (4096, 1024, 10, 1024))],
+    [
+        (ADA, (3584, 4736, 8)),
+        (H100, (2048, 512, 8, 16384)),
+        (ADA, (2048, 512, 8, 512)),
+        (ADA, (4096, 1024, 10, 1024)),
+    ],
 )
 def test_tuned_shapes_take_any_tokens_with_no_warning(warned, gpu, sizes):
     taken = [
-        paths.choose("MoE block", moe_site(gpu, *sizes)._replace(tokens=n)) for n in (4, 5, 8192)
+        paths.choose("MoE block", moe_site(gpu, *sizes)._replace(tokens=n)) for n in (8, 9, 8192)
     ]
     assert taken == [table.DIRECT_MOE, table.GROUPED_MOE, table.GROUPED_MOE]
     assert not warned
@@ -73,15 +77,15 @@ def test_the_engine_comes_before_the_portable_grouped_kernel(warned):
 )
 def test_the_fused_op_groups_no_tokens_against_a_flag(flag):
     setattr(flags, flag, False)
-    assert paths.choose("MoE block", moe_site(H100, 256, 64, 3)._replace(tokens=8)) == table.STEPS
+    assert paths.choose("MoE block", moe_site(H100, 256, 64, 3)._replace(tokens=9)) == table.STEPS
 
 
 @pytest.mark.parametrize(
     ("outputs", "tokens", "path"),
     [
-        ((12288, 64), 4, table.STREAMED_LINEAR),
+        ((12288, 64), 8, table.STREAMED_LINEAR),
         ((2048,), 16, table.STREAMED_LINEAR),
-        ((12288, 64), 5, table.TILED_LINEAR),
+        ((12288, 64), 9, table.TILED_LINEAR),
         ((12288, 64), 128, table.TILED_LINEAR),
         ((12288, 64), 129, table.LINEAR),
         ((248320,), 64, table.TILED_LINEAR),

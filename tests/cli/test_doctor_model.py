@@ -208,7 +208,7 @@ def test_paths_on_a_gpu(hopper):
     for tokens in 16, 2048:
         block = paths_at(report, tokens)["MoE block"]
         assert block["path"] == "corex.fused_moe, grouped"
-        assert block["passed_over"][0]["reason"] == "over 4 tokens"
+        assert block["passed_over"][0]["reason"] == "over 8 tokens"
     assert paths_at(report, 2048)["GDN prefill"]["path"] == "corex.gdn_prefill"
     in_float32 = check("35B-A3B", device=hopper, dtype="float32")[0]
     assert paths_at(in_float32, 2048)["experts"]["path"] == "vLLM"
