@@ -20,10 +20,11 @@ __device__ void store_pair(Bits<kType>* to, float low, float high) {
 // A copy with constants where there can be no choice, for the compiler to fold.
 template <int kCount>
 __device__ Sequence sequence_at(const Sequences& all, int index) {
-  const auto known = [](const View& v, int rank) {
-    return View{v.data, DType::i32, rank, {}, {1}};
+  const auto known = [](const View& v, int64_t stride) {
+    return View{v.data, DType::i32, 1, {}, {stride}};
   };
-  Sequences few{all.count, all.tokens, all.pool_size, known(all.slots, 1)};
+  // An engine's slots are a column of its block table.
+  Sequences few{all.count, all.tokens, all.pool_size, known(all.slots, all.slots.stride[0])};
   few.null_slot = all.null_slot;
   if (kCount == 1 || !all.starts) return few[index];
   few.starts = known(all.starts, 1), few.accepted = known(all.accepted, 1);
@@ -254,7 +255,8 @@ bool takes_replay(const GdnArgs& a) {
   for (const View& view : {a.b, a.a, a.conv_weight, a.conv_state}) {
     if (view.dtype != a.qkv.dtype) return false;
   }
-  for (const View& view : {s.slots, s.starts, s.accepted}) {
+  if (s.slots && s.slots.dtype != DType::i32) return false;
+  for (const View& view : {s.starts, s.accepted}) {
     if (view && (view.dtype != DType::i32 || !is_dense_from(0, view))) return false;
   }
   for (const View& view : {a.conv_state, ring.counts}) {

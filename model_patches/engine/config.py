@@ -14,7 +14,7 @@ from model_patches.dispatch.config import (
 from model_patches.dispatch.model import DRAFTERS, another_architecture, is_served
 from model_patches.engine import patches
 from model_patches.engine.quantization.admission import expert_slices
-from model_patches.engine.steady.rules import OUR_WORKER, takes_our_worker
+from model_patches.engine.steady.rules import OUR_WORKER, why_not_our_worker
 
 # vLLM sends the model's config to each worker, and hashes only its fields.
 _METRICS_FOLDER = "corex_metrics_folder"
@@ -93,7 +93,7 @@ def install() -> None:
         else:
             _prepare(config)
             finish(config)
-            if takes_our_worker(config):
+            if not why_not_our_worker(config):
                 config.parallel_config.worker_cls = OUR_WORKER
             if not metrics_folder(config):  # vLLM derives further configs from the first.
                 setattr(model, _METRICS_FOLDER, metrics.new_folder())

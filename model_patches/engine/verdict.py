@@ -20,7 +20,7 @@ from model_patches.engine.rules import (
     why_plain_experts_stay_stock,
     why_states_stay_plain,
 )
-from model_patches.engine.steady.rules import why_steps_are_not_recorded
+from model_patches.engine.steady.rules import why_not_our_worker, why_steps_are_not_recorded
 from model_patches.quantization.plan import on_vllms_kernels
 from model_patches.sites import ModelOnRank, model_in_engine
 
@@ -99,6 +99,15 @@ def plain_states(config: VllmConfig) -> str | None:
     return f"GDN states are written on every step: {reason}"
 
 
+def whole_draft_head(config: VllmConfig) -> str | None:
+    """The cheap head comes with our worker, whose drafter logs any reasons of its own."""
+    drafts, device = config.speculative_config, config.device_config.device
+    if not drafts or drafts.method != "mtp" or device.type != "cuda":
+        return None
+    reason = why_not_our_worker(config)
+    return reason and f"each draft reads the whole LM head: {reason}"
+
+
 def shortfalls(config: VllmConfig) -> list[str]:
     """What an engine on our layers goes without, beyond what its paths show."""
     head, recording = why_head_stays_stock(config), why_not_recorded(config)
@@ -106,6 +115,7 @@ def shortfalls(config: VllmConfig) -> list[str]:
         head and f"the LM head runs on vLLM's kernels: {head}",
         config.lora_config and LORA_TARGETS,
         stock_drafter(config),
+        whole_draft_head(config),
         plain_states(config),
         recording and f"a decode step is not played from a recording: {recording}",
     ]

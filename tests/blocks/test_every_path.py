@@ -213,7 +213,7 @@ def test_asking_the_planner_is_not_traced():
         site = table.Site(gpu, torch.bfloat16, x.shape[0], switches=switches)
         return x + (paths.choose("MoE block", site) == table.DIRECT_MOE)
 
-    assert [is_fused(torch.zeros(tokens))[0] for tokens in (2, 4, 5)] == [1, 1, 0]
+    assert [is_fused(torch.zeros(tokens))[0] for tokens in (2, 8, 9)] == [1, 1, 0]
 
 
 @pytest.mark.gpu

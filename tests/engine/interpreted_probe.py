@@ -2,10 +2,11 @@
 
 from tests.engine import interpreter  # isort: skip
 from tests.engine import replayer
+from tests.engine.batch_probe import BatchProbe
 from tests.engine.drafting_probe import DraftingProbe
 
 
-class InterpretedProbe(DraftingProbe):
+class InterpretedProbe(DraftingProbe, BatchProbe):
     def __init__(self, model, options):
         interpreter.install()
         replayer.install()

@@ -86,7 +86,7 @@ def test_every_option_in_one_batch(tmp_path, drafts):
     if drafts != "synthetic":  # which accepts any token
         few = answers[3]["tokens"][-NEW:]
         assert set(few) <= set(FEW) and all(one != other for one, other in pairwise(few))
-        assert all(token % 2 == 0 for token in masked[0]["tokens"][-NEW:])
+        assert all(token % 2 == 0 for token in masked[0]["tokens"][-24:])
     if first:
         assert [a["tokens"] for a in first[0]] == [a["tokens"] for a in answers]
         compiled = re.findall(r"during inference: (\w+)", log.partition("comparing from now on")[0])

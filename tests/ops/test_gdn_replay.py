@@ -25,7 +25,9 @@ def replay_arguments(make, count, entries, most=None, **sizes):
     """Sequences after the null slot, of a token each, or of `most` with their drafts."""
     gdn = gdn_arguments(make, count * (most or 1), count + 1, **sizes)
     gdn |= ring_arguments(make, gdn["state"], entries, most or 1)
-    gdn |= {"slots": make.ints(list(range(count, 0, -1))), "null_slot": 0}
+    # As an engine has them: a column of its block table.
+    table = make.ints([[slot, -1, -1] for slot in range(count, 0, -1)])
+    gdn |= {"slots": table[:, 0], "null_slot": 0}
     if not most:
         return gdn
     slots, channels, history = gdn["conv_state"].shape

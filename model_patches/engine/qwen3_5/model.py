@@ -80,9 +80,8 @@ def _report_target(config: VllmConfig, found: verdict.Verdict) -> None:
     log.logger.info("%s", path_table.render(verdict.sites_of(config, found.quantized)))
     if config.lora_config:
         log.say_once(verdict.LORA_TARGETS)
-    for part in filter(
-        None, [verdict.stock_experts(config), stock_drafter(config), verdict.plain_states(config)]
-    ):
+    parts = verdict.stock_experts, stock_drafter, verdict.whole_draft_head, verdict.plain_states
+    for part in filter(None, (describe(config) for describe in parts)):
         log.say_once(part)
     if reason := verdict.why_not_recorded(config):
         say_not_recorded("a decode step", reason)

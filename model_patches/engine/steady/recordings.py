@@ -27,6 +27,9 @@ class Recordings:
         return graphs.Recorder()
 
     def _record(self, kind: Hashable, work: Callable[[Kept], object]) -> None:
+        if len(self._recorded) == _MOST_KINDS:
+            say_not_recorded(f"a {self._what}", f"{_MOST_KINDS} other kinds are recorded")
+            return
         kept: Kept = {}
         try:
             self._recorded[kind] = self._recorder.record(lambda: work(kept)), kept
@@ -35,10 +38,9 @@ class Recordings:
 
     def play(self, kind: Hashable, work: Callable[[Kept], object]) -> Kept | None:
         """Gives what `work` kept when it was recorded, or None if the caller must do it itself."""
-        if kind in self._steps or len(self._steps) < _MOST_KINDS:
-            self._steps[kind] += 1
-            if self._steps[kind] == STEPS_BEFORE_RECORDING:
-                self._record(kind, work)
+        self._steps[kind] += 1
+        if self._steps[kind] == STEPS_BEFORE_RECORDING:
+            self._record(kind, work)
         if kind not in self._recorded:
             return None
         paths.count(self._what, "played")

@@ -8,7 +8,7 @@ _STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 OUR_WORKER = "model_patches.engine.steady.runner.CorexWorker"
 
 
-def _why_not_our_worker(config: Any) -> str | None:
+def why_not_our_worker(config: Any) -> str | None:
     """Ranks agree on each step through the host, and some executors insist on vLLM's worker."""
     parallel = config.parallel_config
     if not flags._USE_COREX_STEADY_STEPS:
@@ -22,10 +22,6 @@ def _why_not_our_worker(config: Any) -> str | None:
     return None
 
 
-def takes_our_worker(config: Any) -> bool:
-    return _why_not_our_worker(config) is None
-
-
 def why_steps_are_not_recorded(config: Any, stock_backend: str | None) -> str | None:
     """`stock_backend` names one of vLLM's that runs, and builds its metadata in every step."""
     drafting = config.speculative_config
@@ -33,6 +29,7 @@ def why_steps_are_not_recorded(config: Any, stock_backend: str | None) -> str | 
         "LoRA is on": config.lora_config,
         "a KV connector is on": config.kv_transfer_config,
         "an encoder connector is on": config.ec_transfer_config,
+        "prompt embeddings are on": config.model_config.enable_prompt_embeds,
         "graph metrics are on": config.observability_config.cudagraph_metrics,
         "verification is adaptive": drafting and drafting.enable_adaptive_verification,
         "fast prefill is on": config.cache_config.kv_sharing_fast_prefill,
@@ -42,7 +39,7 @@ def why_steps_are_not_recorded(config: Any, stock_backend: str | None) -> str | 
         ),
     }
     reasons = (reason for reason, holds in host_work.items() if holds)
-    return _why_not_our_worker(config) or next(reasons, stock_backend)
+    return why_not_our_worker(config) or next(reasons, stock_backend)
 
 
 def say_not_recorded(what: str, reason: str) -> None:

@@ -74,6 +74,11 @@ class CorexModelRunner(stock.GPUModelRunner):
         self._forget_recordings()
         return super().capture_model(*args, **options)
 
+    def shutdown(self) -> None:
+        """The recordings would hold on to vLLM's pool of graphs."""
+        super().shutdown()
+        self._forget_recordings()
+
     @cached_property
     def _has_runs(self) -> bool:
         """The model has logged the reasons that lie in the config."""
