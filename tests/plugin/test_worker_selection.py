@@ -1,5 +1,7 @@
 """Which engines get the worker that plays steady steps, decided by vLLM's real config."""
 
+from types import SimpleNamespace
+
 import pytest
 import transformers
 from vllm.config import replace
@@ -7,6 +9,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
+from model_patches.engine import verdict
 from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.engine.steady.rules import OUR_WORKER
 from tests.quantization.loading import engine_config
@@ -56,3 +59,14 @@ def test_the_flag_keeps_vllms_worker(configure, monkeypatch):
 @pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
 def test_the_cpu_platform_keeps_its_worker(models):
     assert engine_config(models / "ours").parallel_config.worker_cls.endswith(".CorexCpuWorker")
+
+
+@pytest.mark.parametrize("executor", ["uni", "mp"])
+def test_without_our_worker_the_log_says_that_drafts_read_the_whole_head(configure, executor):
+    config = SimpleNamespace(
+        parallel_config=configure(distributed_executor_backend=executor).parallel_config,
+        speculative_config=SimpleNamespace(method="mtp"),
+        device_config=SimpleNamespace(device=SimpleNamespace(type="cuda")),
+    )
+    line = "each draft reads the whole LM head: the executor is mp"
+    assert verdict.whole_draft_head(config) == (line if executor == "mp" else None)
