@@ -24,6 +24,7 @@ from model_patches.engine.steady.rules import why_not_our_worker, why_steps_are_
 from model_patches.quantization.plan import on_vllms_kernels
 from model_patches.sites import ModelOnRank, model_in_engine
 
+WHOLE_DRAFT_HEAD = "each draft reads the whole LM head"
 LORA_TARGETS = "in a batch with an adapter, LoRA's targets run on vLLM's kernels"
 
 
@@ -105,7 +106,7 @@ def whole_draft_head(config: VllmConfig) -> str | None:
     if not drafts or drafts.method != "mtp" or device.type != "cuda":
         return None
     reason = why_not_our_worker(config)
-    return reason and f"each draft reads the whole LM head: {reason}"
+    return reason and f"{WHOLE_DRAFT_HEAD}: {reason}"
 
 
 def shortfalls(config: VllmConfig) -> list[str]:

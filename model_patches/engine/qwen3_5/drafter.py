@@ -10,6 +10,7 @@ from corex_ops import planner
 from model_patches import flags, log, paths
 from model_patches.blocks.draft_head import MOST_TOKENS, SCALED_COLUMNS, DraftHead
 from model_patches.engine.qwen3_5.head import CorexLogitsProcessor
+from model_patches.engine.verdict import WHOLE_DRAFT_HEAD
 
 
 class CorexMtpSpeculator(MTPSpeculator):
@@ -46,7 +47,7 @@ class CorexMtpSpeculator(MTPSpeculator):
         if not isinstance(self.model.logits_processor, CorexLogitsProcessor):
             return
         if reason := self._why_exact():
-            log.say_once(f"each draft reads the whole LM head: {reason}")
+            log.say_once(f"{WHOLE_DRAFT_HEAD}: {reason}")
             return
         self._head = DraftHead(self._weight())
         # vLLM calls the first after its own updates. A trainer may call `load_weights` itself.

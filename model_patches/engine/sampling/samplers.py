@@ -22,6 +22,7 @@ from model_patches.dispatch.table import ENGINE, SAMPLE
 from model_patches.engine.sampling import rules
 from model_patches.engine.sampling.grammar import Grammar
 from model_patches.engine.sampling.requests import RequestTables
+from model_patches.engine.steady.addresses import hold_still
 
 
 class CorexSampler(Sampler):
@@ -31,7 +32,6 @@ class CorexSampler(Sampler):
         self.__dict__.update(vars(stock))  # Its states take a megabyte a request.
         self._has_adaptive_drafts = has_adaptive_drafts
         self._tables = RequestTables(self)
-        self._logprob_counts = self.logprob_token_ids_state.num_token_ids.gpu.clone()
         self._scores_processed = self.logprobs_mode in PROCESSED_LOGPROBS_MODES
         # vLLM compiles its kernels and measures their memory on its own requests, which come first.
         self._warms_stock = rules.may_refuse_requests(self) or self._scores_processed
@@ -48,8 +48,7 @@ class CorexSampler(Sampler):
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
         self._tables.apply_staged_writes()
-        counts = self.logprob_token_ids_state.num_token_ids
-        counts.gpu = self._logprob_counts.copy_(counts.gpu)  # A graph cannot follow vLLM's buffers.
+        hold_still(self.logprob_token_ids_state.num_token_ids)
 
     def why_not(self, batch: Any) -> str | None:
         """Why vLLM's sampler takes this batch, or None if ours does."""
