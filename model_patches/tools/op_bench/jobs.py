@@ -19,6 +19,8 @@ Layer = Callable[[Tensor, Tensor], object]  # takes the tokens and the residual 
 EPS = 1e-6
 MOST_TOKENS = 8192
 _USUAL_TOKENS = 1, 2, 3, 4, 8, 16, 17, 32, 64, 65, 128, 256, 333, 512, 1024, 2048, 2049, 4096
+_TOKENS_FOR_A_READ = 128  # Their products take as long as reading the weights.
+_LONG_BYTES = 512 << 20
 _MODULES = {
     "gdn_in": ("linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba"),
     "qkv": ("self_attn.qkv_proj",),
@@ -53,6 +55,16 @@ class Job(NamedTuple):
     def weight_bytes(self, dtype: torch.dtype) -> float:
         sizes = {"plain": dtype.itemsize, "fp8": 1, "int4": 0.5, "nvfp4": 0.5625}
         return sum(prod(each.shape) * sizes[each.format] for each in self.matrices().values())
+
+    def is_long(self, tokens: int, dtype: torch.dtype) -> bool:
+        """Whether a call takes so long that a graph's own start is lost in it."""
+        share = (
+            self.config["num_experts_per_tok"] / self.config["num_experts"]
+            if self.job == "moe"
+            else 1
+        )
+        reads = max(min(tokens * share, 1), tokens * share / _TOKENS_FOR_A_READ)
+        return reads * self.weight_bytes(dtype) > _LONG_BYTES
 
     def token_counts(self, device: torch.device, dtype: torch.dtype) -> list[int]:
         """The usual ones, and both sides of each switch point."""

@@ -18,7 +18,7 @@ from model_patches.tools.op_bench.rivals import BACKENDS, OURS, SLOW_TO_START
 from model_patches.tools.op_bench.timer import Timer
 
 # A graph has this many calls, each with weights of its own unless they are far larger than L2.
-_CALLS = 8
+_CALLS, _LONG_CALLS = 8, 2
 _MOST_WEIGHT_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30}
 
 Timing = dict[str, Any]  # `us`, with our `path`; or the `reason` why there is no time
@@ -77,7 +77,7 @@ def _timings(
         # vLLM's norm adds in place. A residual equal to x keeps its direction, and so its routes.
         return [
             partial(layers[i % len(layers)], x[:count].clone(), x[:count].clone())
-            for i, x in enumerate(pool)
+            for i, x in enumerate(pool[: _LONG_CALLS if job.is_long(count, inputs.dtype) else None])
         ]
 
     with ExitStack() as stack:

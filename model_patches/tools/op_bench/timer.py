@@ -15,13 +15,16 @@ Call = Callable[[], object]
 
 _SWEEP_BYTES = {"cpu": 512 << 20, "cuda": 2 << 30}
 _ROW = 2048
-_PASSES, _PATIENCE_SECONDS = 7, 0.15
+_EVICTING_BYTES = 512 << 20  # of that buffer, between passes
+_PASSES, _PATIENCE_SECONDS = 7, {"cpu": 0.15, "cuda": 0.005}
 
 
 class Timer:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._sweep = torch.ones(_SWEEP_BYTES[device.type] // 4, device=device)
+        self._evict = self._sweep[: _EVICTING_BYTES // 4].sum
+        self._patience = _PATIENCE_SECONDS[device.type]
         # cuBLAS sets itself up for each stream, which it must not do during a capture.
         self._stream = torch.cuda.Stream() if self._on_gpu else None
 
@@ -68,10 +71,10 @@ class Timer:
 
     def _median(self, run: Call) -> float:
         times: list[float] = []
-        deadline = time.perf_counter() + _PATIENCE_SECONDS
+        deadline = time.perf_counter() + self._patience
         while len(times) < 3 or (len(times) < _PASSES and time.perf_counter() < deadline):
             # This empties the caches. It also keeps a GPU busy while the host launches the graph.
-            self._sweep.sum()
+            self._evict()
             times.append(self._once(run))
         return statistics.median(times)
 
