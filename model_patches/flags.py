@@ -110,3 +110,6 @@ _USE_COREX_SAMPLER = _flag(
 _USE_COREX_STEADY_STEPS = _flag(
     "_USE_COREX_STEADY_STEPS", "On a GPU, a decode step reuses the host's work on the last one"
 )
+_USE_COREX_PROMPT_GRAPHS = _flag(
+    "_USE_COREX_PROMPT_GRAPHS", "On Hopper, CUDA graphs for prompts that the host would hold up"
+)

@@ -12,7 +12,7 @@ from model_patches.dispatch.config import (
     rope_entries,
 )
 from model_patches.dispatch.model import DRAFTERS, another_architecture, is_served
-from model_patches.engine import patches
+from model_patches.engine import patches, prompt_graphs
 from model_patches.engine.quantization.admission import expert_slices
 from model_patches.engine.steady.rules import OUR_WORKER, why_not_our_worker
 
@@ -92,6 +92,7 @@ def install() -> None:
             finish(config)
         else:
             _prepare(config)
+            prompt_graphs.widen(config)
             finish(config)
             if not why_not_our_worker(config):
                 config.parallel_config.worker_cls = OUR_WORKER

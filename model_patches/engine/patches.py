@@ -259,6 +259,7 @@ MIRRORED = {
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils:_rejection_kernel",
     ],
     "steady.runner": [
+        f"{_RUNNER}:GPUModelRunner.execute_model",
         f"{_RUNNER}:GPUModelRunner.update_requests",
         f"{_RUNNER}:GPUModelRunner.prepare_attn",
         f"{_RUNNER}:GPUModelRunner.sample",

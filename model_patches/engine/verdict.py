@@ -85,12 +85,8 @@ def why_not_recorded(config: VllmConfig) -> str | None:
     """None also without a GPU, where there is no launch to spare."""
     if config.device_config.device.type != "cuda":
         return None
-    sites, backend = sites_of(config, None), stock_drafter(config)
-    if sites.engine_attends:
-        backend = f"vLLM's attention runs, since {sites.engine_attends}"
-    elif explain("GDN prefill", sites.gdn)[0] == ENGINE:
-        backend = "vLLM's GDN prefill runs"
-    return why_steps_are_not_recorded(config, backend)
+    prefill, _ = explain("GDN prefill", sites_of(config, None).gdn)
+    return why_steps_are_not_recorded(config, prefill == ENGINE)
 
 
 def plain_states(config: VllmConfig) -> str | None:

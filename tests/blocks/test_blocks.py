@@ -22,7 +22,7 @@ BEHIND = {
     "_USE_COREX_GDN_BETA_DECAY": ["_USE_COREX_GDN_PACKED_DECODE"],
     "_USE_COREX_GDN_QK_MAP": ["_USE_COREX_GDN_PACKED_DECODE"],
 }
-ELSEWHERE = "PAGED", "KV", "FP8", "STEADY", "REPLAY", "SAMPLER", "DRAFT_HEAD"
+ELSEWHERE = "PAGED", "KV", "FP8", "STEADY", "REPLAY", "SAMPLER", "DRAFT_HEAD", "GRAPHS"
 OF_THE_BLOCKS = [name for name in FEATURES if not any(part in name for part in ELSEWHERE)]
 EVERY_PATH = {(step, path.name): path for step, options in table.PATHS.items() for path in options}
 

@@ -75,7 +75,12 @@ def test_bench_model_on_an_image_text_checkpoint(tmp_path, capsys):
 
 @pytest.mark.engine
 def test_the_rows_that_people_run_and_one_that_cannot(tmp_path, capsys):
-    rows = ["decode=1,sampled,structured", "prefill=9000", "turn=600", "traffic=1,sampled"]
+    rows = [
+        "decode=1,sampled,structured",
+        "prefill=9000",
+        "turn=600,clients=2",
+        "traffic=1,sampled",
+    ]
     options = json.dumps(MODEST | {"max_model_len": 8192})
     command = ["bench", "model", "tiny", "--only=plugin", f"--lock={tmp_path / 'lock'}"]
     command += [f"--report={tmp_path / 'report.json'}", f"--engine-args={options}"]
@@ -85,6 +90,7 @@ def test_the_rows_that_people_run_and_one_that_cannot(tmp_path, capsys):
     structured, too_long, turn, traffic = (case["plugin"] for case in report["cases"])
     assert structured["tokens_a_step"] == 1 and "8192" in too_long["error"]
     assert 0 < turn["first_token_ms"] < turn["ms"] and traffic["tokens_a_second"] > 0
+    assert 0 < turn["recomputed_tokens"] < 2000 and traffic["p99_gap_ms"] > traffic["ms"] / 2
     assert report["commands"][0].startswith("corex-ops bench model tiny --only=plugin")
 
     assert main([*command, "--against=transformers", "--rows", *rows]) == 2

@@ -68,8 +68,7 @@ class SamplingProbe(Base):
 
         with mock.patch.object(corex_ops, "sample", keeping_rows):
             output = self._run(logits, batch, stock, **drafts)
-        assert bool(ours) == (sampler.graph_key(batch) is not None)
-        if not ours:
+        if sampler.graph_key(batch) is None:
             return output
         logits = sampler._masked(logits)
         (processed, tokens), (expected, drawn) = ours, _by_vllm(sampler, logits, batch)

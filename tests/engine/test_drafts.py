@@ -252,7 +252,7 @@ def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
     if engine in ("mtp", "mtp invariant"):
         assert "played" in run.paths and "sampling is not played" not in run.log
     if ON_GPU or engine not in RANDOM:
-        is_steady = engine not in RANDOM and "adaptive" not in engine
+        is_steady = "adaptive" not in engine
         assert ("reused" in run.paths) == is_steady
         assert is_steady or not ON_GPU or "a decode step is not played from a" in run.log
 

@@ -31,7 +31,8 @@ def test_fallbacks_are_counted_behind_two_servers(folder, broken_library):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "options", [{}, {"kv_cache_dtype": "fp8"}, {"attention_backend": "TRITON_ATTN"}]
+    "options",
+    [{}, {"kv_cache_dtype": "fp8"}, {"attention_backend": "TRITON_ATTN"}, {"enforce_eager": True}],
 )
 def test_replayed_steps_are_counted_or_the_log_says_why_not(folder, options):
     with serve_our_layers(folder, **options) as server:
@@ -39,8 +40,8 @@ def test_replayed_steps_are_counted_or_the_log_says_why_not(folder, options):
         found, log = server.metrics(), server.log()
     assert (found["corex_accelerated"], found["corex_fallbacks_total"]) == (1, 0)
     lines = [line for line in log.splitlines() if "not played from a recording" in line]
-    if "attention_backend" not in options:
+    if "enforce_eager" not in options:
         assert 80 < found["corex_replayed_steps_total"] < 100 and not lines, plugin_report(log)
     else:
         assert found["corex_replayed_steps_total"] == 0
-        assert len(lines) == 1 and lines[0].endswith("an attention backend was chosen")
+        assert len(lines) == 1 and lines[0].endswith("decoding runs in no CUDA graph")

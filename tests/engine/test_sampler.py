@@ -34,6 +34,8 @@ OPTIONS = [
 SAMPLING_KERNEL = re.compile("topp|ranks|gumbel|reject|sample|bincount|penalt|bias|bad_words|write")
 TRACE = [2, 4, 6]
 TRACED = {"trace_decode_token_ids": TRACE, "max_tokens": len(TRACE)}
+LONG_TRACE = {"trace_decode_token_ids": TRACE * 4, "max_tokens": 4 * len(TRACE)}
+SEEDED = {"seed": 5, "top_k": 3, "max_tokens": 12}
 DRAFTING = {
     "greedy": {},
     "probabilistic": {"draft_sample_method": "probabilistic"},
@@ -53,36 +55,39 @@ def test_every_option_in_one_batch(tmp_path, drafts):
     source = write_random_checkpoint(tmp_path / "model", float32_config(), dtype=torch.bfloat16)
     folder = write_drafter(source, tmp_path / "drafter")
     interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "-1"}
-    (*first, _, answers, (drafted, accepted), _, _, masked, compared, (taken,)), _, log = (
-        run_engine(
-            folder,
-            [
-                *[sampled(PROMPTS, OPTIONS)] * ON_GPU,
-                ("compare_from_now_on", {}),
-                sampled(PROMPTS, OPTIONS),
-                ("drafts", {}),
-                ("mask_odd_tokens", {}),
-                ("preempt_at", {"step": 6}),
-                # vLLM's sampler draws the first tokens of both, which ours must then count.
-                sampled(PROMPTS[:2], [OPTIONS[2] | {"max_tokens": 24}, TRACED]),
-                ("compared", {}),
-                ("paths_taken", {}),
-            ],
-            engine="tests.engine.sampling_probe:SamplingProbe",
-            environment={"VLLM_USE_COREX_STEADY_STEPS": "0"} | ({} if ON_GPU else interpreted),
-            speculative_config={"method": "mtp", "num_speculative_tokens": 3} | DRAFTING[drafts],
-            dtype="float32",
-            max_num_seqs=3,
-            max_num_batched_tokens=64,
-            disable_log_stats=False,
-        )
+    (*results, (alone,), (beside_a_trace, _), (taken,)), _, log = run_engine(
+        folder,
+        [
+            *[sampled(PROMPTS, OPTIONS)] * ON_GPU,
+            ("compare_from_now_on", {}),
+            sampled(PROMPTS, OPTIONS),
+            ("drafts", {}),
+            ("mask_odd_tokens", {}),
+            ("preempt_at", {"step": 6}),
+            # vLLM's sampler draws the first tokens of both, which ours must then count.
+            sampled(PROMPTS[:2], [OPTIONS[2] | {"max_tokens": 24}, TRACED]),
+            ("compared", {}),
+            sampled(PROMPTS[:1], [SEEDED]),
+            sampled(PROMPTS[:2], [SEEDED, TRACED | LONG_TRACE]),
+            ("paths_taken", {}),
+        ],
+        engine="tests.engine.sampling_probe:SamplingProbe",
+        environment={"VLLM_USE_COREX_STEADY_STEPS": "0"} | ({} if ON_GPU else interpreted),
+        speculative_config={"method": "mtp", "num_speculative_tokens": 3} | DRAFTING[drafts],
+        dtype="float32",
+        max_num_seqs=3,
+        max_num_batched_tokens=64,
+        disable_log_stats=False,
     )
+    *first, _, answers, (drafted, accepted), _, _, masked, compared = results
     assert {path for step, path, _ in taken if step == "sampling"} == {"corex.sample", "vLLM"}
-    assert log.count("vLLM's sampler takes a batch: a request replays a trace") == 1
+    assert log.count("vLLM's sampler takes some requests: they replay a trace") == 1
     assert compared["rows"] > 4 * NEW and compared["without a token"] and compared["resumed"]
     assert 0 < accepted < drafted
     assert Truth(folder).of_answers(answers).max() < 1e-4
     assert masked[1]["tokens"][-3:] == TRACE
+    assert beside_a_trace["tokens"] == alone["tokens"]
+    assert beside_a_trace["logprobs"] == pytest.approx(alone["logprobs"], abs=1e-4)
     if drafts != "synthetic":  # which accepts any token
         few = answers[3]["tokens"][-NEW:]
         assert set(few) <= set(FEW) and all(one != other for one, other in pairwise(few))

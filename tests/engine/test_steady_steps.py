@@ -1,5 +1,6 @@
 """Decode steps that reuse the host's work on the last one give the bits of steps that do not."""
 
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import torch
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.tools.compare.process import plugin_report
 from tests.engine.harness import BATCH_PROBE, IMAGE_PROMPT, run_engine, sequences, write_image
-from tests.engine.variants import write_drafter
+from tests.engine.variants import write_adapter, write_drafter
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -37,7 +38,7 @@ def drafting(method):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(request, tmp_path_factory):
     """For each engine, with the flag on and then off: the answers, and the steps spared work."""
     root = tmp_path_factory.mktemp("steady")
 
@@ -47,11 +48,20 @@ def runs(tmp_path_factory):
 
     text = write("text")
     seen = {"prompt": IMAGE_PROMPT, "new": NEW, "image": write_image(root / "image.png")}
+    drafter, adapter = write_drafter(text, root / "mtp"), str(write_adapter(text, root)[0])
+    adapted = [
+        ("answers", {"prompts": PROMPTS, "new": NEW, "adapters": [adapter, None, adapter]}),
+        *ANSWERS[1:2],
+    ]
     engines = {
         "plain": (text, ANSWERS + CONTINUED, {}),
-        "mtp": (write_drafter(text, root / "mtp"), ANSWERS, drafting("mtp")),
+        "mtp": (drafter, ANSWERS, drafting("mtp")),
         "ngram": (text, ANSWERS[1:], drafting("ngram")),
         "vision": (write("vision", vision=True), [("answer", seen)], {}),
+        "flash": (drafter, ANSWERS, drafting("mtp") | {"attention_backend": "FLASH_ATTN"}),
+        "triton": (text, ANSWERS, {"attention_backend": "TRITON_ATTN"}),
+        "connector": (drafter, ANSWERS, drafting("mtp") | {"kv_offloading_size": 48 / 1024}),
+        "lora": (text, adapted, {"enable_lora": True, "max_lora_rank": 8}),
     }
 
     def start(folder, calls, options):
@@ -64,18 +74,23 @@ def runs(tmp_path_factory):
             ]
         results, _, log = run_engine(folder, both, engine=BATCH_PROBE, max_num_seqs=4, **options)
         halves = results[1 : len(both) // 2], results[len(both) // 2 + 1 :]
-        if options != drafting("ngram"):
-            assert "is not played from a recording" not in log, plugin_report(log)
+        unplayed = re.findall(r"corex-ops: (.*) is not played from a recording", log)
+        assert set(unplayed) <= {"sampling"}, plugin_report(log)
         return [
             (answers, Counter({step: n for step, path, n in taken if path in ("reused", "played")}))
             for *answers, (taken,) in halves
         ]
 
+    chosen = {
+        item.callspec.params["engine"]
+        for item in request.session.items
+        if item.module is request.module
+    }
     with ThreadPoolExecutor() as pool:
-        return {name: pool.submit(start, *engine) for name, engine in engines.items()}
+        return {name: pool.submit(start, *engines[name]) for name in chosen}
 
 
-@pytest.mark.parametrize("engine", ["plain", "mtp", "vision"])
+@pytest.mark.parametrize("engine", ["plain", "mtp", "vision", "flash", "triton", "connector"])
 def test_the_same_bits(runs, engine):
     (answers, spared), (expected, never) = runs[engine].result()
     assert spared["runner's state"] > 0 and not never
@@ -83,11 +98,14 @@ def test_the_same_bits(runs, engine):
     assert answers == expected
 
 
-def test_other_drafts_are_sampled_on_the_host(runs):
-    (answers, spared), (expected, _) = runs["ngram"].result()
+@pytest.mark.parametrize("engine", ["ngram", "lora"])
+def test_the_same_bits_where_the_host_samples(runs, engine):
+    (answers, spared), (expected, _) = runs[engine].result()
     assert answers == expected and not spared["step's sampling"]
+    assert engine == "ngram" or spared["step's preparation"] > 100
 
 
-def test_a_state_saved_while_decoding_is_found(runs):
-    (answers, _), _ = runs["plain"].result()
+@pytest.mark.parametrize("engine", ["plain"])
+def test_a_state_saved_while_decoding_is_found(runs, engine):
+    (answers, _), _ = runs[engine].result()
     assert answers[-1]["cached"] > len(PROMPTS[0])

@@ -49,9 +49,10 @@ def test_the_reason_names_the_setting(setting, word):
     assert word in why_not(**setting)
 
 
-def test_only_a_batch_with_a_thinking_budget_is_refused():
+def test_only_a_request_with_a_thinking_budget_is_refused():
     thinking = Fields(enabled=True, use_thinking_budget=np.array([False, True, False]))
     sampler = Fields(thinking_budget_state=thinking, trace_replay_state=None)
     assert rules.may_refuse_requests(sampler)
-    assert rules.why_not_these_requests(sampler, np.array([2, 0])) is None
-    assert "thinking" in rules.why_not_these_requests(sampler, np.array([2, 1]))
+    assert not rules.requests_left_to_vllm(sampler, np.array([2, 0]))
+    ((reason, requests),) = rules.requests_left_to_vllm(sampler, np.array([2, 1])).items()
+    assert "thinking" in reason and requests.tolist() == [False, True]

@@ -22,6 +22,11 @@ class CorexMtpSpeculator(MTPSpeculator):
         """Then nothing reads a draft's logits, nor a request's temperature and seed."""
         return not (self.use_draft_logits or self.use_acceptance_estimator)
 
+    @property
+    def drafts_in_graphs(self) -> bool:
+        """Otherwise attention's metadata is built for each draft, from lengths on the host."""
+        return self.num_speculative_steps == 1 or self.supports_decode_metadata_update
+
     def _weight(self) -> Tensor:
         return self.model.lm_head.weight[: self.vocab_size]
 

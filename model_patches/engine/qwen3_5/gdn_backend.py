@@ -1,8 +1,9 @@
 """Spares a GDN layer that our kernels serve the work that only vLLM's kernels need."""
 
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import (
@@ -17,15 +18,28 @@ from model_patches.engine import patches
 from model_patches.engine.qwen3_5.gdn_rings import has_rings
 
 
-def _leading_decodes(batch: CommonAttentionMetadata) -> int:
-    """The sequences at the front that have one token, and a state to start from."""
-    lengths = batch.query_start_loc_cpu.diff()
-    decodes = (lengths == 1) & (batch.seq_lens_cpu_upper_bound[: len(lengths)] > 1)
-    return int(decodes.cumprod(0).sum())
+class _Prompts(NamedTuple):
+    """What the cache groups' metadata of a step with prompts have in common."""
+
+    offsets: Tensor  # the runner's, on the host, which are new in each step
+    decodes: int  # the sequences at the front that have one token, and a state to start from
+    starts: Tensor  # of the others
+    has_state: Tensor
+
+
+def _prompts_of(batch: CommonAttentionMetadata, keeps_decodes_apart: bool) -> _Prompts:
+    offsets, starts = batch.query_start_loc_cpu, batch.query_start_loc
+    lengths = np.diff(offsets.numpy())
+    has_state = batch.seq_lens_cpu_upper_bound.numpy()[: len(lengths)] > lengths
+    decodes = int(((lengths == 1) & has_state).cumprod().sum()) if keeps_decodes_apart else 0
+    starts = starts[decodes:] - decodes if decodes else starts
+    return _Prompts(offsets, decodes, starts, batch.compute_num_computed_tokens() > 0)
 
 
 class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
     """Our kernels find their chunks on the GPU. Stock's builder lists them on the host."""
+
+    _last: ClassVar[_Prompts | None] = None  # The GPU waits while a prompt's metadata is built.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -67,10 +81,11 @@ class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
                 self.vllm_config.cache_config.enable_prefix_caching,
                 self.num_speculative_blocks,
             )
-        # Without rings one op takes the whole batch, so its decodes count as prefills.
-        decodes = _leading_decodes(batch) if self._has_rings else 0
-        starts, slots = batch.query_start_loc, table[: batch.num_reqs, 0]
-        has_state = batch.compute_num_computed_tokens() > 0
+        prompts = CorexGdnMetadataBuilder._last
+        if not prompts or prompts.offsets is not batch.query_start_loc_cpu:
+            # Without rings one op takes the whole batch, so its decodes count as prefills.
+            prompts = CorexGdnMetadataBuilder._last = _prompts_of(batch, self._has_rings)
+        decodes = prompts.decodes
         return GDNAttentionMetadata(
             num_prefills=batch.num_reqs - decodes,
             num_prefill_tokens=batch.num_actual_tokens - decodes,
@@ -80,10 +95,10 @@ class CorexGdnMetadataBuilder(GDNAttentionMetadataBuilder):
             num_spec_decode_tokens=0,
             num_actual_tokens=batch.num_actual_tokens,
             checkpoint=self.checkpoint_builder.build(batch, list(range(batch.num_reqs))),
-            has_initial_state=has_state,
-            non_spec_query_start_loc=starts,
-            non_spec_state_indices_tensor=slots,
-            prefill_query_start_loc=starts[decodes:] - decodes if decodes else starts,
+            has_initial_state=prompts.has_state,
+            non_spec_query_start_loc=batch.query_start_loc,
+            non_spec_state_indices_tensor=table[: batch.num_reqs, 0],
+            prefill_query_start_loc=prompts.starts,
         )
 
 

@@ -1,4 +1,4 @@
-"""Which engines sample with our op, and which of their batches."""
+"""Which engines sample with our op, and which of their requests."""
 
 from typing import Any
 
@@ -9,14 +9,7 @@ from corex_ops.sampling import MOST_TOKENS
 from model_patches import flags
 
 _STOCK_PROCESSORS = 3  # bias, penalties and bad words
-
-
-def _first(conditions: dict[str, Any]) -> str | None:
-    return next((reason for reason, holds in conditions.items() if holds), None)
-
-
-def _flag_is_off() -> dict[str, bool]:
-    return {"VLLM_USE_COREX_SAMPLER is off": not flags._USE_COREX_SAMPLER}
+_FLAG_IS_OFF = "VLLM_USE_COREX_SAMPLER is off"
 
 
 def why_not_our_sampler(config: Any, stock: Any) -> str | None:
@@ -25,31 +18,29 @@ def why_not_our_sampler(config: Any, stock: Any) -> str | None:
         return "ours needs vLLM 0.36"
     drafting = config.speculative_config
     method = drafting.rejection_sample_method if drafting else "standard"
-    return _first(
-        {
-            **_flag_is_off(),
-            "watermarking is on": config.watermark_config,
-            "sampling is sharded by batch": config.parallel_config.enable_batch_sharded_sampling,
-            f"drafts are verified by the {method} method": method not in ("standard", "synthetic"),
-            "drafts have a FLy window": drafting and drafting.fly_window_size,
-            "there are custom logits processors": len(stock.logits_processors) > _STOCK_PROCESSORS,
-            "sampling masks are returned": stock.return_sampling_mask,
-            "noise is drawn in float64": stock.use_fp64_gumbel,
-            f"there are over {MOST_TOKENS} tokens": stock.req_states.vocab_size > MOST_TOKENS,
-        }
-    )
+    conditions = {
+        _FLAG_IS_OFF: not flags._USE_COREX_SAMPLER,
+        "watermarking is on": config.watermark_config,
+        "sampling is sharded by batch": config.parallel_config.enable_batch_sharded_sampling,
+        f"drafts are verified by the {method} method": method not in ("standard", "synthetic"),
+        "drafts have a FLy window": drafting and drafting.fly_window_size,
+        "there are custom logits processors": len(stock.logits_processors) > _STOCK_PROCESSORS,
+        "sampling masks are returned": stock.return_sampling_mask,
+        "noise is drawn in float64": stock.use_fp64_gumbel,
+        f"there are over {MOST_TOKENS} tokens": stock.req_states.vocab_size > MOST_TOKENS,
+    }
+    return next((reason for reason, holds in conditions.items() if holds), None)
 
 
-def why_not_these_requests(sampler: Any, slots: np.ndarray) -> str | None:
+def requests_left_to_vllm(sampler: Any, slots: np.ndarray) -> dict[str, np.ndarray]:
+    """For each reason that holds, which of `slots` it holds for."""
     thinking, traces = sampler.thinking_budget_state, sampler.trace_replay_state
-    has_budget = thinking.enabled and thinking.use_thinking_budget[slots].any()
-    return _first(
-        {
-            **_flag_is_off(),
-            "a request has a thinking budget": has_budget,
-            "a request replays a trace": traces and traces.trace_len.np[slots].any(),
-        }
-    )
+    found = {} if flags._USE_COREX_SAMPLER else {_FLAG_IS_OFF: np.ones(len(slots), bool)}
+    if thinking.enabled:
+        found["they have a thinking budget"] = thinking.use_thinking_budget[slots]
+    if traces:
+        found["they replay a trace"] = traces.trace_len.np[slots] > 0
+    return {reason: requests for reason, requests in found.items() if requests.any()}
 
 
 def may_refuse_requests(sampler: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
@@ -21,6 +22,7 @@ from model_patches import log, paths
 from model_patches.dispatch.table import ENGINE, SAMPLE
 from model_patches.engine.sampling import rules
 from model_patches.engine.sampling.grammar import Grammar
+from model_patches.engine.sampling.merging import merged
 from model_patches.engine.sampling.requests import RequestTables
 from model_patches.engine.steady.addresses import hold_still
 
@@ -32,35 +34,51 @@ class CorexSampler(Sampler):
         self.__dict__.update(vars(stock))  # Its states take a megabyte a request.
         self._has_adaptive_drafts = has_adaptive_drafts
         self._tables = RequestTables(self)
+        self._arrivals: dict[int, Any] = {}
         self._scores_processed = self.logprobs_mode in PROCESSED_LOGPROBS_MODES
         # vLLM compiles its kernels and measures their memory on its own requests, which come first.
         self._warms_stock = rules.may_refuse_requests(self) or self._scores_processed
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
-        if "warmup" not in self.req_states.index_to_req_id.get(req_idx, "warmup"):
-            self._warms_stock = False
-        if sampling_params.logit_bias:
-            sampling_params = copy.copy(sampling_params)
-            sampling_params.logit_bias = dict(sorted(sampling_params.logit_bias.items()))
-        super().add_request(req_idx, sampling_params)
-        self._tables.add(req_idx)
+        self._arrivals[req_idx] = sampling_params
 
     def apply_staged_writes(self) -> None:
+        """The runner calls this while the GPU waits for the prompt. It can wait until that runs."""
+
+    def _admit(self, slot: int, params: Any) -> None:
+        if "warmup" not in self.req_states.index_to_req_id.get(slot, "warmup"):
+            self._warms_stock = False
+        if params.logit_bias:
+            params = copy.copy(params)
+            params.logit_bias = dict(sorted(params.logit_bias.items()))
+        super().add_request(slot, params)
+        self._tables.add(slot)
+
+    def _admit_arrivals(self) -> None:
+        if not self._arrivals:
+            return
+        for slot, params in self._arrivals.items():
+            self._admit(slot, params)
+        self._arrivals.clear()
         super().apply_staged_writes()
         self._tables.apply_staged_writes()
         hold_still(self.logprob_token_ids_state.num_token_ids)
 
-    def why_not(self, batch: Any) -> str | None:
-        """Why vLLM's sampler takes this batch, or None if ours does."""
+    def _left_to_vllm(self, batch: Any) -> dict[str, np.ndarray]:
+        """For each reason that holds, which of the batch's requests it holds for."""
+        self._admit_arrivals()
+        reasons = rules.requests_left_to_vllm(self, batch.idx_mapping_np)
         is_large = len(batch.logits_indices) > get_max_chunk_logits(self.req_states.vocab_size)
         if is_large and self._scores_processed and self.get_logprobs_dims(batch.idx_mapping_np):
-            return "its processed logits would take over a gigabyte"
-        return rules.why_not_these_requests(self, batch.idx_mapping_np)
+            reasons["their processed logits would take over a gigabyte"] = np.ones(
+                batch.num_reqs, bool
+            )
+        return reasons
 
     def graph_key(self, batch: Any) -> Hashable | None:
-        """None if vLLM's sampler takes the batch. Else all that a CUDA graph of the call holds,
+        """None if vLLM's sampler takes a request. Else all that a CUDA graph of the call holds,
         but for the addresses of the logits, the batch's tensors and the grammar's."""
-        if self.why_not(batch):
+        if self._left_to_vllm(batch):
             return None
         scores = self.get_logprobs_dims(batch.idx_mapping_np)
         sizes = batch.num_reqs, len(batch.logits_indices), batch.num_draft_tokens > 0
@@ -77,14 +95,21 @@ class CorexSampler(Sampler):
         self, logits: Tensor, batch: Any, stock: Callable[[Tensor], SamplerOutput], **drafts: Any
     ) -> SamplerOutput:
         """`stock` is vLLM's way from logits to the same output. `drafts` are for the op."""
-        if reason := self.why_not(batch):
-            log.say_once(f"vLLM's sampler takes a batch: {reason}")
-            paths.count("sampling", ENGINE.name)
-            output = stock(self._masked(logits))
-            self._tables.mark_seen(batch.idx_mapping, output.sampled_token_ids)
-            return output
-        if self._warms_stock and may_read_values(logits):
-            stock(logits)
+        if not (reasons := self._left_to_vllm(batch)):
+            if self._warms_stock and may_read_values(logits):
+                stock(logits)
+            return self._sample(logits, batch, drafts)
+        for reason in reasons:
+            log.say_once(f"vLLM's sampler takes some requests: {reason}")
+        paths.count("sampling", ENGINE.name)
+        is_theirs = np.logical_or.reduce(list(reasons.values()))
+        # vLLM accepts drafts by another rule, and a seed's text must not depend on its neighbours.
+        ours = None if is_theirs.all() else self._sample(logits, batch, drafts)
+        theirs = stock(self._masked(logits))
+        self._tables.mark_seen(batch.idx_mapping, theirs.sampled_token_ids)
+        return merged(theirs, ours, is_theirs, batch) if ours else theirs
+
+    def _sample(self, logits: Tensor, batch: Any, drafts: dict[str, Any]) -> SamplerOutput:
         paths.count("sampling", SAMPLE.name)
         scores = self.get_logprobs_dims(batch.idx_mapping_np)
         processed = None

@@ -4,19 +4,32 @@ At small batch the host is slower than the GPU, and a third of its time goes on 
 state has moved. A state moves only at the end of a block, which the host can see coming.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from model_patches import flags, paths
 from model_patches.engine.steady.addresses import hold_still
 
 
+class _Built(NamedTuple):
+    shape: tuple[Any, ...]
+    metadata: dict[str, Any]
+    rebuild: Callable[[Any], dict[str, Any]] | None  # that of vLLM's attention, for a later step
+
+
+def _is_steady(group: Any) -> bool:
+    return all(getattr(builder, "metadata_is_steady", False) for builder in group.metadata_builders)
+
+
 class SteadyModelState(MambaHybridModelState):
     _shape: tuple[Any, ...] | None = None  # of this step, if it only decodes
-    _built: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # a shape, and its metadata
+    _built: _Built | None = None
     is_steady = False  # whether this step reuses that metadata
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
@@ -59,7 +72,7 @@ class SteadyModelState(MambaHybridModelState):
 
     def preprocess_state(self, input_batch: Any, *rest: Any) -> None:
         self._shape = self._shape_of(input_batch)
-        repeats = self._built is not None and self._built[0] == self._shape
+        repeats = self._built is not None and self._built.shape == self._shape
         self.is_steady = repeats and self.can_stay_steady(input_batch)
         if not self.is_steady:
             super().preprocess_state(input_batch, *rest)
@@ -77,23 +90,36 @@ class SteadyModelState(MambaHybridModelState):
         # A dummy run comes straight here, and so has no shape.
         shape, self._shape = self._shape, None
         if shape and self.is_steady and self._built:
-            paths.count("runner's state", "reused")
             self.pass_on_accepted(input_batch)
-            return self._built[1]
-        batch = input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups
-        metadata = super().prepare_attn(*batch, *rest, **options)
-        builders = [
-            b for groups in attn_groups for group in groups for b in group.metadata_builders
-        ]
-        is_reusable = all(getattr(b, "metadata_is_steady", False) for b in builders)
-        self._built = (shape, metadata) if shape and is_reusable else None
+            return self.reuse_metadata(input_batch)
+        build = super().prepare_attn
+
+        def metadata_of(groups: Any, batch: Any) -> dict[str, Any]:
+            tables = block_tables, slot_mappings
+            return build(batch, cudagraph_mode, *tables, groups, *rest, **options)
+
+        metadata, self._built = metadata_of(attn_groups, input_batch), None
+        changing = [[group for group in groups if not _is_steady(group)] for groups in attn_groups]
+        specs = [group.kv_cache_spec for groups in changing for group in groups]
+        if shape and not any(isinstance(spec, MambaSpec) for spec in specs):
+            self._built = _Built(shape, metadata, partial(metadata_of, changing) if specs else None)
         return metadata
+
+    def reuse_metadata(self, batch: Any) -> dict[str, Any]:
+        """For a steady step, once its lengths and positions are in place."""
+        assert self._built
+        paths.count("runner's state", "reused")
+        if self._built.rebuild:
+            self._built.metadata.update(self._built.rebuild(batch))
+        return self._built.metadata
 
     def pass_on_accepted(self, batch: Any) -> None:
         if not self.vllm_config.num_speculative_tokens:
             return
         assert self._built
-        each = [getattr(part, "num_accepted_tokens", None) for part in self._built[1].values()]
+        each = [
+            getattr(part, "num_accepted_tokens", None) for part in self._built.metadata.values()
+        ]
         for accepted in {id(tensor): tensor for tensor in each if tensor is not None}.values():
             out = accepted[: batch.num_reqs]
             torch.index_select(self.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=out)

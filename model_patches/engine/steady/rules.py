@@ -6,6 +6,8 @@ from model_patches import flags, log
 
 _STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 OUR_WORKER = "model_patches.engine.steady.runner.CorexWorker"
+# A larger batch keeps the GPU busy for longer than the host, and its logits take more memory.
+MOST_TOKENS = 16
 
 
 def why_not_our_worker(config: Any) -> str | None:
@@ -22,12 +24,10 @@ def why_not_our_worker(config: Any) -> str | None:
     return None
 
 
-def why_steps_are_not_recorded(config: Any, stock_backend: str | None) -> str | None:
-    """`stock_backend` names one of vLLM's that runs, and builds its metadata in every step."""
+def why_steps_are_not_recorded(config: Any, has_stock_gdn: bool) -> str | None:
     drafting = config.speculative_config
     host_work = {
-        "LoRA is on": config.lora_config,
-        "a KV connector is on": config.kv_transfer_config,
+        "vLLM's GDN prefill runs": has_stock_gdn,
         "an encoder connector is on": config.ec_transfer_config,
         "prompt embeddings are on": config.model_config.enable_prompt_embeds,
         "graph metrics are on": config.observability_config.cudagraph_metrics,
@@ -39,7 +39,7 @@ def why_steps_are_not_recorded(config: Any, stock_backend: str | None) -> str | 
         ),
     }
     reasons = (reason for reason, holds in host_work.items() if holds)
-    return why_not_our_worker(config) or next(reasons, stock_backend)
+    return why_not_our_worker(config) or next(reasons, None)
 
 
 def say_not_recorded(what: str, reason: str) -> None:

@@ -1,8 +1,7 @@
 """vLLM's GPU runner, which plays a decode step from CUDA graphs while its batch stays the same."""
 
-import copy
 from collections.abc import Hashable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +10,15 @@ from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.v1.worker.gpu import model_runner as stock
 from vllm.v1.worker.gpu_worker import Worker
 
-from model_patches import flags, metrics, paths
+from model_patches import flags, metrics
 from model_patches.engine import patches
 from model_patches.engine.qwen3_5.drafter import CorexMtpSpeculator
-from model_patches.engine.steady.addresses import FirstBatches, Masks, hold_still
+from model_patches.engine.steady.addresses import FirstBatches, hold_still
 from model_patches.engine.steady.model_state import SteadyModelState
-from model_patches.engine.steady.recordings import Kept, Recordings
-from model_patches.engine.steady.rules import say_not_recorded
+from model_patches.engine.steady.recordings import Recordings
+from model_patches.engine.steady.rules import MOST_TOKENS, say_not_recorded
+from model_patches.engine.steady.sampling import RecordedSampling
 from model_patches.engine.verdict import why_not_recorded
-
-# A larger batch keeps the GPU busy for longer than the host, and its logits take more memory.
-MOST_TOKENS = 16
 
 
 def _demand_of(step: Any) -> tuple[Any, ...]:
@@ -52,12 +49,9 @@ class _Run(NamedTuple):
     graph: Any  # names the model's CUDA graph
 
 
-class CorexModelRunner(stock.GPUModelRunner):
+class CorexModelRunner(RecordedSampling):
     _run: _Run | None = None
     _graph: Any = None
-    _shape: Hashable | None = None  # of this step's batch, if it can be recorded
-    _copied: torch.Event | None = None  # the last recorded output, to the host
-    _is_recording = False
     is_warm = False  # vLLM warms up on steps of every kind, which nobody need hear of.
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -85,10 +79,6 @@ class CorexModelRunner(stock.GPUModelRunner):
         with set_current_vllm_config(self.vllm_config):
             is_ours = isinstance(self.model_state, SteadyModelState)
             return is_ours and not why_not_recorded(self.vllm_config)
-
-    @cached_property
-    def _masks(self) -> Masks:
-        return Masks(MOST_TOKENS, self.vocab_size, self.device)
 
     def add_requests(self, step: Any) -> None:
         super().add_requests(step)
@@ -119,12 +109,13 @@ class CorexModelRunner(stock.GPUModelRunner):
     @torch.inference_mode()
     def execute_model(self, step: Any, *rest: Any, **options: Any) -> Any:
         if self._run and not options.get("dummy_run") and self._follow(self._run, step):
-            self._forward(self._run)
+            self._forward(self._run, step)
             return None
         self._run = self._shape = None
         output = super().execute_model(step, *rest, **options)
         if self._shape and self.model_state.has_reusable_metadata:
-            self._run = _Run(_demand_of(step), self.execute_model_state, self._graph)
+            state = self.execute_model_state._replace(finished_req_ids=set())
+            self._run = _Run(_demand_of(step), state, self._graph)
         return output
 
     def _follow(self, run: _Run, step: Any) -> bool:
@@ -165,81 +156,34 @@ class CorexModelRunner(stock.GPUModelRunner):
         padded = batch.num_tokens_after_padding
         self.block_tables.compute_slot_mappings(rows, starts, batch.positions, padded)
         state.pass_on_accepted(batch)
-        if self.uses_inputs_embeds:
-            state.prepare_inputs_embeds({}, batch, requests)
         state.prepare_inputs(batch, requests)
+        if not self.lora_config:
+            self._embed(batch)
 
-    def _forward(self, run: _Run) -> None:
-        paths.count("runner's state", "reused")
-        batch = run.state.input_batch
+    def _embed(self, batch: Any) -> None:
+        if self.uses_inputs_embeds:
+            self.model_state.prepare_inputs_embeds({}, batch, self.req_states)
+
+    def _activate_adapters(self, batch: Any) -> None:
+        """Adding another adapter between two steps can move the batch's own."""
+        counts = batch.num_scheduled_tokens, np.diff(batch.cu_num_logits_np)
+        adapters = self.lora_state.make_lora_inputs(batch.req_ids, batch.idx_mapping_np, *counts)
+        self._set_active_loras(*adapters)
+
+    def _forward(self, run: _Run, step: Any) -> None:
+        batch, connector = run.state.input_batch, self.kv_connector
+        connector.handle_preemptions(step)
         if self._preparations.play(self._shape, lambda _: self._advance_inputs(batch)) is None:
             self._advance_inputs(batch)
         else:
             metrics.replayed_steps.add()
+        if self.lora_config:
+            self._activate_adapters(batch)
+            self._embed(batch)
+        connector.pre_forward(step, batch, attn_metadata=self.model_state.reuse_metadata(batch))
         self.cudagraph_manager.run_fullgraph(run.graph)
+        connector.finish_forward()
         self.execute_model_state = run.state
-
-    @cached_property
-    def _records_sampling(self) -> bool:
-        drafter, reason = self.speculator, None
-        if not hasattr(self.sampler, "graph_key"):
-            reason = "vLLM's sampler runs"
-        elif drafter and not (isinstance(drafter, CorexMtpSpeculator) and drafter.is_greedy):
-            reason = "the drafts are not MTP's greedy ones"
-        if reason:
-            say_not_recorded("sampling", reason)
-        return not reason
-
-    def _get_num_drafted_and_verified(self, input_batch: Any) -> Any:
-        """Without these the scheduler counts all that it scheduled, as is right for MTP."""
-        if self._is_recording:
-            return None, None
-        return super()._get_num_drafted_and_verified(input_batch)
-
-    def _sample_on_device(self, state: Any, kept: Kept) -> None:
-        """vLLM's own sampling and drafting, but for its copies to the host."""
-        self.execute_model_state, self._is_recording = state, True
-        try:
-            with (
-                patches.STEP_OUTPUT.applied(lambda **output: kept.update(output=output)),
-                patches.DRAFTS_TO_HOST.applied(lambda *given: kept.update(drafts=given[-1])),
-            ):
-                super().sample_tokens(None)
-        finally:
-            self._is_recording = False
-
-    def _play_sampling(self, state: Any) -> Any:
-        batch, kept = state.input_batch, None
-        if requests := self.sampler.graph_key(batch):
-            if self._copied:  # The graph overwrites what that copy reads.
-                self.main_stream.wait_event(self._copied)
-            drafts, is_steady = state.num_spec_tokens_to_schedule, self.model_state.is_steady
-            kind = self._shape, requests, drafts, is_steady
-            kept = self._samplings.play(kind, partial(self._sample_on_device, state))
-        if kept is None:
-            self.execute_model_state = state
-            return super().sample_tokens(None)
-        self.execute_model_state = None
-        header = copy.copy(kept["output"]["model_runner_output"])
-        header.req_ids = batch.req_ids
-        output = stock.AsyncOutput(**kept["output"] | {"model_runner_output": header})
-        self._copied = output.copy_event
-        if "drafts" in kept:
-            self.draft_tokens_handler.set_draft_tokens(batch, kept["drafts"])
-        return output
-
-    @torch.inference_mode()
-    def sample_tokens(self, grammar: Any) -> Any:
-        state = self.execute_model_state
-        if not (state and self._shape and self._records_sampling):
-            return super().sample_tokens(grammar)
-        if not (grammar and grammar.structured_output_request_ids):
-            return self._play_sampling(state)
-        self.sampler.grammar = self._masks.upload(grammar, state.input_batch)
-        try:
-            return self._play_sampling(state)
-        finally:
-            self.sampler.grammar = None
 
 
 class CorexWorker(Worker):

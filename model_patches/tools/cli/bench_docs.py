@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from model_patches.tools.cli import bench_chart, bench_report, verify
+from model_patches.tools.cli import bench_chart, bench_report, sweep_report, verify
 from model_patches.tools.cli.bench_report import Report
 from model_patches.tools.errors import CommandError
 
@@ -26,7 +26,7 @@ def _ops_table(report: Report) -> list[list[str]]:
 
 
 def _setting(report: Report) -> str:
-    name = bench_report.title(report) if "cases" in report else report["model"]
+    name = bench_report.title(report) if "cases" in report else report.get("model", "The sweep")
     where = f", on {report['device']}" if "device" in report else ""
     versions = ", ".join(map(" ".join, report.get("versions", {}).items()))
     return name + where + (versions and f" with {versions}")
@@ -40,6 +40,8 @@ def _region(report: Report) -> str:
     if "cases" in report:
         head, *rows = bench_report.table(report)
         notes = [f"- {note}" for note in bench_report.notes(report)]
+    elif "cells" in report:
+        head, *rows = sweep_report.summary(report)
     else:
         head, *rows = _ops_table(report) if "results" in report else verify.table(report)
     lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
@@ -48,12 +50,15 @@ def _region(report: Report) -> str:
 
 def run(args: argparse.Namespace) -> int:
     folder, regions, headlines, charted = args.root / "docs" / "results", {}, [], []
+    sweeps = []
     for file in sorted(folder.glob("*.json")):
         try:
             report = json.loads(file.read_text("utf-8"))
             regions[file.stem] = _region(report)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CommandError(f"{file} is no whole report: {error!r}") from error
+        if "cells" in report:
+            sweeps.append(file)
         if "cases" in report and any(case["speedup"] for case in report["cases"]):
             charted.append(file)
             if sentence := bench_report.headline_sentence(report):
@@ -72,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
     files = [*args.root.glob("README.md"), *args.root.glob("docs/*.md")]
     pages = {file: _REGION.sub(filled, file.read_text("utf-8")) for file in files}
     bench_chart.draw(charted, folder / "speed.svg")
+    for file in sweeps:
+        bench_chart.draw([file], file.with_suffix(".png"))
     for file, page in pages.items():
         file.write_text(page, "utf-8")
     return 0

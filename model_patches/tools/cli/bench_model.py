@@ -79,11 +79,11 @@ def _measure(
     rows = [row for row in rows if not (run["drafts"] and "structured" in row.style)]
     named = {row.title + bench_report.drafts_suffix(run): row for row in rows}
     calls: dict[str, Call] = {name: row.call(steps) for name, row in named.items()}
+    for name, row in named.items():
+        if row.kind == "decode" and not run["drafts"] and job["side"] != "transformers":
+            keys = row.prompt + WARM_STEPS + REPEATS * steps // 2
+            calls[f"load of {name}"] = "step_load", {"batch": row.size, "keys": keys}
     if run["side"] == "plugin":
-        for name, row in named.items():
-            if row.kind == "decode" and not run["drafts"]:
-                keys = row.prompt + WARM_STEPS + REPEATS * steps // 2
-                calls[f"load of {name}"] = "step_load", {"batch": row.size, "keys": keys}
         calls |= {"paths": ("paths_taken", {}), "memory": ("memory_speed", {})}
     results: dict[str, Any] = {}
     log, cause = "", "the command was stopped"
@@ -97,7 +97,8 @@ def _measure(
         for name, result in run["rows"].items():
             load = results.get(f"load of {name}", {})
             result |= {key: load[key] for key in load.keys() & {"bytes", "distinct_experts"}}
-        run["cache_tokens"] = results.get("cache_tokens")
+        if "kv_cache_memory_bytes" not in job["options"]:
+            run["cache_tokens"] = results.get("cache_tokens")
         run["bytes_per_second"] = results.get("memory", {}).get("bytes_per_second")
     run |= {key: float(hit[1]) for key, form in _LOGGED.items() if (hit := re.search(form, log))}
     if isinstance(results.get("paths"), list):

@@ -128,10 +128,16 @@ def shown(case: Report, side: str) -> str:
     result, ms = case.get(side, {}), case[f"{side}_ms"]
     if ms is None:
         return "failed" if "error" in result else "cannot run" if "skipped" in result else "not run"
+    forms = {
+        "tokens_a_second": "{:.0f} tokens/s",
+        "p99_gap_ms": "p99 gap {:.0f} ms",
+        "first_token_ms": "first token {:.0f}",
+        "recomputed_tokens": "{:.0f} tokens again",
+    }
+    parts = [form.format(result[key]) for key, form in forms.items() if key in result]
     if "tokens_a_second" in result:
-        return f"{result['tokens_a_second']:.0f} tokens/s"
-    first = result.get("first_token_ms")
-    return f"{ms:.0f} ms, first token {first:.0f}" if first else f"{ms:.2f} ms"
+        return ", ".join(parts)
+    return ", ".join([f"{ms:.0f} ms", *parts]) if parts else f"{ms:.2f} ms"
 
 
 def table(report: Report) -> list[list[str]]:
@@ -141,10 +147,11 @@ def table(report: Report) -> list[list[str]]:
     rows = [["", "plugin", against, *heads, f"{against}'s best with"]]
     for case in report["cases"]:
         each, args = case.get("plugin", {}).get("tokens_a_step", 1), case.get("baseline", {})
+        experts = case.get("distinct_experts"), args.get("distinct_experts")
         figures = [
             ("{:.2f}×", case["speedup"]),
             ("{:.2f}", case.get("floor_ms")),
-            ("{:.1f}", case.get("distinct_experts")),
+            ("{}", " / ".join(f"{n:.1f}" for n in experts if n) if experts[0] else ""),
             ("{:.1f}", each > 1 and each),
             ("{:.2f}", case.get("break_even", {}).get("plugin")),
             ("`{}`", case["baseline_ms"] and args.get("args") and json.dumps(args["args"])),

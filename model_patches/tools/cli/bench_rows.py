@@ -8,10 +8,11 @@ from model_patches.tools.compare import workloads
 from model_patches.tools.compare.process import Call
 
 SYNTAX = (
-    "decode=BATCH[,context=TOKENS], prefill=TOKENS, turn=CONTEXT or traffic=CLIENTS, "
-    "then perhaps ,sampled and ,structured"
+    "decode=BATCH[,context=TOKENS], prefill=TOKENS, turn=CONTEXT[,clients=N] or "
+    "traffic=CLIENTS, then perhaps ,sampled and ,structured"
 )
-_ROW = r"(decode|prefill|turn|traffic)=([1-9]\d*)((?:,sampled|,structured|,context=[1-9]\d*)*)"
+_ROW = r"(decode|prefill|turn|traffic)=([1-9]\d*)((?:,sampled|,structured|,\w+=[1-9]\d*)*)"
+_OWN_OPTIONS = {"decode": "context", "turn": "clients"}
 _KINDS = {  # what each workload calls a row's size, and the row's title
     "decode": ("batch", "decode, batch {}"),
     "prefill": ("tokens", "prefill {}"),
@@ -27,21 +28,28 @@ class Row(NamedTuple):
     size: int
     context: int | None = None
     style: tuple[str, ...] = ()
+    clients: int | None = None
 
     @property
     def title(self) -> str:
         head = _KINDS[self.kind][1].format(self.size)
         after = [f"after {self.context}"] if self.context else []
+        after += [f"{self.clients} clients"] if self.clients else []
         return ", ".join([head, *after, *self.style])
 
     def call(self, steps: int) -> Call:
         sizes = {_KINDS[self.kind][0]: self.size}
         sizes |= {"context": self.prompt, "steps": steps} if self.kind == "decode" else {}
+        sizes |= {"clients": self.clients} if self.clients else {}
         return self.kind, sizes | dict.fromkeys(self.style, True)
 
     @property
     def prompt(self) -> int:
         return self.context or _SHORT_PROMPT
+
+    @property
+    def sequences(self) -> int:
+        return self.size if self.kind in ("decode", "traffic") else self.clients or 1
 
     def longest(self, steps: int) -> int:
         turns = workloads.REPEATS * (workloads.TURN_PROMPT + workloads.TURN_ANSWER)
@@ -54,11 +62,12 @@ class Row(NamedTuple):
 
 
 def row(text: str) -> Row:
-    found, context = re.fullmatch(_ROW, text), re.search(r"context=(\d+)", text)
-    if not found or (context and found[1] != "decode"):
+    found = re.fullmatch(_ROW, text)
+    options = {name: int(value) for name, value in re.findall(r",(\w+)=(\d+)", text)}
+    if not found or options.keys() - {_OWN_OPTIONS.get(found[1])}:
         raise argparse.ArgumentTypeError(f"expected {SYNTAX}; not {text!r}")
     style = tuple(word for word in ("sampled", "structured") if word in found[3])
-    return Row(found[1], int(found[2]), int(context[1]) if context else None, style)
+    return Row(found[1], int(found[2]), options.get("context"), style, options.get("clients"))
 
 
 def chosen_rows(args: argparse.Namespace, gpu: bool) -> list[Row]:
@@ -82,7 +91,7 @@ def engine_options(rows: list[Row], steps: int, gpu: bool) -> dict[str, Any]:
     prompts = [row.size for row in rows if row.kind == "prefill"]
     options: dict[str, Any] = {
         "max_model_len": max(row.longest(steps) for row in rows) + 256,
-        "max_num_seqs": max(row.size if row.kind in ("decode", "traffic") else 1 for row in rows),
+        "max_num_seqs": max(row.sequences for row in rows),
         "max_num_batched_tokens": max([8192 if gpu else 2048, *prompts]),
     }
     if gpu:

@@ -82,6 +82,23 @@ def _cliffs(cells: list[Cell]) -> Iterator[Cell]:
                 yield {key: row[0][key] for key in ROW} | found
 
 
+def summary(report: Report) -> list[list[str]]:
+    """A row for each format."""
+    rows = [["weights", "cells", "least", "median", "most", "over 3% behind", "over 10%", "cliffs"]]
+    for weights in dict.fromkeys(cell["weights"] for cell in report["cells"]):
+        gains = [c["speedup"] for c in report["cells"] if c["weights"] == weights and c["speedup"]]
+        cliffs = sum(cliff["weights"] == weights for cliff in report["cliffs"])
+        behind = [sum(gain * limit < 1 for gain in gains) for limit in (_BEHIND, _CLIFF)]
+        rows.append(
+            [f"`{weights}`", str(len(gains)), *_spread(gains), *map(str, (*behind, cliffs))]
+        )
+    return rows
+
+
+def _spread(gains: list[float]) -> list[str]:
+    return [f"{of(gains):.2f}×" if gains else "-" for of in (min, statistics.median, max)]
+
+
 def _section(title: str, heads: tuple[str, ...], rows: list[tuple[Cell, list[Any]]]) -> str:
     lines = [[*(str(cell[key]) for key in ROW), *map(str, rest)] for cell, rest in rows]
     return f"\n{title}:\n{format_table([[*ROW, *heads], *lines])}" if rows else f"\n{title}: none."
@@ -92,9 +109,8 @@ def text(report: Report) -> str:
     failed: dict[tuple[str, str], list[Cell]] = {}
     for row in rows_of(report["cells"]).values():
         gains = [cell["speedup"] for cell in row if cell["speedup"]]
-        spread = [f"{of(gains):.2f}×" if gains else "-" for of in (min, statistics.median, max)]
         tried = dict.fromkeys(kernel for cell in row for kernel in cell["us"] if kernel != OURS)
-        overview.append((row[0], [len(row), *spread, ", ".join(tried)]))
+        overview.append((row[0], [len(row), *_spread(gains), ", ".join(tried)]))
         for cell in row:
             for failure in cell["unavailable"].items():
                 failed.setdefault(failure, []).append(cell)

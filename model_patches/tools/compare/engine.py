@@ -15,14 +15,15 @@ class Engine(ABC):
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary = vocabulary
         self._random = random.Random(0)
+        self.hits: dict[str, int] = {}  # by request, the tokens of its prompt that were cached
 
     @abstractmethod
     def score(self, sequences: list[Tokens], new: int) -> list[list[float]]:
         """The log-probability of each token but the first. The last `new` go one a step."""
 
     @abstractmethod
-    def submit(self, prompt: Tokens, new: int, **style: bool) -> None:
-        """Queues a request. It may be `sampled`, `structured`, `cached`, or `mixed` with others."""
+    def submit(self, prompt: Tokens, new: int, **style: bool) -> str:
+        """Queues and names a request: perhaps `sampled`, `structured`, `cached`, or `mixed`."""
 
     @abstractmethod
     def advance(self) -> list[Output]:

@@ -82,11 +82,12 @@ class TransformersEngine(Engine):
         self._unseen: list[Tokens] = []
         self._cache: Any = None
 
-    def submit(self, prompt: Tokens, new: int, **style: bool) -> None:
+    def submit(self, prompt: Tokens, new: int, **style: bool) -> str:
         if style or self._drafts:
             raise UnsupportedError("transformers is timed on plain greedy batches alone")
         self._unseen.append(prompt)
         self._left = new
+        return str(len(self._unseen) - 1)
 
     @torch.no_grad()
     def advance(self) -> list[Output]:

@@ -1,6 +1,6 @@
 """A model on vLLM, with or without the plugin."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from itertools import cycle, islice
 from math import prod
 from typing import Any
@@ -79,7 +79,7 @@ class VllmEngine(Engine):
         outputs = self._run(prompts, [{"max_tokens": new}] * len(prompts))
         return [list(output.outputs[0].token_ids) for output in outputs]
 
-    def submit(self, prompt: Tokens, new: int, **style: bool) -> None:
+    def submit(self, prompt: Tokens, new: int, **style: bool) -> str:
         options = _GREEDY | (_MODEL_CARD if style.get("sampled") else {}) | {"max_tokens": new}
         if style.get("structured"):
             # It could end at any token, were it not for min_tokens.
@@ -87,11 +87,15 @@ class VllmEngine(Engine):
             options |= {"structured_outputs": grammar, "min_tokens": new}
         request = f"timed-{len(self._submitted)}", {"prompt_token_ids": prompt}
         self._submitted.append(self.llm.llm_engine.add_request(*request, SamplingParams(**options)))
+        return self._submitted[-1]
 
     def advance(self) -> list[Output]:
         outputs = self.llm.llm_engine.engine_core.get_output().outputs
         if any(str(each.finish_reason) == "error" for each in outputs):
             raise RuntimeError("vLLM ended a request with an error")
+        self.hits |= {
+            o.request_id: o.prefill_stats.num_cached_tokens for o in outputs if o.prefill_stats
+        }
         return [(o.request_id, o.new_token_ids, o.finished) for o in outputs if o.new_token_ids]
 
     def cancel(self) -> None:
@@ -170,22 +174,29 @@ class VllmEngine(Engine):
 
     def distinct_experts(self, batch: int, steps: int) -> float | None:
         """How many experts a layer touches in a decode step, on average. Random weights can
-        collapse the routing, which flatters a time. None unless our layers run in this process."""
-        if (runner := self._own_runner()) is None:
+        collapse the routing, which flatters a time. None unless the model runs in this process."""
+        if (runner := self._own_runner()) is None or not self.config.model_config.is_moe:
             return None
         counts, moe_block = [], blocks.moe_block
         tokens = batch * (1 + self.config.num_speculative_tokens)
+        top_k = self.config.model_config.hf_text_config.num_experts_per_tok
 
-        def counting(x: torch.Tensor, w: blocks.MoeWeights, norm: Any, **options: Any) -> Any:
-            if len(x) == tokens:
-                (logits,), _ = project(x, [w.router], norm)
-                counts.append(logits.topk(w.top_k).indices.unique().numel())
+        def count(logits: torch.Tensor) -> None:
+            if len(logits) == tokens:
+                counts.append(logits.topk(top_k).indices.unique().numel())
+
+        def ours(x: torch.Tensor, w: blocks.MoeWeights, norm: Any, **options: Any) -> Any:
+            count(project(x, [w.router], norm)[0][0])
             return moe_block(x, w, norm, **options)
 
         graphs = getattr(runner, "cudagraph_manager", None)
-        with (
-            patches.HAS_GRAPHS.applied(False, on=graphs) if graphs else nullcontext(),
-            patches.replaced(blocks, "moe_block", counting),
-        ):
+        with ExitStack() as stack:
+            if graphs:
+                stack.enter_context(patches.HAS_GRAPHS.applied(False, on=graphs))
+            stack.enter_context(patches.replaced(blocks, "moe_block", ours))
+            for module in runner.get_model().modules():
+                if hasattr(module, "shared_expert_gate") and hasattr(module, "experts"):
+                    hook = module.register_forward_pre_hook(lambda m, x: count(m.gate(x[0])[0]))
+                    stack.enter_context(hook)
             self.generate(self.random_prompts(batch, tokens + 1), steps)
         return sum(counts) / len(counts) if counts else None

@@ -5,8 +5,9 @@ Stock compiles kernels for sizes that are new to it, so whatever is timed has ru
 
 import random
 from collections.abc import Iterator
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 from time import perf_counter
+from typing import NamedTuple
 
 from model_patches.tools.compare.engine import Engine, Output, Tokens
 
@@ -27,16 +28,6 @@ def _outputs(engine: Engine) -> Iterator[Output]:
         yield from outputs
         idle, since = (0, perf_counter()) if outputs else (idle + 1, since)
     raise TimeoutError("the engine gives no more tokens")
-
-
-def _answer(engine: Engine) -> tuple[float, Tokens]:
-    """When the only request's first token came, and all its tokens."""
-    first, answer = 0.0, Tokens()
-    for _, tokens, is_last in _outputs(engine):
-        first, answer = first or perf_counter(), answer + tokens
-        if is_last:
-            break
-    return first, answer
 
 
 def decode_tokens(steps: int) -> int:
@@ -72,30 +63,65 @@ def prefill(engine: Engine, tokens: int, **style: bool) -> Figures:
     for prompt in engine.random_prompts(1 + REPEATS, tokens):
         engine.submit(prompt, 1, **style)
         start = perf_counter()
-        times.append((_answer(engine)[0] - start) * 1e3)
+        next(_outputs(engine))
+        times.append((perf_counter() - start) * 1e3)
         engine.cancel()
     return {"ms": median(times[1:])}
 
 
-def turn(engine: Engine, context: int, **style: bool) -> Figures:
-    """An agent's turns on a cached conversation. The first of two conversations rehearses."""
-    firsts, wholes = [], []
-    for history in engine.random_prompts(2, context):
-        engine.submit(history, 1, cached=True, **style)
-        history = history + _answer(engine)[1]
-        for addition in engine.random_prompts(REPEATS, TURN_PROMPT):
-            start = perf_counter()
-            engine.submit(history + addition, TURN_ANSWER, cached=True, **style)
-            first, answer = _answer(engine)
-            wholes.append((perf_counter() - start) * 1e3)
-            firsts.append((first - start) * 1e3)
-            history = history + addition + answer
-    return {"ms": fmean(wholes[REPEATS:]), "first_token_ms": fmean(firsts[REPEATS:])}
+class _Turn(NamedTuple):
+    number: int  # The one numbered 0 only fills the cache.
+    known: int  # the tokens that earlier turns have computed or drawn
+    tokens: Tokens
+    start: float
 
 
-def _serve(engine: Engine, clients: int, **style: bool) -> float:
-    """Tokens a second, from when the clients have had one answer each until they have had three."""
-    lengths, outputs = random.Random(0), _outputs(engine)
+def _converse(engine: Engine, context: int, clients: int, **style: bool) -> Figures:
+    turns: dict[str, _Turn] = {}
+    firsts: dict[str, float] = {}
+    wholes, again = [], []
+
+    def ask(number: int, history: Tokens, addition: Tokens) -> None:
+        new = _Turn(number, len(history), history + addition, perf_counter())
+        turns[engine.submit(new.tokens[:], TURN_ANSWER if number else 1, cached=True, **style)] = (
+            new
+        )
+
+    additions = engine.random_prompts(clients * REPEATS, TURN_PROMPT)
+    for prompt in engine.random_prompts(clients, context):
+        ask(0, [], prompt)
+    outputs, filled = _outputs(engine), []
+    while turns:
+        name, tokens, is_last = next(outputs)
+        now, ms = turns[name], (perf_counter() - turns[name].start) * 1e3
+        now.tokens.extend(tokens)
+        if now.number:
+            firsts.setdefault(name, ms)
+        if not is_last:
+            continue
+        del turns[name]
+        if not now.number:  # No timed turn waits behind another conversation's whole history.
+            filled.append(now.tokens)
+            for history in [] if turns else filled:
+                ask(1, history, additions.pop())
+            continue
+        wholes.append(ms)
+        again.append(now.known - engine.hits[name])
+        if now.number < REPEATS:
+            ask(now.number + 1, now.tokens, additions.pop())
+    means = map(fmean, (wholes, firsts.values(), again))
+    return dict(zip(("ms", "first_token_ms", "recomputed_tokens"), means, strict=True))
+
+
+def turn(engine: Engine, context: int, clients: int = 1, **style: bool) -> Figures:
+    """Agents' turns on cached conversations, after a rehearsal on others."""
+    _converse(engine, context, clients, **style)
+    return _converse(engine, context, clients, **style)
+
+
+def _serve(engine: Engine, clients: int, **style: bool) -> Figures:
+    """From when the clients have had one answer each until they have had three."""
+    lengths, outputs, lasts = random.Random(0), _outputs(engine), dict[str, float]()
 
     def ask() -> None:
         (prompt,) = engine.random_prompts(1, lengths.randint(*TRAFFIC_PROMPTS))
@@ -104,17 +130,19 @@ def _serve(engine: Engine, clients: int, **style: bool) -> float:
     for _ in range(clients):
         ask()
     for answers in clients, 2 * clients:
-        start, count = perf_counter(), 0
+        start, count, gaps = perf_counter(), 0, []
         while answers:
-            _, tokens, is_last = next(outputs)
-            count, answers = count + len(tokens), answers - is_last
+            name, tokens, is_last = next(outputs)
+            now = perf_counter()
+            gaps += [(now - lasts[name]) * 1e3] if name in lasts else []
+            count, answers, lasts[name] = count + len(tokens), answers - is_last, now
             if is_last:
                 ask()
-    return count / (perf_counter() - start)
+    speed = count / (perf_counter() - start)
+    return {"ms": 1e3 / speed, "tokens_a_second": speed, "p99_gap_ms": quantiles(gaps, n=100)[-1]}
 
 
 def traffic(engine: Engine, clients: int, **style: bool) -> Figures:
     _serve(engine, clients, **style)
     engine.cancel()
-    speed = _serve(engine, clients, **style)
-    return {"ms": 1e3 / speed, "tokens_a_second": speed}
+    return _serve(engine, clients, **style)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm import EngineArgs, ModelRegistry, distributed
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -60,7 +60,8 @@ def _start_one_rank(device: torch.device) -> Any:
     """Gives the folder of its store, which must last. One rank has no collective to run."""
     folder = tempfile.TemporaryDirectory(prefix="corex-ops-")
     distributed.init_distributed_environment(1, 0, Path(folder.name, "store").as_uri(), 0, "gloo")
-    distributed.ensure_model_parallel_initialized(1, 1)
+    with set_current_vllm_config(VllmConfig()):  # A dense model's gives the experts no group.
+        distributed.ensure_model_parallel_initialized(1, 1)
     init_workspace_manager(device)
     gc.freeze()  # Each later collection would go through all of vLLM's modules.
     return folder

@@ -1,0 +1,62 @@
+"""Which engines get CUDA graphs for longer prompts than vLLM gives them."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from model_patches import flags
+from model_patches.checkpoints import text_config, write_config
+from model_patches.engine import prompt_graphs
+from tests.quantization.loading import engine_config
+
+
+@pytest.fixture
+def most_tokens(tmp_path, monkeypatch):
+    """As `widen` leaves it, before vLLM fills in its defaults."""
+    widen, seen = prompt_graphs.widen, []
+
+    def watched(config):
+        widen(config)
+        seen.append(
+            getattr(config.compilation_config, "max_prefill_cudagraph_capture_tokens", None)
+        )
+
+    def of(size="35B-A3B", chip=90, **options):
+        card = SimpleNamespace(is_cuda=lambda: True, is_device_capability=chip.__eq__)
+        monkeypatch.setattr(prompt_graphs, "current_platform", card)
+        write_config(tmp_path, text_config(size))
+        engine_config(tmp_path, dtype="bfloat16", **{"enforce_eager": False} | options)
+        return seen[0]
+
+    monkeypatch.setattr(prompt_graphs, "widen", watched)
+    return of
+
+
+def test_a_light_model_on_hopper(most_tokens):
+    assert most_tokens() == 3072
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": "27B"},
+        {"chip": 89},
+        {"enforce_eager": True},
+        {"kv_cache_memory_bytes": 1 << 30},
+        {"compilation_config": {"prefill_cudagraph_capture_token_sizes": [16]}},
+        {"compilation_config": {"max_cudagraph_capture_size": 16}},
+    ],
+    ids=str,
+)
+def test_others_keep_vllms_sizes(most_tokens, options):
+    assert most_tokens(**options) is None
+
+
+def test_the_flag(most_tokens, monkeypatch):
+    monkeypatch.setattr(flags, "_USE_COREX_PROMPT_GRAPHS", False)
+    assert most_tokens() is None
+
+
+def test_a_ranks_share_counts():
+    whole, half = (prompt_graphs.tokens_bound_by_the_host(text_config("27B"), n) for n in (1, 2))
+    assert (whole, half) == (0, 1024)
