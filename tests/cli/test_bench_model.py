@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import count
 import re
 from pathlib import Path
 
@@ -78,7 +79,7 @@ def test_the_rows_that_people_run_and_one_that_cannot(tmp_path, capsys):
     rows = [
         "decode=1,sampled,structured",
         "prefill=9000",
-        "turn=600,clients=2",
+        "turn=600",
         "traffic=1,sampled",
     ]
     options = json.dumps(MODEST | {"max_model_len": 8192})
@@ -102,7 +103,7 @@ class Drafting(Engine):
 
     def __init__(self, *_):
         super().__init__(1000)
-        self.left, self.calls = {}, 0
+        self.left, self.calls, self.names = {}, 0, map(str, count())
 
     def score(self, sequences, new):
         raise NotImplementedError
@@ -110,7 +111,9 @@ class Drafting(Engine):
     def submit(self, prompt, new, **style):
         if len(prompt) == 13:
             os._exit(9)
-        self.left[f"{self.calls}-{len(self.left)}"] = new
+        name = next(self.names)
+        self.left[name], self.hits[name] = new, len(prompt) - 2050
+        return name
 
     def advance(self):
         self.calls += 1
@@ -128,6 +131,16 @@ def test_a_step_is_timed_whatever_it_gives(monkeypatch):
     monkeypatch.setattr(workloads, "perf_counter", lambda: engine.calls / 1e3)
     figures = workloads.decode(engine, batch=4, context=16, steps=48)
     assert figures == {"ms": pytest.approx(2), "tokens_a_step": 3, "distinct_tokens": 1}
+
+
+def test_turns_and_gaps(monkeypatch):
+    engine = Drafting()
+    monkeypatch.setattr(workloads, "perf_counter", lambda: engine.calls / 1e3)
+    expected = {"ms": 2 * 134, "first_token_ms": 2, "recomputed_tokens": 50}
+    assert workloads.turn(engine, 100, clients=3) == pytest.approx(expected)
+    figures = workloads.traffic(engine, 4)
+    assert figures["p99_gap_ms"] == pytest.approx(2)
+    assert figures["tokens_a_second"] == pytest.approx(4 * 3 / 2e-3, rel=0.01)
 
 
 def test_a_row_that_kills_its_engine_loses_only_itself(tmp_path):
