@@ -2,8 +2,8 @@
 
 import json
 import os
-from itertools import count
 import re
+from itertools import count
 from pathlib import Path
 
 import pytest

@@ -1,6 +1,7 @@
 """The commands' vLLM engine, with the tests' further requests. Runs in a subprocess."""
 
 from functools import partial
+from importlib import import_module
 
 from PIL import Image
 from vllm import SamplingParams
@@ -57,6 +58,8 @@ class Probe(VllmEngine):
     def __init__(self, model, options):
         register()  # vLLM then registers a second time
         adapter = options.pop("adapter", None)
+        if options.pop("ordered_lora", False):  # vLLM's kernels otherwise add with atomics.
+            import_module("vllm.lora.ops.triton_ops.utils").is_batch_invariant = True
         super().__init__(model, options)
         if adapter:
             generate, request = self.llm.generate, LoRARequest("adapter", 1, adapter)

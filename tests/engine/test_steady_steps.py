@@ -25,6 +25,8 @@ SAMPLING = [
     {"temperature": 0, "max_tokens": 200, "min_tokens": 40, "stop_token_ids": list(range(99))},
 ]
 ANSWERS += [("sampled", {"prompts": PROMPTS, "options": SAMPLING})]
+# Shorter than a block, so that the second run finds nothing that the first has offloaded.
+SHORT = [("answers", {"prompts": PROMPTS[:2], "new": NEW})]
 # The second finds in the cache a state that the first saved while it decoded.
 CONTINUED = [
     ("answer", {"prompt": PROMPTS[0], "new": NEW, "forced": FORCED}),
@@ -60,8 +62,8 @@ def runs(request, tmp_path_factory):
         "vision": (write("vision", vision=True), [("answer", seen)], {}),
         "flash": (drafter, ANSWERS, drafting("mtp") | {"attention_backend": "FLASH_ATTN"}),
         "triton": (text, ANSWERS, {"attention_backend": "TRITON_ATTN"}),
-        "connector": (drafter, ANSWERS, drafting("mtp") | {"kv_offloading_size": 48 / 1024}),
-        "lora": (text, adapted, {"enable_lora": True, "max_lora_rank": 8}),
+        "connector": (drafter, SHORT, drafting("mtp") | {"kv_offloading_size": 48 / 1024}),
+        "lora": (text, adapted, {"enable_lora": True, "max_lora_rank": 8, "ordered_lora": True}),
     }
 
     def start(folder, calls, options):
