@@ -8,7 +8,7 @@ from corex_ops.formats import fp8, nvfp4
 from model_patches.quantization import names
 from model_patches.quantization.formats import BLOCK, Scheme
 from model_patches.quantization.layouts import fp8_by_rows, words
-from model_patches.quantization.plan import Plan, split_name
+from model_patches.quantization.plan import Plan
 
 
 def _block_fp8(weight: Tensor) -> dict[str, Tensor]:
@@ -63,7 +63,7 @@ def _input_scale() -> dict[str, Tensor]:
 
 def quantize(name: str, weight: Tensor, plan: Plan) -> dict[str, Tensor]:
     """The checkpoint's tensors for a parameter, or none if it stays as it is."""
-    module, _ = split_name(name)
+    module, _ = names.split_name(name)
     key = names.key_of(module)
     if not key or not names.shape_of(key, plan.text) or not (scheme := plan.stored(key)):
         return {}

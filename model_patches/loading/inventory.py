@@ -6,15 +6,24 @@ from typing import Any
 
 from corex_ops.formats import nvfp4
 from model_patches.loading.manifest import key_of, manifest, name_of, part_of
-from model_patches.quantization import layouts, names
+from model_patches.quantization import names
 from model_patches.quantization.formats import Format, Scheme
-from model_patches.quantization.layouts import SCALES, TENSOR_SCALE, VALUES, ZEROS, CheckpointError
-from model_patches.quantization.plan import split_name
+from model_patches.quantization.stored import (
+    LEAVES,
+    ROLES,
+    SCALES,
+    TENSOR_SCALE,
+    VALUES,
+    ZEROS,
+    CheckpointError,
+    require_shape,
+    roles_of,
+)
 from model_patches.shapes import Shape
 
 _MOST_NAMED = 12
-_VALUES, _SCALES, _ZEROS = (layouts.LEAVES[role] for role in (VALUES, SCALES, ZEROS))
-_TENSOR_SCALES = layouts.LEAVES[TENSOR_SCALE]
+_VALUES, _SCALES, _ZEROS = (LEAVES[role] for role in (VALUES, SCALES, ZEROS))
+_TENSOR_SCALES = LEAVES[TENSOR_SCALE]
 _STACKS = ("gate_up_proj", "down_proj")  # the tensors of all experts that vLLM reads
 _PLAIN = ("float16", "bfloat16", "float32", "float64")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
@@ -45,9 +54,9 @@ class Inventory:
     def add(self, name: str, shape: Shape, dtype: str) -> None:
         """`dtype` is torch's name for it."""
         key = key_of(name)
-        module, leaf = split_name(key)
+        module, leaf = names.split_name(key)
         self._dtypes.setdefault(module, {})[leaf] = dtype
-        role = layouts.ROLES.get(leaf)
+        role = ROLES.get(leaf)
         if key in self._shapes:
             keys, whole = [key], self._shapes[key]
         elif role in (VALUES, SCALES, ZEROS, TENSOR_SCALE) and (found := self._matrices_in(module)):
@@ -56,8 +65,8 @@ class Inventory:
             return  # vLLM refuses a tensor that it has no place for.
         is_plain = len(whole) < 2 or role is None or (leaf == "weight" and dtype in _PLAIN)
         if role and not is_plain and (scheme := self._scheme_of(module)):
-            if role in layouts.roles_of(scheme):
-                layouts.require_shape(name, role, shape, scheme, whole)
+            if role in roles_of(scheme):
+                require_shape(name, role, shape, scheme, whole)
         elif shape != (expected := whole if is_plain else _packed(leaf, dtype, shape, whole)):
             raise CheckpointError(f"{name} has shape {shape}, but the config gives it {expected}")
         if role not in (SCALES, ZEROS, TENSOR_SCALE):

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import NamedTuple
 
+from corex_ops.formats import fp8, int4
 from model_patches.quantization import names
 
-BLOCK = 128
-GROUPS = (32, 64, 128)
+BLOCK, GROUPS = fp8.BLOCK, int4.GROUPS
 _FORMAT_OF_LAYOUT = {
     **dict.fromkeys(("fp8", "fp8_tensor", "fp8_rows", "fp8_at_load"), "fp8"),
     **dict.fromkeys(("gptq", "gptq_v2", "awq", "pack-quantized"), "int4"),

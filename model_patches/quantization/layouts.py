@@ -1,4 +1,4 @@
-"""Checks a quantized matrix's tensors, and turns every format's into one layout.
+"""Turns a quantized matrix's tensors, however its checkpoint stores them, into one layout.
 
 | Format | `weight`              | `weight_scale`                 | And                            |
 |--------|-----------------------|--------------------------------|--------------------------------|
@@ -14,44 +14,25 @@ from torch import Tensor
 
 from corex_ops.formats import nvfp4
 from model_patches.quantization.formats import BLOCK, Scheme
+from model_patches.quantization.stored import (
+    DIVISOR,
+    ROLES,
+    SCALES,
+    TENSOR_SCALE,
+    VALUE_DTYPES,
+    VALUES,
+    ZEROS,
+    CheckpointError,
+    is_plain,
+    require_sound,
+    roles_of,
+)
 
-VALUES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
-TENSOR_SCALE, UNUSED = "weight_scale_2", "unused"
-_DIVISOR = "weight_global_scale"  # the tensor scale's inverse
-# What checkpoints call a tensor of each role.
-LEAVES = {
-    VALUES: (VALUES, "qweight", "weight_packed"),
-    SCALES: (SCALES, "weight_scale_inv", "scales"),
-    ZEROS: ("qzeros", ZEROS),
-    TENSOR_SCALE: (TENSOR_SCALE, _DIVISOR),
-    "g_idx": ("g_idx", "weight_g_idx"),
-    # Our activations stay wide, or get scales of their own.
-    UNUSED: (
-        *("weight_shape", "input_scale", "input_global_scale", "input_zero_point"),
-        *("activation_scale", "weight_activation_scale"),
-    ),
-}
-ROLES = {leaf: role for role, leaves in LEAVES.items() for leaf in leaves}
-VALUE_DTYPES = {"fp8": torch.float8_e4m3fn, "int4": torch.int32, "nvfp4": torch.uint8}
 # With these, random codes give weights about as small as vLLM's unquantized dummy ones.
 DUMMY_SCALES = {"fp8": 2.0**-17, "int4": 2.0**-13, "nvfp4": 2.0**-12}
 ROW_SCALE_BYTES = 4
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 _ONE_IN_EACH_NIBBLE = 0x11111111
-
-
-class CheckpointError(ValueError):
-    """A tensor does not fit the checkpoint's own config."""
-
-
-def is_plain(leaf: str, tensor: Tensor) -> bool:
-    return leaf == VALUES and tensor.is_floating_point() and tensor.element_size() > 1
-
-
-def roles_of(scheme: Scheme) -> tuple[str, ...]:
-    if scheme.format == "nvfp4":
-        return VALUES, SCALES, TENSOR_SCALE
-    return (VALUES, SCALES) if scheme.symmetric else (VALUES, SCALES, ZEROS)
 
 
 def nibbles(words: Tensor) -> Tensor:
@@ -96,62 +77,12 @@ def fp8_by_rows(weight: Tensor) -> dict[str, Tensor]:
     return {VALUES: (weight / scales).to(dtype), SCALES: scales}
 
 
-def _stored_shapes(role: str, scheme: Scheme, rows: int, columns: int) -> list[tuple[int, ...]]:
-    """The usual one first."""
-    groups, packed_rows = -(-columns // scheme.group), -(-rows // 8)
-    if role == TENSOR_SCALE or (role == SCALES and scheme.layout == "fp8_tensor"):
-        return [(), (1,), (1, 1)]
-    if scheme.format == "nvfp4":
-        return [(rows, columns // 2 if role == VALUES else groups)]
-    if scheme.format == "fp8":
-        scales = [(rows, 1), (rows,)] if scheme.scales_rows else [(-(-rows // BLOCK), groups)]
-        return [(rows, columns)] if role == VALUES else [*scales]
-    if scheme.layout == "pack-quantized":
-        shapes = (rows, columns // 8), (rows, groups), (packed_rows, groups)
-    else:
-        values = (columns, packed_rows) if scheme.layout == "awq" else (columns // 8, rows)
-        shapes = values, (groups, rows), (groups, packed_rows)
-    return [shapes[(VALUES, SCALES, ZEROS).index(role)]]
-
-
-def require_shape(
-    name: str, role: str, found: tuple[int, ...], scheme: Scheme, shape: tuple[int, ...]
-) -> None:
-    """`shape` is that of the matrix, or of a stack of them."""
-    *stack, rows, columns = shape
-    if found not in (stored := [(*stack, *s) for s in _stored_shapes(role, scheme, rows, columns)]):
-        unit = f" in {'blocks' if scheme.layout == 'fp8' else 'groups'} of {scheme.group}"
-        raise CheckpointError(
-            f"{name} has shape {found}; expected {stored[0]}, for {scheme.layout} with "
-            f"{rows} outputs and {columns} inputs{'' if scheme.scales_rows else unit}"
-        )
-
-
 def _along_outputs(packed: Tensor, scheme: Scheme, rows: int) -> Tensor:
     """uint8 (rows, n) from words that each hold eight outputs."""
     codes = nibbles(packed.T if scheme.layout == "pack-quantized" else packed)
     if scheme.layout == "awq":
         codes = codes.unflatten(1, (-1, 8))[..., _AWQ_NIBBLE_OF_COLUMN].flatten(1)
     return codes[:, :rows].T
-
-
-def _require_sound(name: str, role: str, tensor: Tensor, scheme: Scheme) -> None:
-    wanted = None if role in (SCALES, TENSOR_SCALE) else VALUE_DTYPES[scheme.format]
-    if role == SCALES and scheme.format == "nvfp4":
-        wanted = torch.float8_e4m3fn
-    if tensor.dtype != wanted if wanted else not tensor.is_floating_point():
-        raise CheckpointError(
-            f"{name} is {tensor.dtype}; expected {wanted or 'floats'}, for {scheme.layout}"
-        )
-    if not wanted and not tensor.float().isfinite().all():
-        raise CheckpointError(f"{name} holds NaN or infinity")
-    if wanted == torch.float8_e4m3fn:
-        # The tuned kernels would read the two codes for NaN as ±480.
-        highest = int(tensor.view(torch.uint8).max())
-        if highest == 0xFF or tensor.view(torch.int8).max() == 0x7F:
-            raise CheckpointError(f"{name} holds NaN")
-        if role == SCALES and highest > 0x7F:
-            raise CheckpointError(f"{name} holds a negative scale, which NVFP4 does not have")
 
 
 def to_common_layout(
@@ -171,7 +102,7 @@ def to_common_layout(
         if not is_plain(leaf, tensor):
             raise CheckpointError(f"{name} is quantized, but the checkpoint's config has no format")
         rounded = fp8_by_rows(tensor.to(device))
-        _require_sound(name, SCALES, rounded[SCALES], scheme)
+        require_sound(name, SCALES, rounded[SCALES], scheme)
         return rounded
     if role == "g_idx":
         in_order = torch.arange(shape[1], device=tensor.device) // scheme.group
@@ -185,8 +116,8 @@ def to_common_layout(
         raise CheckpointError(f"{name} is a scale of NVFP4, but the config says {scheme.layout}")
     if role not in roles_of(scheme):
         return {}
-    _require_sound(name, role, tensor, scheme)
-    if leaf == _DIVISOR:
+    require_sound(name, role, tensor, scheme)
+    if leaf == DIVISOR:
         tensor = tensor.float().reciprocal()
         if not tensor.isfinite().all():
             raise CheckpointError(f"{name} is zero, and the weights are divided by it")

@@ -19,7 +19,18 @@ SPLIT_BY_COLUMNS = ("o_proj", "out_proj", "down_proj")
 GDN_GATES = ("in_proj_ba", *STACKED["in_proj_ba"])
 _STACK_OF = {part: stack for stack, parts in STACKED.items() for part in parts}
 _KEY = re.compile(r"(?:^|\.)((?:mtp\.)?layers\.\d+\..+|mtp\.fc|lm_head)$")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_\w+)?")
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+
+
+def split_name(tensor: str) -> tuple[str, str]:
+    """A tensor's module, and its name there. Stacked experts are named as if they were a module."""
+    if stacked := _STACKED_EXPERTS.fullmatch(tensor):
+        suffix = stacked[2] or ""
+        is_whole_name = suffix.startswith(("_weight", "_input"))
+        return stacked[1], suffix[1:] if is_whole_name else f"weight{suffix}"
+    module, _, leaf = tensor.rpartition(".")
+    return module, leaf
 
 
 def key_of(module: str) -> str | None:

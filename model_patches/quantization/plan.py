@@ -1,7 +1,6 @@
 """How each rank holds each projection of a quantized checkpoint, and which are left to vLLM."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,19 +9,7 @@ from corex_ops.formats import fp8, nvfp4
 from model_patches.quantization import names
 from model_patches.quantization.formats import BLOCK, GROUPS, Format, Scheme
 
-_STACKED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_\w+)?")
 _QUANTIZED_ONLY = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
-
-
-def split_name(tensor: str) -> tuple[str, str]:
-    """A tensor's module, and its name there. Stacked experts are named as if they were a module."""
-    if stacked := _STACKED_EXPERTS.fullmatch(tensor):
-        suffix = stacked[2] or ""
-        return stacked[1], suffix[1:] if suffix.startswith(
-            ("_weight", "_input")
-        ) else f"weight{suffix}"
-    module, _, leaf = tensor.rpartition(".")
-    return module, leaf
 
 
 class Handover(NamedTuple):
@@ -58,7 +45,7 @@ class Plan:
         self._stored_schemes: dict[str, list[Scheme | None]] = {}
         self.has_cache_scales = False
         for tensor in tensors:
-            module, leaf = split_name(tensor)
+            module, leaf = names.split_name(tensor)
             key = names.key_of(module)
             if key and key not in self.is_quantized:
                 self._stored_parts.setdefault(names.owner_of(key), []).append(key)

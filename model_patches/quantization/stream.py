@@ -8,8 +8,18 @@ from torch import Tensor
 
 from model_patches.quantization import layouts, names
 from model_patches.quantization.formats import BLOCK, Scheme
-from model_patches.quantization.layouts import SCALES, TENSOR_SCALE, VALUES, ZEROS, CheckpointError
-from model_patches.quantization.plan import Plan, split_name
+from model_patches.quantization.plan import Plan
+from model_patches.quantization.stored import (
+    ROLES,
+    SCALES,
+    TENSOR_SCALE,
+    UNUSED,
+    VALUES,
+    ZEROS,
+    CheckpointError,
+    is_plain,
+    roles_of,
+)
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -52,16 +62,16 @@ class CheckpointStream:
 
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            module, leaf = split_name(name)
-            key = names.key_of(module) if leaf in layouts.ROLES else None
+            module, leaf = names.split_name(name)
+            key = names.key_of(module) if leaf in ROLES else None
             shape = key and self._is_read(key) and names.shape_of(key, self._plan.text)
             if not key or not shape:
                 yield name, tensor
                 continue
-            if layouts.ROLES[leaf] == layouts.UNUSED:
+            if ROLES[leaf] == UNUSED:
                 continue
             held = self._held(names.owner_of(key))
-            if not held and layouts.is_plain(leaf, tensor):
+            if not held and is_plain(leaf, tensor):
                 yield name, tensor
                 continue
             if not (stored := self._plan.format.scheme_of_kind(key)) or stored.lacked:
@@ -71,7 +81,7 @@ class CheckpointStream:
                 for role, value in found.items():
                     if held:
                         yield from self._as_held(part, stored, held, shape[0], role, value)
-                    elif whole := self._gather(part, layouts.roles_of(stored), role, value):
+                    elif whole := self._gather(part, roles_of(stored), role, value):
                         yield f"{part}.weight", layouts.dequantize(whole, stored).to(self._dtype)
 
     def require_nothing_waits(self) -> None:

@@ -8,7 +8,7 @@ from model_patches.checkpoints import text_config, weights, write_config
 from model_patches.loading.inventory import Inventory
 from model_patches.loading.manifest import manifest, name_of, part_of
 from model_patches.quantization.dialects import read_format
-from model_patches.quantization.layouts import CheckpointError
+from model_patches.quantization.stored import CheckpointError
 from tests.engine.harness import dense_config
 
 CONFIGS = {"odd": text_config("odd"), "dense": dense_config()}

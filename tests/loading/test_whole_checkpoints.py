@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from vllm.model_executor.model_loader import get_model
 
 from model_patches.checkpoints import write_config, write_random_checkpoint
-from model_patches.quantization.layouts import CheckpointError
+from model_patches.quantization.stored import CheckpointError
 from tests.engine.harness import dense_config
 from tests.engine.variants import copy_with, weights_of, write_drafter
 from tests.quantization.loading import (

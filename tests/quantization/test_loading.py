@@ -13,7 +13,7 @@ from corex_ops.formats import dequantize
 from model_patches.checkpoints import write_config, write_random_checkpoint
 from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from model_patches.log import logger
-from model_patches.quantization.layouts import CheckpointError
+from model_patches.quantization.stored import CheckpointError
 from tests.engine.harness import dense_config
 from tests.engine.variants import copy_with, weights_of, write_drafter
 from tests.quantization.loading import (

@@ -24,15 +24,11 @@ from model_patches.quantization.formats import BLOCK, Scheme
 from model_patches.quantization.layouts import (
     DUMMY_SCALES,
     ROW_SCALE_BYTES,
-    SCALES,
-    VALUE_DTYPES,
-    VALUES,
-    ZEROS,
-    CheckpointError,
     nibbles,
     part_scales,
     unpair_rows,
 )
+from model_patches.quantization.stored import SCALES, VALUE_DTYPES, VALUES, ZEROS, CheckpointError
 from model_patches.quantization.stream import Held
 
 _PACKED_AT_ONCE = 1 << 25  # bytes

@@ -12,7 +12,7 @@ from model_patches.engine.quantization.admission import format_of
 from model_patches.engine.rules import OWN_LOADERS
 from model_patches.loading.inventory import Inventory
 from model_patches.loading.manifest import key_of, name_of, part_of
-from model_patches.quantization.layouts import CheckpointError
+from model_patches.quantization.stored import CheckpointError
 from model_patches.quantization.stream import Tensors
 
 _TABLES = ("embed_tokens.weight", "lm_head.weight")

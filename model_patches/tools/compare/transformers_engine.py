@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from model_patches.quantization.dialects import completed, read_format
-from model_patches.quantization.layouts import is_plain
 from model_patches.quantization.plan import Plan
+from model_patches.quantization.stored import is_plain
 from model_patches.quantization.stream import CheckpointStream
 from model_patches.tools.compare.engine import Engine, Output, Tokens, UnsupportedError
 

@@ -13,7 +13,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from model_patches.dispatch.model import another_architecture, is_served
-from model_patches.quantization.layouts import CheckpointError
+from model_patches.quantization.stored import CheckpointError
 from model_patches.tools.doctor import model as reports
 from model_patches.tools.doctor.findings import Findings
 
