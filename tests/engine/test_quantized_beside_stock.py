@@ -11,7 +11,7 @@ from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
 from model_patches.dispatch import table
 from tests.engine.harness import BATCH_PROBE, Truth, run_engine, sequences
-from tests.engine.variants import write_drafter
+from tests.engine.variants import copy_with, weights_of, write_adapter, write_drafter
 from tests.quantization import writers
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -44,10 +44,27 @@ class Run(NamedTuple):
         return torch.cat([self.truth.of_scores(*pair) for pair in pairs]).mean().item()
 
 
+@cache
+def adapted(twin, root):
+    """An adapter, the model that it makes, and the two that only one part of it would make."""
+    (root := root / f"lora on {twin.name}").mkdir()
+    targets = "gate_proj", "up_proj", "down_proj", "shared_expert.up_proj", "in_proj_qkv", "o_proj"
+    adapter, merged = write_adapter(twin, root, targets)
+    before, parts = weights_of(twin), []
+    for of_experts in True, False:
+        undone = {name: t for name, t in before.items() if (".experts." in name) != of_experts}
+        parts.append(copy_with(twin, root / str(of_experts), weights_of(merged) | undone))
+    return adapter, merged, *parts
+
+
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """Starts every engine at once, since most of their time is start-up on the host."""
-    root = tmp_path_factory.mktemp("quantized")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("quantized")
+
+
+@pytest.fixture(scope="module")
+def runs(root, tmp_path_factory, request):
+    """Starts the engines that the selected tests name, all at once: most of it is host time."""
     sizes = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     sizes |= {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
     config = text_config("tiny", **sizes)
@@ -96,6 +113,17 @@ def runs(tmp_path_factory):
         [("answers", {"prompts": sequences(150, 20, 5), "new": 120}), ("drafts", {})],
         drafting | {"max_num_seqs": 4},
     )
+    lora = triton | {"enable_lora": True, "max_lora_rank": 8, "engine": BATCH_PROBE}
+    for name, (folder, twin), options in (
+        ("lora", pairs["fp8"][0], lora),
+        ("lora at load", (plain, plain), lora | {"quantization": "fp8"}),
+    ):
+        adapters = [str(adapted(twin, root)[0])] * 6 + [None] * 6
+        call = "answers", {"prompts": sequences(*[40] * 12), "new": NEW, "adapters": adapters}
+        cases[name] = (folder, twin), [call], options
+    tests = (item for item in request.session.items if item.path == request.path)
+    named = {value for item in tests for value in item.callspec.params.values()}
+    cases = {name: case for name, case in cases.items() if name in named}
     with ThreadPoolExecutor(len(cases)) as pool:
         futures = {
             name: pool.submit(run_engine, folder, calls, **options)
@@ -119,34 +147,50 @@ def test_our_kernels_run_the_checkpoint(runs, name, kind):
     assert runs(name).ops >= {f"{path.name} [{kind}]" for path in expected}
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_as_close_to_the_plain_twin_as_stock_is(runs, name):
-    ours, stock = runs(name).error(), runs(f"stock {name}").error()
+@pytest.mark.parametrize(("name", "other"), [(name, f"stock {name}") for name in FORMATS])
+def test_as_close_to_the_plain_twin_as_stock_is(runs, name, other):
+    ours, stock = runs(name).error(), runs(other).error()
     print(f"{name}: the mean error is {ours:.4f}, and stock's {stock:.4f}")
-    assert not runs(f"stock {name}").ops and stock < SAME_MODEL
+    assert not runs(other).ops and stock < SAME_MODEL
     assert ours <= 1.25 * stock
 
 
-def test_an_fp8_cache_has_the_checkpoints_scales(runs):
-    assert runs("fp8 with its cache").results[-1] == [["fp8", *CACHE_SCALES.values()]]
+@pytest.mark.parametrize("name", ["fp8 with its cache"])
+def test_an_fp8_cache_has_the_checkpoints_scales(runs, name):
+    assert runs(name).results[-1] == [["fp8", *CACHE_SCALES.values()]]
 
 
 @pytest.mark.parametrize(
-    ("name", "option", "ours"),
+    ("name", "option", "ours", "theirs"),
     [
-        ("their experts", "--moe-backend", "corex.linear [fp8]"),
-        ("their projections", "--linear-backend", "corex.fused_moe [nvfp4]"),
+        ("their experts", "--moe-backend", "corex.linear [fp8]", "moe"),
+        ("their projections", "--linear-backend", "corex.fused_moe [nvfp4]", "linear"),
     ],
 )
-def test_an_option_that_names_a_kernel_takes_only_its_modules(runs, name, option, ours):
+def test_an_option_that_names_a_kernel_takes_only_its_modules(runs, name, option, ours, theirs):
     run = runs(name)
     (line,) = (line for line in run.log.splitlines() if "vLLM's kernels run" in line)
     assert f"{option} is marlin" in line
     assert ours in run.ops and run.error() < SAME_MODEL
+    assert not [op for op in run.ops if theirs in op and "[" in op]
 
 
-def test_a_quantized_drafter(runs):
-    (answers, (drafted, accepted)), ops, log, truth = runs("mtp")
+@pytest.mark.parametrize("name", ["lora", "lora at load"])
+def test_lora_takes_only_the_quantized_experts(runs, root, name):
+    (answers,), ops, log, base = runs(name)
+    (line,) = (line for line in log.splitlines() if "vLLM's kernels run" in line)
+    assert "4 modules (experts): LoRA may target them" in line
+    assert ops >= {"corex.linear [fp8]", "corex.gdn_replay"}
+    merged, *others = map(Truth, adapted(base.folder, root)[1:])
+    error, *farther = (truth.of_answers(answers[:6]).mean() for truth in (merged, base, *others))
+    assert error < min(SAME_MODEL, *farther)
+    error, farther = (truth.of_answers(answers[6:]).mean() for truth in (base, merged))
+    assert error < min(SAME_MODEL, farther)
+
+
+@pytest.mark.parametrize("name", ["mtp"])
+def test_a_quantized_drafter(runs, name):
+    (answers, (drafted, accepted)), ops, log, truth = runs(name)
     assert "the MTP drafter runs on our layers" in log
     assert ops >= {"corex.gdn_replay", "corex.fused_moe [fp8]"}
     assert 20 < accepted < drafted - 20
