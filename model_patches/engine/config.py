@@ -13,7 +13,7 @@ from model_patches.dispatch.config import (
 )
 from model_patches.dispatch.model import DRAFTERS, another_architecture, is_served
 from model_patches.engine import patches
-from model_patches.engine.quantization.admission import expert_slices
+from model_patches.engine.quantization.planning import expert_slices
 from model_patches.engine.steady.rules import OUR_WORKER, why_not_our_worker
 
 # vLLM sends the model's config to each worker, and hashes only its fields.

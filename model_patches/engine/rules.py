@@ -11,7 +11,7 @@ from model_patches import flags
 from model_patches.dispatch.attention import why_engine_attends
 from model_patches.dispatch.gdn import why_no_rings
 from model_patches.dispatch.model import model_reasons
-from model_patches.engine.quantization.admission import why_experts_stay_stock
+from model_patches.engine.quantization.planning import why_experts_stay_stock
 from model_patches.engine.qwen3_5.attention_backend import FP8_CACHES
 from model_patches.engine.qwen3_5.gdn_rings import MOST_DRAFTS
 from model_patches.sites import gdn_site

@@ -10,7 +10,7 @@ from model_patches.dispatch.chips import why_chip_stays_stock
 from model_patches.dispatch.gdn import SLOWER_ON_CPU
 from model_patches.dispatch.steps import InvarianceError, explain
 from model_patches.dispatch.table import ENGINE
-from model_patches.engine.quantization.admission import expert_slices
+from model_patches.engine.quantization.planning import expert_slices
 from model_patches.engine.quantization.vllm_config import CorexQuantConfig, RefusedConfig
 from model_patches.engine.rules import (
     reasons_to_stay_stock,

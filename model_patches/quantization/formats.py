@@ -65,4 +65,4 @@ class Unread(Format):
         self.default = Scheme("", lacked=reason)
 
     def scheme_of(self, key: str) -> Scheme | None:
-        return None if names.is_gate(key) else self.default
+        return None if names.is_held_plain(key) else self.default

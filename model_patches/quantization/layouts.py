@@ -31,6 +31,7 @@ from model_patches.quantization.stored import (
 # With these, random codes give weights about as small as vLLM's unquantized dummy ones.
 DUMMY_SCALES = {"fp8": 2.0**-17, "int4": 2.0**-13, "nvfp4": 2.0**-12}
 ROW_SCALE_BYTES = 4
+_WIDENED_AT_ONCE = 64 * BLOCK  # rows
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 _ONE_IN_EACH_NIBBLE = 0x11111111
 
@@ -65,9 +66,8 @@ def join_scales(blocks: Tensor, rows: Tensor, slices: int) -> Tensor:
 def part_scales(joined: Tensor) -> tuple[Tensor, Tensor]:
     """The inverse of `join_scales`, for one slice."""
     blocks, rows = joined.tensor_split([-ROW_SCALE_BYTES], dim=-1)
-    return blocks.view(torch.float8_e4m3fn), rows.flatten().clone().view(torch.float32).view(
-        rows.shape[:-1]
-    )
+    floats = rows.flatten().clone().view(torch.float32)
+    return blocks.view(torch.float8_e4m3fn), floats.view(rows.shape[:-1])
 
 
 def fp8_by_rows(weight: Tensor) -> dict[str, Tensor]:
@@ -124,7 +124,7 @@ def to_common_layout(
     if role == TENSOR_SCALE or (role == SCALES and scheme.scales_rows):
         return {role: tensor.float().reshape(-1, 1).expand(shape[0], 1)}
     if role == SCALES and scheme.format == "fp8":
-        return {role: tensor.float()}
+        return {role: tensor.float().reshape(len(tensor), -1)}
     if scheme.format != "int4" or (role != ZEROS and scheme.layout == "pack-quantized"):
         return {role: tensor}
     tensor = tensor.to(device)
@@ -153,3 +153,15 @@ def dequantize(tensors: dict[str, Tensor], scheme: Scheme) -> Tensor:
         return blocks.mul_(scales[..., None]).flatten(1).mul_(tensors[TENSOR_SCALE])
     values = nibbles(values).float()
     return (values - (8 if scheme.symmetric else spread(tensors[ZEROS]))) * spread(scales)
+
+
+def widen(
+    tensors: dict[str, Tensor], scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    """`dequantize` in runs of rows: a whole vocabulary's floats would not fit beside the model."""
+    wide = tensors[VALUES].new_empty(shape, dtype=dtype)
+    blocks = {SCALES: BLOCK} if scheme.layout == "fp8" else {}
+    runs = {role: t.split(_WIDENED_AT_ONCE // blocks.get(role, 1)) for role, t in tensors.items()}
+    for index, rows in enumerate(wide.split(_WIDENED_AT_ONCE)):
+        rows.copy_(dequantize({role: run[index] for role, run in runs.items()}, scheme))
+    return wide

@@ -1,7 +1,7 @@
 """The text model's projections: their names in checkpoints and in vLLM, and their shapes.
 
 A module's key is its name without the model's prefix: `layers.3.self_attn.q_proj`, or for the
-drafter `mtp.layers.0.self_attn.q_proj` and `mtp.fc`, or `lm_head`.
+drafter `mtp.layers.0.self_attn.q_proj` and `mtp.fc`; or `lm_head` or `embed_tokens`.
 """
 
 import re
@@ -14,11 +14,11 @@ STACKED = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
-HEAD = "lm_head"
+HEAD, EMBEDDINGS = "lm_head", "embed_tokens"
 SPLIT_BY_COLUMNS = ("o_proj", "out_proj", "down_proj")
 GDN_GATES = ("in_proj_ba", *STACKED["in_proj_ba"])
 _STACK_OF = {part: stack for stack, parts in STACKED.items() for part in parts}
-_KEY = re.compile(r"(?:^|\.)((?:mtp\.)?layers\.\d+\..+|mtp\.fc|lm_head)$")
+_KEY = re.compile(r"(?:^|\.)((?:mtp\.)?layers\.\d+\..+|mtp\.fc|lm_head|embed_tokens)$")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_\w+)?")
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
@@ -34,7 +34,7 @@ def split_name(tensor: str) -> tuple[str, str]:
 
 
 def key_of(module: str) -> str | None:
-    """None outside the text model's layers and its head."""
+    """None outside the text model's layers, head and embeddings."""
     found = _KEY.search(module)
     return found[1] if found else None
 
@@ -48,9 +48,9 @@ def within_layer(key: str) -> str:
     return key.split(".", 2)[-1]
 
 
-def is_gate(key: str) -> bool:
-    """The router, or the shared expert's gate."""
-    return key.endswith((".gate", ".shared_expert_gate"))
+def is_held_plain(key: str) -> bool:
+    """The router, the shared expert's gate or the embeddings, whatever the checkpoint stores."""
+    return key.endswith((".gate", ".shared_expert_gate", EMBEDDINGS))
 
 
 def layer_types(text: dict[str, Any]) -> list[str]:
@@ -128,4 +128,5 @@ def shape_of(key: str, text: dict[str, Any]) -> tuple[int, int] | None:
         "shared_expert_gate": (1, hidden),
         "fc": (hidden, 2 * hidden),
         HEAD: (text["vocab_size"], hidden),
+        EMBEDDINGS: (text["vocab_size"], hidden),
     }.get(leaf)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from corex_ops.formats import fp8, nvfp4
@@ -16,7 +16,7 @@ class Handover(NamedTuple):
     """Why quantized modules that our kernels take go to vLLM's all the same, if they do."""
 
     experts: str | None = None
-    projections: str | None = None
+    projections: Callable[[Scheme], str | None] = lambda _: None
     fp4_inputs: str | None = None
 
 
@@ -66,17 +66,17 @@ class Plan:
         is_quantized = self.is_quantized.get(key) if self.format.is_in_files else None
         if is_quantized is not None:
             return (self.format.scheme_of(key) or self.format.default) if is_quantized else None
-        # Many lists leave out the gates, since vLLM hardly ever quantizes them.
-        return None if names.is_gate(key) else self.format.scheme_of(key)
+        # Many lists leave these out, since vLLM hardly ever quantizes them.
+        return None if names.is_held_plain(key) else self.format.scheme_of(key)
 
     def why_left(self, owner: str) -> str | None:
         """Why one of vLLM's modules keeps vLLM's own method, or None."""
         schemes = list(filter(None, self._schemes(owner)))
         reasons: list[str | None] = [scheme.lacked for scheme in schemes]
-        if schemes and not names.is_gate(owner):
-            asked = self._handover
-            reasons.append(asked.experts if owner.endswith(".experts") else asked.projections)
-            reasons += [asked.fp4_inputs for scheme in schemes if scheme.has_fp4_inputs]
+        asked, is_experts = self._handover, owner.endswith(".experts")
+        for scheme in () if any(reasons) or names.is_held_plain(owner) else schemes:
+            reasons.append(asked.experts if is_experts else asked.projections(scheme))
+            reasons.append(asked.fp4_inputs if scheme.has_fp4_inputs else None)
         return next(filter(None, reasons), None)
 
     def held(self, owner: str) -> Scheme | None:
@@ -128,7 +128,7 @@ class Plan:
 
     def _on_a_rank(self, owner: str, scheme: Scheme) -> Scheme | None:
         """None if a rank's part, or a stacked one, would start inside a block or a short group."""
-        if names.is_gate(owner) or (owner == names.HEAD and scheme.layout == "fp8"):
+        if names.is_held_plain(owner) or (owner == names.HEAD and scheme.layout == "fp8"):
             return None  # vLLM's loader for the head counts no blocks.
         ranks = self._expert_slices if owner.endswith(".experts") else self._ranks
         if owner.endswith("in_proj_ba") and self.text["linear_num_value_heads"] // ranks % 4:

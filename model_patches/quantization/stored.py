@@ -42,13 +42,18 @@ def roles_of(scheme: Scheme) -> tuple[str, ...]:
 def _stored_shapes(role: str, scheme: Scheme, rows: int, columns: int) -> list[tuple[int, ...]]:
     """The usual one first."""
     groups, packed_rows = -(-columns // scheme.group), -(-rows // 8)
-    if role == TENSOR_SCALE or (role == SCALES and scheme.layout == "fp8_tensor"):
-        return [(), (1,), (1, 1)]
+    one: list[tuple[int, ...]] = [(), (1,), (1, 1)]
+    if role == TENSOR_SCALE:
+        return one
     if scheme.format == "nvfp4":
         return [(rows, columns // 2 if role == VALUES else groups)]
     if scheme.format == "fp8":
-        scales = [(rows, 1), (rows,)] if scheme.scales_rows else [(-(-rows // BLOCK), groups)]
-        return [(rows, columns)] if role == VALUES else [*scales]
+        if role == VALUES:
+            return [(rows, columns)]
+        if scheme.scales_rows:  # `quant_method: fp8` has no word for rows.
+            return [*(one if scheme.layout == "fp8_tensor" else ()), (rows, 1), (rows,)]
+        blocks = -(-rows // BLOCK)
+        return [(blocks, groups), (blocks, 1, groups, 1)]  # The second is ModelOpt's.
     if scheme.layout == "pack-quantized":
         shapes = (rows, columns // 8), (rows, groups), (packed_rows, groups)
     else:

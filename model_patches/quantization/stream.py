@@ -1,5 +1,6 @@
 """Rewrites a checkpoint's tensors, as they are read, into those that the model holds."""
 
+import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from model_patches.quantization.stored import (
 )
 
 Tensors = Iterable[tuple[str, Tensor]]
+# What a projection may also hold: its bias, and the scales of the KV cache.
+_NOT_OF_THE_MATRIX = re.compile(r"bias|([qkv]+|output)_(scale|zero_point)")
 
 
 class Held(NamedTuple):
@@ -63,11 +66,13 @@ class CheckpointStream:
     def __call__(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             module, leaf = names.split_name(name)
-            key = names.key_of(module) if leaf in ROLES else None
+            key = None if _NOT_OF_THE_MATRIX.fullmatch(leaf) else names.key_of(module)
             shape = key and self._is_read(key) and names.shape_of(key, self._plan.text)
             if not key or not shape:
                 yield name, tensor
                 continue
+            if leaf not in ROLES:  # It may change the product, as a scale for each input does.
+                raise CheckpointError(f"{name} is no part of the format that the config gives")
             if ROLES[leaf] == UNUSED:
                 continue
             held = self._held(names.owner_of(key))
@@ -82,7 +87,7 @@ class CheckpointStream:
                     if held:
                         yield from self._as_held(part, stored, held, shape[0], role, value)
                     elif whole := self._gather(part, roles_of(stored), role, value):
-                        yield f"{part}.weight", layouts.dequantize(whole, stored).to(self._dtype)
+                        yield f"{part}.weight", layouts.widen(whole, stored, shape, self._dtype)
 
     def require_nothing_waits(self) -> None:
         """For the end of a whole checkpoint."""
@@ -105,10 +110,8 @@ class CheckpointStream:
         self, module: str, stored: Scheme, held: Held, rows: int, role: str, tensor: Tensor
     ) -> Iterator[tuple[str, Tensor]]:
         """vLLM cuts scales as it cuts values, so ranks that share a scale each get a copy."""
-        slices, group = (
-            held.slices if module.endswith(names.SPLIT_BY_COLUMNS) else 1,
-            held.scheme.group,
-        )
+        slices = held.slices if module.endswith(names.SPLIT_BY_COLUMNS) else 1
+        group = held.scheme.group
         if role == VALUES:
             pass
         elif stored.format == "nvfp4":

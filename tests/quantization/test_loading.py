@@ -13,6 +13,7 @@ from corex_ops.formats import dequantize
 from model_patches.checkpoints import write_config, write_random_checkpoint
 from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
 from model_patches.log import logger
+from model_patches.quantization import layouts
 from model_patches.quantization.stored import CheckpointError
 from tests.engine.harness import dense_config
 from tests.engine.variants import copy_with, weights_of, write_drafter
@@ -40,7 +41,9 @@ from tests.quantization.writers import (
     compressed_mixed,
     compressed_nvfp4,
     fp8,
+    fp8_by_channel,
     gptq,
+    modelopt_blocks,
     modelopt_mixed,
     modelopt_nvfp4,
     static_fp8,
@@ -60,6 +63,7 @@ WRITERS = {
     "compressed_zeros_64": compressed(64, symmetric=False),
     "fp8_tensor": static_fp8(),
     "fp8_rows": compressed_fp8_by_channel(),
+    "fp8_unnamed_rows": fp8_by_channel(),
     "nvfp4": modelopt_nvfp4(),
     "compressed_nvfp4": compressed_nvfp4(),
     "auto_round": auto_round(gptq(), "auto_round:auto_gptq"),
@@ -170,13 +174,28 @@ def test_modelopts_own_file_completes_the_config(source, tmp_path, in_config):
     assert quantized_modules(load_checked((folder, twin))) == EVERYTHING | {"lm_head"}
 
 
+def test_modelopts_fp8_blocks(source, tmp_path):
+    folders = write_quantized(source(), tmp_path, modelopt_blocks())
+    assert quantized_modules(load_checked(folders, tensor_parallel_size=2)) == EVERYTHING
+
+
+@writers("fp8", "fp8_rows", "compressed_zeros_64", "nvfp4")
+def test_quantized_embeddings_are_dequantized(source, tmp_path, monkeypatch, lines, writer):
+    monkeypatch.setattr(layouts, "_WIDENED_AT_ONCE", 384)  # of 512 rows
+    folders = write_quantized(source(), tmp_path, writer, rf"{PROJECTIONS}|embed_tokens")
+    assert quantized_modules(load_checked(folders)) == EVERYTHING
+    assert sum("1 module (embed_tokens) are dequantized" in line for line in lines) == 1
+
+
 def test_moe_wna16_is_our_kernels(source, tmp_path):
     folder, twin = write_quantized(source(), tmp_path, gptq(), EXPERTS)
     assert_same_weights(model := load(folder, quantization="moe_wna16"), load(twin))
     assert quantized_modules(model) == {"routed_experts"}
 
 
-@pytest.mark.parametrize(("method", "ranks"), [("fp8", 2), ("fp8_per_tensor", 1)])
+@pytest.mark.parametrize(
+    ("method", "ranks"), [("fp8", 2), ("fp8_per_tensor", 1), ("fp8_per_channel", 1)]
+)
 def test_fp8_at_load(tmp_path, method, ranks):
     folder = write_random_checkpoint(tmp_path / "plain", narrow_config(), fused_experts=True)
     model = load(folder, quantization=method, tensor_parallel_size=ranks)
@@ -208,6 +227,16 @@ def test_a_dense_model(tmp_path, writer):
 def test_a_plain_vision_tower_that_no_list_names(source, tmp_path, writer):
     folders = write_quantized(source(vision=True), tmp_path, writer)
     assert quantized_modules(load_checked(folders, skip_tokenizer_init=False)) == EVERYTHING
+
+
+def test_a_quantized_vision_tower_is_refused_only_if_it_would_run(source, tmp_path):
+    module, writer = "model.visual.blocks.0.mlp.linear_fc1", WRITERS["fp8_rows"]
+    tensors, _ = writer.pack(weights_of(source(vision=True))[f"{module}.weight"])
+    extra = {f"{module}.{leaf}": tensor for leaf, tensor in tensors.items()}
+    folders = write_quantized(source(vision=True), tmp_path, writer, extra=extra)
+    with pytest.raises(ValueError, match=r"linear_fc1 is quantized.*--language-model-only"):
+        load(folders[0], skip_tokenizer_init=False)
+    assert quantized_modules(load_checked(folders, language_model_only=True)) == EVERYTHING
 
 
 @writers("fp8", "awq")
@@ -308,6 +337,15 @@ def test_a_damaged_tensor_is_named(source, tmp_path, writer, name, change, messa
     tensors |= {name: change(tensor).contiguous()} if change else {}
     with pytest.raises(CheckpointError, match=message.format(name)):
         load(copy_with(folder, tmp_path / "damaged", tensors))
+
+
+@pytest.mark.parametrize(
+    "name", ["model.layers.1.self_attn.k_proj.k_bias", f"{EXPERT}.pre_quant_scale"]
+)
+def test_a_tensor_that_the_format_does_not_have_is_named(source, tmp_path, name):
+    folder, _ = write_quantized(source(), tmp_path, WRITERS["nvfp4"], extra={name: torch.ones(256)})
+    with pytest.raises(CheckpointError, match=f"{name} is no part of the format"):
+        load(folder)
 
 
 @writers("fp8", "gptq", "awq", "fp8_rows", "nvfp4")

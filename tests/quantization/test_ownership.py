@@ -8,9 +8,10 @@ import torch
 from corex_ops.support import AbsentGpu
 from model_patches.checkpoints import write_config
 from model_patches.engine.cpu_platform.detection import platform_if_needed
-from model_patches.engine.quantization.admission import plan_of
+from model_patches.engine.quantization.planning import plan_of
 from model_patches.engine.verdict import judge
 from model_patches.log import logger
+from model_patches.quantization.names import parts_of
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
 from tests.quantization.loading import engine_config, load, narrow_config
@@ -19,6 +20,7 @@ from tests.quantization.writers import (
     fp8,
     gptq,
     lacked_for,
+    modelopt_mixed,
 )
 
 pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
@@ -63,6 +65,23 @@ def test_an_option_that_names_a_kernel_takes_only_its_modules(
     plan = plan_of(config)
     assert {owner.rpartition(".")[2] for owner in plan.left()} == kinds
     assert bool(plan.held("layers.0.mlp.experts")) != bool(plan.held("layers.1.self_attn.o_proj"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "overrides", "formats"),
+    [
+        ("auto", {"nvfp4_w4a16": "humming"}, {"nvfp4"}),
+        ("auto", {"fp8_w8a8": "cutlass", "mixed_precision": "marlin"}, {"fp8"}),
+        ("marlin", {"fp8_w8a8": "auto"}, {"nvfp4"}),
+    ],
+)
+def test_a_backend_for_one_format_takes_only_its_projections(tmp_path, backend, overrides, formats):
+    config = engine_config(folder_of(tmp_path, modelopt_mixed(narrow_config())))
+    config.kernel_config.linear_backend = backend
+    config.kernel_config.linear_backend_per_quant = overrides
+    plan = plan_of(config)
+    assert {plan.stored(parts_of(owner)[0]).format for owner in plan.left()} == formats
+    assert plan.held("layers.0.mlp.experts")
 
 
 def test_doctor_names_the_modules_that_a_gpu_leaves_to_vllm(tmp_path):

@@ -78,6 +78,13 @@ def held(section):
         ),
         (NVFP4 | {"ignore": ["lm_head", "self_attn.o_proj"]}, EVERYTHING - {"o_proj"}),
         (AUTO_ROUND | {"extra_config": {".*linear_attn.*": {"bits": 16}}}, EVERYTHING - GDN),
+        (AUTO_ROUND | {"extra_config": {"linear_attn": {"bits": 16}}}, EVERYTHING - GDN),
+        (
+            AUTO_ROUND | {"extra_config": {"layers.3.self_attn": {"bits": 16}}},
+            EVERYTHING - ATTENTION,
+        ),
+        (compressed(targets=["Linear", "Embedding"]), EVERYTHING),
+        (NVFP4 | {"quant_algo": "W8A16_FP8", "ignore": ["lm_head"]}, EVERYTHING),
         (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 4}}}, EVERYTHING | {"lm_head"}),
         (AUTO_ROUND | {"block_name_to_quantize": "model.visual.blocks"}, set()),
     ],
@@ -107,7 +114,7 @@ def test_gptqs_dynamic_rules_change_the_group():
         (compressed(actorder="group"), "act-order"),
         (compressed(type="float", packing="mxfp4-pack-quantized"), "4-bit floats in groups of 32"),
         (compressed(inputs={"num_bits": 8}), "quantized activations"),
-        (compressed(targets=["Linear", "Embedding"]), "quantized embeddings"),
+        (NVFP4 | {"quant_algo": "FP8_PB_WO", "group_size": 64}, r"blocks of \[64, 64\]"),
         (NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "modelopt with NVFP4_AWQ"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "mx_fp values"),
         ("int3", "method int3"),
@@ -136,6 +143,36 @@ def test_fp4_activations_stay_vllms_on_blackwell(chip, algorithm, is_left):
         section, TEXT, handover=Handover(fp4_inputs=why_fp4_stays_stock(AbsentGpu(chip)))
     )
     assert list(plan.left()) == ["layers.1.mlp.experts"] * is_left
+
+
+@pytest.mark.parametrize("inputs", [None, {"num_bits": 4}])
+def test_modelopts_groups_tell_whether_its_nvfp4_has_fp4_activations(inputs):
+    groups = {"group_0": {"weights": {"group_size": 16}, "input_activations": inputs}}
+    plan = plan_of(NVFP4 | {"config_groups": groups}, TEXT)
+    assert plan.held("layers.0.mlp.experts").has_fp4_inputs == bool(inputs)
+
+
+def _with_groups_of_64(target):
+    section = compressed(group_size=128)
+    section["config_groups"]["1"] = compressed([target], group_size=64)["config_groups"]["0"]
+    return section
+
+
+@pytest.mark.parametrize(
+    "section_with",
+    [
+        lambda leaf: GPTQ | {"dynamic": {f"+:.*{leaf}": {"group_size": 64}}},
+        lambda leaf: AUTO_ROUND | {"extra_config": {leaf: {"group_size": 64}}},
+        lambda leaf: _with_groups_of_64(f"re:.*{leaf}"),
+    ],
+    ids=["gptq", "auto-round", "compressed-tensors"],
+)
+@pytest.mark.parametrize(
+    ("leaf", "groups"), [("v_proj", [128, 128, 64]), ("qkv_proj", [64, 64, 64])]
+)
+def test_a_pattern_for_one_part_of_a_stack_leaves_the_others(section_with, leaf, groups):
+    plan = plan_of(section_with(leaf), TEXT)
+    assert [plan.stored(f"layers.3.self_attn.{part}_proj").group for part in "qkv"] == groups
 
 
 def test_ranks_that_cut_a_block_or_a_group_hold_smaller_ones():

@@ -166,6 +166,21 @@ def static_fp8():
     return Writer({"quant_method": "fp8", "activation_scheme": "static"}, _by_tensor)
 
 
+def fp8_by_channel():
+    return Writer(
+        {"quant_method": "fp8", "activation_scheme": "dynamic"}, compressed_fp8_by_channel().pack
+    )
+
+
+def modelopt_blocks():
+    def pack(weight):
+        _, packed, plain = _rounded(weight, _BLOCKS)
+        scales = packed["weight_scale"][:, None, :, None]
+        return {"weight": packed["weight"], "weight_scale": scales}, plain
+
+    return Writer({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, pack)
+
+
 def modelopt_nvfp4(is_alike=False):
     """vLLM's own kernels need the tensor scales of the matrices that it stacks to be alike."""
 

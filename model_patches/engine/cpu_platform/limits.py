@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from model_patches import flags
 from model_patches.dispatch.model import is_served
-from model_patches.engine.quantization.admission import plan_of
+from model_patches.engine.quantization.planning import plan_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

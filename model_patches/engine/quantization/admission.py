@@ -1,79 +1,15 @@
-"""An engine's plan for its quantized weights, and its start on some that vLLM would refuse."""
+"""Lets an engine start on a quantized checkpoint that vLLM would refuse and our layers take."""
 
-from collections.abc import Iterable
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
-from model_patches.dispatch.chips import why_fp4_stays_stock
 from model_patches.dispatch.model import is_served
 from model_patches.engine import patches
-from model_patches.quantization.dialects import FP8_AT_LOAD, completed, read_format
-from model_patches.quantization.formats import Format, Unread
-from model_patches.quantization.plan import Handover, Plan
+from model_patches.engine.quantization.planning import format_of, tensor_names
+from model_patches.quantization.plan import Plan
 
 if TYPE_CHECKING:
-    from vllm.config import LoadConfig, ModelConfig, ParallelConfig, VllmConfig
-
-# What vLLM calls the methods when the user has not asked for other kernels. People name moe_wna16
-# to make a checkpoint load at all.
-_METHODS = (
-    *("fp8", "gptq", "auto_gptq", "awq", "auto_awq", "moe_wna16", "inc", "compressed-tensors"),
-    *("modelopt", "modelopt_fp4", "modelopt_mixed", "fp8_per_tensor"),
-)
-
-
-def expert_slices(parallel: "ParallelConfig") -> int:
-    """Into how many slices the ranks cut each routed expert."""
-    ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
-    return 1 if parallel.enable_expert_parallel else ranks
-
-
-def format_of(model: "ModelConfig") -> Format:
-    from vllm.config.quantization import resolve_quantization_config
-    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-
-    section, method = model.model_arch_config.quantization_config, model.quantization
-    if section is not None and model.quantization_config is None:
-        read_file = partial(get_hf_file_to_dict, model=model.model, revision=model.revision)
-        return read_format(completed(section, read_file))
-    is_fp8 = section is None and method in ("fp8", "fp8_per_tensor")
-    if is_fp8 and model.quantization_config == resolve_quantization_config(method, None):
-        return read_format(FP8_AT_LOAD)
-    return Unread(f"vLLM quantizes the weights at load ({method})")
-
-
-def why_experts_stay_stock(config: "VllmConfig") -> str | None:
-    backend = config.kernel_config.moe_backend
-    is_chosen = config.device_config.device.type == "cuda" and backend not in ("auto", "triton")
-    return f"--moe-backend is {backend}" if is_chosen else None
-
-
-def _handover(config: "VllmConfig") -> Handover:
-    method, lora = config.model_config.quantization, config.lora_config
-    backend = config.kernel_config.linear_backend
-    chosen = None if method in _METHODS else f"--quantization is {method}"
-    targets = (lora.target_modules or ["experts"]) if lora else []
-    # vLLM adds an adapter's products inside its own kernels for experts.
-    is_adapted = any(target.rpartition(".")[2] == "experts" for target in targets)
-    adapted = "LoRA may target them (see --lora-target-modules)" if is_adapted else None
-    return Handover(
-        experts=chosen or why_experts_stay_stock(config) or adapted,
-        projections=chosen or (None if backend == "auto" else f"--linear-backend is {backend}"),
-        fp4_inputs=why_fp4_stays_stock(config.device_config.device),
-    )
-
-
-def plan_of(config: "VllmConfig", is_drafter: bool = False) -> Plan:
-    model, parallel = config.model_config, config.parallel_config
-    source = config.speculative_config.draft_model_config if is_drafter else model
-    sizes = model.hf_text_config.to_dict(), parallel.tensor_parallel_size, expert_slices(parallel)
-    return Plan(format_of(model), *sizes, _tensor_names(source), _handover(config))
-
-
-def _tensor_names(model: "ModelConfig") -> Iterable[str]:
-    from vllm.transformers_utils.config import get_safetensors_params_metadata
-
-    return get_safetensors_params_metadata(model.model, revision=model.revision)
+    from vllm.config import LoadConfig, ModelConfig
 
 
 @cache
@@ -88,7 +24,7 @@ def install() -> None:
             if not is_served(model.architecture):
                 raise
             plan = Plan(
-                format_of(model), model.hf_text_config.to_dict(), tensors=_tensor_names(model)
+                format_of(model), model.hf_text_config.to_dict(), tensors=tensor_names(model)
             )
             for reason in plan.left().values():
                 raise ValueError(f"{refusal} Nor can corex-ops run it: {reason}") from refusal

@@ -129,10 +129,8 @@ class CorexLinearMethod(LinearMethodBase):
         self.shape = sum(output_partition_sizes), input_size_per_partition
         self.held = Held(self.scheme, input_size // input_size_per_partition)
         if has_blocks := self.scheme.layout == "fp8":
-            layer.weight_block_size = [
-                self.scheme.group,
-                BLOCK,
-            ]  # vLLM's loaders count scales by it.
+            # vLLM's loaders count scales by it.
+            layer.weight_block_size = [self.scheme.group, BLOCK]
         for name, data in _unloaded(self.scheme, self.shape, params_dtype).items():
             kind = (
                 BlockQuantScaleParameter if has_blocks and name == SCALES else ModelWeightParameter

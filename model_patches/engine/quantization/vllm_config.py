@@ -21,8 +21,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.reload.direct import direct_reload_active
 
-from model_patches.engine.quantization.admission import plan_of
 from model_patches.engine.quantization.methods import CorexExpertsMethod, CorexLinearMethod
+from model_patches.engine.quantization.planning import plan_of, runs_vision_tower
 from model_patches.log import logger
 from model_patches.quantization import names
 from model_patches.quantization.formats import Unread
@@ -80,8 +80,9 @@ class CorexQuantConfig(_NamedConfig):
         self._on_gpu = config.device_config.device.type == "cuda"
         self._stock_takes_it = not isinstance(self._stock, RefusedConfig)
         self._moe_backend = config.kernel_config.moe_backend
+        self._runs_tower = runs_vision_tower(config.model_config)
         # Of what this model has built on this rank:
-        self._layers: set[str] = set()
+        self._layers = {names.EMBEDDINGS}  # which never ask for a method
         self._ours: dict[str, CorexExpertsMethod | CorexLinearMethod] = {}
         self._left: dict[str, str] = {}
         device, dtype = config.device_config.device, config.model_config.dtype
@@ -131,6 +132,8 @@ class CorexQuantConfig(_NamedConfig):
         return None
 
     def _for_vision_tower(self, layer: LinearBase, prefix: str) -> Any:
+        if not self._runs_tower:  # vLLM builds it all the same, and loads nothing into it.
+            return UnquantizedLinearMethod()
         is_quantized = self.plan.is_quantized.get(prefix.removeprefix("model."))
         if isinstance(self.plan.format, Unread):
             is_quantized = None  # We do not know its tensors' names.
@@ -151,8 +154,8 @@ class CorexQuantConfig(_NamedConfig):
             logger.info("corex-ops: %s", sentence)
         if widened := [key for key in self.plan.widened() if names.layer_of(key) in self._layers]:
             logger.info(
-                "corex-ops: %s are dequantized at load: they are gates, stack unlike parts, or cut "
-                "a block of scales",
+                "corex-ops: %s are dequantized at load: they are gates or embeddings, stack "
+                "unlike parts, or cut a block of scales",
                 describe(widened),
             )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from model_patches.engine.quantization.admission import format_of
+from model_patches.engine.quantization.planning import format_of
 from model_patches.engine.rules import OWN_LOADERS
 from model_patches.loading.inventory import Inventory
 from model_patches.loading.manifest import key_of, name_of, part_of

@@ -4,9 +4,12 @@ import re
 from typing import Any
 
 from model_patches.quantization import names
-from model_patches.quantization.dialects.lists import every_name, flat
+from model_patches.quantization.dialects.lists import flat, is_listed
 from model_patches.quantization.dialects.schemes import four_bits, read_scheme, require
 from model_patches.quantization.formats import Format, Scheme
+
+# These are looked up, since a config may have one for each expert.
+_WHOLE_NAME = re.compile(r"[\w.]*(_proj\w*|gate|experts|fc|lm_head)")
 
 
 class AutoRound(Format):
@@ -24,9 +27,9 @@ class AutoRound(Format):
         self._named: dict[str, Scheme | None] = {}
         self._rules = []
         for name, changes in (section.get("extra_config") or {}).items():
-            if re.fullmatch(r"[\w.]+", name):
-                self._named[names.key_of(name) or name] = self._scheme(section | changes)
-            else:
+            if _WHOLE_NAME.fullmatch(name) and (key := names.key_of(name)):
+                self._named[key] = self._scheme(section | changes)
+            else:  # A pattern, or any part of a name.
                 self._rules.append((re.compile(name), self._scheme(section | changes)))
 
     @classmethod
@@ -45,9 +48,8 @@ class AutoRound(Format):
         for name in key, names.owner_of(key):
             if name in self._named:
                 return self._named[name]
-        spelled = every_name(key)
         is_covered = key != names.HEAD and (
-            not self._blocks or any(name.startswith(self._blocks) for name in spelled)
+            not self._blocks or any(name.startswith(self._blocks) for name in names.spellings(key))
         )
-        matches = (scheme for rule, scheme in self._rules if any(map(rule.search, spelled)))
+        matches = (scheme for rule, scheme in self._rules if is_listed(key, rule.search))
         return next(matches, self.default if is_covered else None)

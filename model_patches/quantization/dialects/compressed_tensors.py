@@ -1,11 +1,12 @@
 """`quant_method: compressed-tensors`."""
 
 import re
-from collections.abc import Iterable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from model_patches.quantization import names
-from model_patches.quantization.dialects.lists import every_name, flat
+from model_patches.quantization.dialects.lists import flat, is_listed
 from model_patches.quantization.dialects.schemes import (
     block_fp8,
     four_bits,
@@ -16,11 +17,12 @@ from model_patches.quantization.dialects.schemes import (
 from model_patches.quantization.formats import Format, Scheme
 
 
-def _covers(target: str, modules: Iterable[str]) -> bool:
+def _covers(targets: list[str], module: str) -> bool:
     """compressed-tensors lists whole names, and patterns after `re:`."""
-    if target.startswith("re:"):
-        return any(re.match(target[3:], name) for name in modules)
-    return target in modules
+    return any(
+        re.match(target[3:], module) if target.startswith("re:") else target == module
+        for target in targets
+    )
 
 
 class CompressedTensors(Format):
@@ -35,12 +37,9 @@ class CompressedTensors(Format):
             if group.get("weights")  # The others hold attention's scales.
             for target in flat(group["targets"])
         }
-        self.default, self._of_class = next(iter(schemes.values()), None), schemes.get("Linear")
+        self.default, self._of_target = next(iter(schemes.values()), None), schemes
         # Where targets overlap, the library takes a name first, and then the patterns as they sort.
-        self._targets = sorted(schemes.items(), key=lambda item: ("re:" in item[0], item[0]))
-        embeddings = names.spellings("embed_tokens")
-        is_covered = any(_covers(target, ["Embedding", *embeddings]) for target in schemes)
-        require(self._is_ignored(embeddings) or not is_covered, "quantized embeddings")
+        self._targets = sorted(schemes, key=lambda target: ("re:" in target, target))
 
     @staticmethod
     def _scheme(group: dict[str, Any], packing: Any) -> Scheme:
@@ -67,10 +66,9 @@ class CompressedTensors(Format):
         require(packing in (*packings, "mixed-precision"), f"the {packing} packing")
         return scheme
 
-    def _is_ignored(self, modules: list[str]) -> bool:
-        return any(_covers(target, modules) for target in self._plain)
-
     def scheme_of(self, key: str) -> Scheme | None:
-        spelled = every_name(key)
-        matches = (scheme for target, scheme in self._targets if _covers(target, spelled))
-        return None if self._is_ignored(spelled) else next(matches, self._of_class)
+        if is_listed(key, partial(_covers, self._plain)):
+            return None
+        named = (target for target in self._targets if is_listed(key, partial(_covers, [target])))
+        classes = ["Embedding", "Linear"] if key == names.EMBEDDINGS else ["Linear"]
+        return next(filter(None, map(self._of_target.get, chain(named, classes))), None)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from model_patches.quantization import names
-from model_patches.quantization.dialects.lists import every_name, flat
+from model_patches.quantization.dialects.lists import flat, is_listed
 from model_patches.quantization.dialects.schemes import block_fp8, read_scheme, require
 from model_patches.quantization.formats import Format, Scheme
 
@@ -19,8 +19,8 @@ class Fp8(Format):
         self._plain = [f".{entry}." for entry in flat(listed)]
 
     def scheme_of(self, key: str) -> Scheme | None:
-        text = " ".join(f".{name}." for name in every_name(key))
-        return None if any(entry in text for entry in self._plain) else self.default
+        is_plain = is_listed(key, lambda name: any(entry in f".{name}." for entry in self._plain))
+        return None if is_plain else self.default
 
 
 class Fp8AtLoad(Format):
@@ -30,5 +30,5 @@ class Fp8AtLoad(Format):
         self.default = None
 
     def scheme_of(self, key: str) -> Scheme | None:
-        is_plain = key == names.HEAD or names.is_gate(key) or key.endswith(names.GDN_GATES)
+        is_plain = key == names.HEAD or names.is_held_plain(key) or key.endswith(names.GDN_GATES)
         return None if is_plain else Scheme("fp8_at_load")

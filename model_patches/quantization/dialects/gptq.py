@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from model_patches.quantization import names
-from model_patches.quantization.dialects.lists import every_name, flat, has_substring
+from model_patches.quantization.dialects.lists import flat, has_substring, is_listed
 from model_patches.quantization.dialects.schemes import four_bits, read_scheme, require
 from model_patches.quantization.formats import Format, Scheme
 
@@ -41,6 +41,5 @@ class Gptq(Format):
             # vLLM takes a list that names no expert to be about the other modules alone.
             is_listable = self._only and (self._lists_experts or ".experts" not in key)
             is_plain = bool(is_listable) and not has_substring(key, self._only)
-        spelled = every_name(key)
-        matches = (scheme for rule, scheme in self._rules if any(map(rule.match, spelled)))
+        matches = (scheme for rule, scheme in self._rules if is_listed(key, rule.match))
         return None if is_plain else next(matches, self.default)

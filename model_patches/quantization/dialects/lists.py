@@ -1,6 +1,6 @@
 """Looks a module up in a config's lists."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 from model_patches.quantization import names
@@ -12,11 +12,18 @@ def flat(entries: Any) -> list[str]:
     return [name for entry in entries for name in flat(entry)]
 
 
-def every_name(key: str) -> list[str]:
-    """A list may name a module as the checkpoint does, or name the one of vLLM's that holds it."""
-    return names.spellings(key) + names.spellings(names.owner_of(key))
+def is_listed(key: str, matches: Callable[[str], object]) -> bool:
+    """A list may name a module as the checkpoint does, or name the one of vLLM's that holds it.
+
+    What names one part of a stack says nothing of the others: `.*v_proj` also matches `qkv_proj`.
+    """
+
+    def is_named(module: str) -> bool:
+        return any(map(matches, names.spellings(module)))
+
+    owner = names.owner_of(key)
+    return is_named(key) or (is_named(owner) and not any(map(is_named, names.parts_of(owner))))
 
 
-def has_substring(key: str, entries: Iterable[str]) -> bool:
-    text = " ".join(every_name(key))
-    return any(entry in text for entry in entries)
+def has_substring(key: str, entries: list[str]) -> bool:
+    return is_listed(key, lambda name: any(entry in name for entry in entries))

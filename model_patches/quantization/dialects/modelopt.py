@@ -6,13 +6,20 @@ from typing import Any
 
 from corex_ops.formats import nvfp4
 from model_patches.quantization import names
-from model_patches.quantization.dialects.lists import every_name, flat
+from model_patches.quantization.dialects.lists import flat, is_listed
 from model_patches.quantization.dialects.schemes import (
+    block_fp8,
     nvfp4_scheme,
     read_scheme,
     require,
 )
-from model_patches.quantization.formats import Format, Scheme
+from model_patches.quantization.formats import BLOCK, Format, Scheme
+
+_FP8_LAYOUTS = {
+    "FP8": "fp8_tensor",
+    "W8A16_FP8": "fp8_tensor",
+    "FP8_PER_CHANNEL_PER_TOKEN": "fp8_rows",
+}
 
 
 class ModelOpt(Format):
@@ -32,15 +39,21 @@ class ModelOpt(Format):
     @staticmethod
     def _scheme(entries: dict[str, Any]) -> Scheme:
         algorithm = algorithm_of(entries)
+        groups = list((entries.get("config_groups") or {}).values())
+        weights = groups[0]["weights"] if groups else entries
         if algorithm in ("NVFP4", "W4A16_NVFP4"):
-            groups = (entries.get("config_groups") or {"": {"weights": entries}}).values()
-            size = next(iter(groups))["weights"].get("group_size") or nvfp4.BLOCK
-            return nvfp4_scheme(size, algorithm == "NVFP4")
-        require(algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"), algorithm)
-        return Scheme("fp8_tensor" if algorithm == "FP8" else "fp8_rows")
+            # Older releases say NVFP4 also where only the weights are quantized.
+            has_inputs = not groups or any(group.get("input_activations") for group in groups)
+            size = weights.get("group_size") or nvfp4.BLOCK
+            return nvfp4_scheme(size, algorithm == "NVFP4" and has_inputs)
+        if algorithm == "FP8_PB_WO":
+            square = [weights.get("group_size") or BLOCK] * 2
+            return block_fp8(weights.get("block_structure") or square)
+        require(algorithm in _FP8_LAYOUTS, algorithm)
+        return Scheme(_FP8_LAYOUTS[algorithm])
 
     def scheme_of(self, key: str) -> Scheme | None:
-        if any(map(self._plain.match, every_name(key))):
+        if is_listed(key, self._plain.match):
             return None
         return self._named.get(key) or self._named.get(names.owner_of(key), self.default)
 

@@ -48,6 +48,7 @@ def _require_files(folder: Path) -> None:
 
 def _check_files(config: VllmConfig) -> None:
     """From the headers of the checkpoint's safetensors files, if it has any."""
+    from model_patches.engine.quantization.planning import runs_vision_tower
     from model_patches.engine.qwen3_5.loading import inventory_of
     from model_patches.loading.manifest import key_of, part_of
 
@@ -58,10 +59,9 @@ def _check_files(config: VllmConfig) -> None:
         _require_files(Path(model.model))
     if not (tensors := get_safetensors_params_metadata(model.model, revision=model.revision)):
         return
-    media = model.multimodal_config
     is_read = {
         "lm_head": model.runner_type != "pooling" and not model.hf_text_config.tie_word_embeddings,
-        "visual": media and any(map(media.get_limit_per_prompt, ("image", "video"))),
+        "visual": runs_vision_tower(model),
         "mtp": drafts and drafts.method == "mtp" and drafts.model == model.model,
     }
     parts = {part for part in inventory.parts() if is_read.get(part, True)}
@@ -105,6 +105,8 @@ def _report(config: VllmConfig, findings: Findings) -> dict[str, Any]:
         if not found.is_fallback:
             reports.warn_of_stock_layers(found.reasons, findings)
         return report | {"stays_on_vllm": found.reasons}
+    if found.quantized:
+        reports.warn_of_plan(found.quantized.plan, ranks, findings)
     paths = reports.paths_report(verdict.sites_of(config, found.quantized), findings)
     return report | {
         "in_part": verdict.left_to_vllm(config, found.quantized) + verdict.shortfalls(config),

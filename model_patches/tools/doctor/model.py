@@ -105,6 +105,11 @@ def _plan(
         return None
     handover = Handover(fp4_inputs=why_fp4_stays_stock(device))
     plan = Plan(read_format(section), text, ranks, None, config.tensor_names(), handover)
+    warn_of_plan(plan, ranks, findings)
+    return plan
+
+
+def warn_of_plan(plan: Plan, ranks: int, findings: Findings) -> None:
     if any(reason.endswith("act-order") for reason in plan.left().values()):
         findings.warning(
             "vLLM has no kernels for act-order either, and refuses such a checkpoint",
@@ -118,7 +123,6 @@ def _plan(
             f"their parts differ in format, or --tp {ranks} cuts the blocks that share a scale",
             "If it is the ranks, use fewer, or --enable-expert-parallel",
         )
-    return plan
 
 
 def _automatic_dtype(config: Config, device: Device) -> str:
