@@ -24,15 +24,11 @@ from model_patches.quantization.formats import BLOCK, Scheme
 from model_patches.quantization.layouts import (
     DUMMY_SCALES,
     ROW_SCALE_BYTES,
-    SCALES,
-    VALUE_DTYPES,
-    VALUES,
-    ZEROS,
-    CheckpointError,
     nibbles,
     part_scales,
     unpair_rows,
 )
+from model_patches.quantization.stored import SCALES, VALUE_DTYPES, VALUES, ZEROS, CheckpointError
 from model_patches.quantization.stream import Held
 
 _PACKED_AT_ONCE = 1 << 25  # bytes
@@ -133,10 +129,8 @@ class CorexLinearMethod(LinearMethodBase):
         self.shape = sum(output_partition_sizes), input_size_per_partition
         self.held = Held(self.scheme, input_size // input_size_per_partition)
         if has_blocks := self.scheme.layout == "fp8":
-            layer.weight_block_size = [
-                self.scheme.group,
-                BLOCK,
-            ]  # vLLM's loaders count scales by it.
+            # vLLM's loaders count scales by it.
+            layer.weight_block_size = [self.scheme.group, BLOCK]
         for name, data in _unloaded(self.scheme, self.shape, params_dtype).items():
             kind = (
                 BlockQuantScaleParameter if has_blocks and name == SCALES else ModelWeightParameter
