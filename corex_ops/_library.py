@@ -26,6 +26,7 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
         handle.corex_cuda_archs.restype = ctypes.c_char_p
         handle.corex_instruction_sets.restype = ctypes.c_char_p
         handle.corex_plan.restype = ctypes.c_char_p
+        handle.corex_listen_for_untuned.restype = None
         torch.ops.load_library(str(PATH))
     except (OSError, AttributeError) as error:
         return None, f"the kernel library does not load under torch {torch.__version__}: {error}"
@@ -72,6 +73,17 @@ def ask(question: str) -> str | None:
     """The planner's answer. None without a library, or if the question makes no sense."""
     answer = _handle.corex_plan(question.encode()) if _handle else None
     return None if answer is None else answer.decode()
+
+
+_Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_listeners: list[Any] = []  # The library holds only an address.
+
+
+def listen_for_untuned(listener: Callable[[str], None]) -> None:
+    """From now on, a GDN op tells `listener` why its tuned GPU kernel cannot take its tensors."""
+    if _handle and not LOAD_ERROR:
+        _listeners.append(_Listener(lambda why: listener(why.decode())))
+        _handle.corex_listen_for_untuned(_listeners[-1])
 
 
 def _refuse_stale_library(op: str) -> None:

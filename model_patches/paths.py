@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 
 from corex_ops import support
-from corex_ops._library import LOAD_ERROR
+from corex_ops._library import LOAD_ERROR, listen_for_untuned
 from model_patches import flags, metrics
-from model_patches.dispatch.steps import explain
+from model_patches.dispatch.steps import explain, portable_since
 from model_patches.dispatch.table import TENSOR_CORES, Path, Site
 from model_patches.log import logger, strict_refusal
 
@@ -37,6 +37,10 @@ def _report_fallback(what: str, reason: str, is_strict: bool) -> None:
 def _report_untuned(step: str, reason: str) -> None:
     metrics.untuned.add()
     _warn_once(step, reason)
+
+
+# GDN has too many tensors to describe to the planner in each step, so its ops speak up themselves.
+listen_for_untuned(lambda cause: _report_untuned("GDN", portable_since(cause)))
 
 
 def report_fallback(what: str, reason: str) -> None:

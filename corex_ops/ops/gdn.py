@@ -174,6 +174,10 @@ def gdn_prefill(
     checkpoint_offsets: Tensor | None = None,
     checkpoint_slots: Tensor | None = None,
     invariant: bool = False,
+    writes: Tensor | None = None,
+    keys: Tensor | None = None,
+    decays: Tensor | None = None,
+    counts: Tensor | None = None,
 ) -> None:
     """`gdn_decode` for sequences of any length, into `out`, which is shaped and typed like `gate`.
 
@@ -182,10 +186,14 @@ def gdn_prefill(
 
     On tensor cores the delta rule goes in chunks, and rounds its factors to the inputs' format.
     If `invariant` it goes token by token, and gives the same bits however a sequence is cut.
+
+    Given the four parts of a ring, it first does what `gdn_settle` does, for the sequences that
+    have tokens. That can spare a launch.
     """
     weights = conv_weight, a_log, dt_bias, norm_weight, eps
     batch = slots, starts, has_state, null_slot, checkpoint_offsets, checkpoint_slots
-    kernels.gdn_prefill(out, qkv, gate, b, a, *weights, conv_state, state, *batch, invariant)
+    pools, ring = (conv_state, state), (writes, keys, decays, counts)
+    kernels.gdn_prefill(out, qkv, gate, b, a, *weights, *pools, *batch, invariant, *ring)
 
 
 def gdn_gates(

@@ -15,11 +15,11 @@ from corex_ops.reference.gdn import (
     gdn_decode as gdn_decode,
     gdn_delta_rule as gdn_delta_rule,
     gdn_gates as gdn_gates,
-    gdn_prefill as gdn_prefill,
     gdn_qk_map as gdn_qk_map,
     gdn_recurrence as gdn_recurrence,
     gdn_verify as gdn_verify,
 )
+from corex_ops.reference.gdn_prompts import gdn_prefill as gdn_prefill
 from corex_ops.reference.gdn_ring import gdn_replay as gdn_replay, gdn_settle as gdn_settle
 from corex_ops.reference.kv_cache import (
     gather_kv as gather_kv,

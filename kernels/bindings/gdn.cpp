@@ -258,7 +258,8 @@ void gdn_prefill_op(Tensor out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Ten
                     Tensor a_log, Tensor dt_bias, Tensor norm_weight, double eps, Tensor conv_state,
                     Tensor state, OptionalTensor slots, OptionalTensor starts,
                     OptionalTensor has_state, int64_t null_slot, OptionalTensor checkpoint_offsets,
-                    OptionalTensor checkpoint_slots, bool invariant) {
+                    OptionalTensor checkpoint_slots, bool invariant, OptionalTensor writes,
+                    OptionalTensor keys, OptionalTensor decays, OptionalTensor counts) {
   Call call("gdn_prefill", qkv);
   GdnArgs args = check_delta_rule(call, qkv, b, a, a_log, dt_bias, state);
   check_conv_and_norm(call, args, conv_weight, conv_state, gate, norm_weight, eps);
@@ -268,6 +269,12 @@ void gdn_prefill_op(Tensor out, Tensor qkv, Tensor gate, Tensor b, Tensor a, Ten
   args.sequences = check_sequences(call, slots, starts, has_state, null_slot,
                                    {checkpoint_offsets, checkpoint_slots});
   args.sequences.stepwise = invariant;
+  call.require(!writes == !counts && !keys == !counts && !decays == !counts,
+               "some of writes, keys, decays and counts are None; expected all or none");
+  if (counts) {
+    args.unsettled = check_ring(call, args.state, *writes, *keys, *decays, *counts);
+    check_counts(call, args.unsettled, args.sequences);
+  }
   call.run([&](const auto& device) { gdn(args, device); });
 }
 
@@ -366,9 +373,11 @@ COREX_OP(gdn_settle,
          "(Tensor(s!) state, Tensor writes, Tensor keys, Tensor decays, Tensor(n!) counts, "
          "Tensor slots, Tensor? has_state=None, int null_slot=-1, Tensor? checkpoint_slots=None) "
          "-> ()")
-COREX_OP(gdn_prefill, "(Tensor(o!) out, " COREX_LAYER COREX_SEQUENCES
-                      ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None, "
-                      "bool invariant=False) -> ()")
+COREX_OP(gdn_prefill,
+         "(Tensor(o!) out, " COREX_LAYER COREX_SEQUENCES
+         ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_slots=None, "
+         "bool invariant=False, Tensor? writes=None, Tensor? keys=None, Tensor? decays=None, "
+         "Tensor(n!)? counts=None) -> ()")
 COREX_OP(gdn_gates,
          "(Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, bool round_beta=False) -> Tensor")
 COREX_OP(gdn_qk_map, "(Tensor query, Tensor key, int heads, bool normalize=False) -> Tensor")

@@ -3,6 +3,7 @@
 
 #include "common/tasks.h"
 #include "cpu/instruction_sets.h"
+#include "gdn/untuned.h"
 
 #define COREX_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -12,6 +13,10 @@ COREX_EXPORT const char* corex_instruction_sets() { return corex::instruction_se
 
 COREX_EXPORT int corex_use_instruction_set(const char* name) {
   return corex::use_instruction_set(name);
+}
+
+COREX_EXPORT void corex_listen_for_untuned(corex::UntunedListener listener) {
+  corex::untuned_listener = listener;
 }
 
 COREX_EXPORT int corex_max_gpu_scratch_floats() { return corex::kMaxGpuScratchFloats; }

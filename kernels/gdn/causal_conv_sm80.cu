@@ -36,13 +36,18 @@ __global__ void __launch_bounds__(kThreads) conv_kernel(const __grid_constant__ 
 
 }  // namespace
 
-bool convolve_four_taps(const CausalConvArgs& a, const Cuda& device) {
+bool convolve_four_taps(const CausalConvArgs& given, const Cuda& device) {
+  CausalConvArgs a = given;
   const int64_t parts = ceil_div(a.x.size[1], kThreads * kConvChannels);
   if (device.chip.code_arch < 80 || !a.sequences.starts || a.sequences.stepwise ||
-      !is_half(a.x.dtype) || !a.x.has_aligned_rows() || !has_dense_taps(a.weight, a.x.dtype) ||
-      a.x.size[0] == 0 || a.x.size[0] > INT32_MAX || parts == 0 || parts > UINT16_MAX) {
+      !is_half(a.x.dtype) || a.weight.size[1] != kConvTaps || a.x.size[0] == 0 || parts == 0 ||
+      is_refused(a.weight.dtype != a.x.dtype ? kOtherTapsType
+                 : a.x.size[1] % kPack       ? "a GDN convolution's channels are no multiple of 8"
+                 : a.x.size[0] > INT32_MAX || parts > UINT16_MAX ? kHugeBatch
+                                                                 : nullptr)) {
     return false;
   }
+  a.x = with_aligned_rows(a.x, device), a.weight = with_dense_taps(a.weight, device);
   const auto kernel = a.x.dtype == DType::bf16 ? conv_kernel<DType::bf16> : conv_kernel<DType::f16>;
   launch(device, {dim3(ceil_div(a.x.size[0], kTokens), parts), kThreads}, kernel, a);
   return true;

@@ -3,17 +3,13 @@
 
 #include "gdn/causal_conv.h"
 #include "gdn/tiles_sm80.cuh"
+#include "gdn/untuned.h"
 
 namespace corex {
 
 constexpr int kConvTaps = 4, kConvHistory = kConvTaps - 1, kConvChannels = 4;
 
 inline bool is_half(DType type) { return type == DType::bf16 || type == DType::f16; }
-
-inline bool has_dense_taps(const View& weight, DType type) {
-  return weight.dtype == type && weight.size[1] == kConvTaps && weight.stride[0] == kConvTaps &&
-         weight.stride[1] == 1 && is_aligned(weight.data);
-}
 
 constexpr float kLog2E = 1.4426950408889634f;
 
@@ -28,6 +24,13 @@ __device__ __forceinline__ float quick_silu(float x) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + quick_exp2(x * -kLog2E)));
   return x * inverse;
+}
+
+// silu(2 · half) in two instructions. Its absolute error is too large for fp16, but not for bf16.
+__device__ __forceinline__ float silu_of_twice(float half) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+  return fmaf(half, tanh, half);
 }
 
 template <DType kType, int kTokens>
@@ -49,25 +52,41 @@ class ConvWindow {
     }
   }
 
-  __device__ Inputs load(const Sequence& sequence, int64_t token) const {
+  // For a token whose history lies within the sequence.
+  __device__ Inputs load_later(const Sequence& sequence, int64_t token, int skipped = 0) const {
     Inputs inputs;
     inputs.tokens = sequence.end - token;
-    const int remembered = sequence.first - token + kConvHistory;
     const char* row = x_ + (token - kConvHistory) * token_bytes_;
+    if (skipped <= 0 && inputs.tokens >= kTokens) {
+      COREX_FOR(r, kConvHistory + kTokens) {
+        inputs.rows[r] = *reinterpret_cast<const uint2*>(row);
+        row += token_bytes_;
+      }
+      return inputs;
+    }
     COREX_FOR(r, kConvHistory + kTokens) {
-      const bool is_read =
-          (r >= kConvHistory || r >= remembered) && r - kConvHistory < inputs.tokens;
+      const bool is_read = (r >= kConvHistory || r >= skipped) && r - kConvHistory < inputs.tokens;
       inputs.rows[r] = is_read ? *reinterpret_cast<const uint2*>(row) : uint2{};
       row += token_bytes_;
     }
+    return inputs;
+  }
+
+  __device__ Inputs load(const Sequence& sequence, int64_t token) const {
+    const int remembered = sequence.first - token + kConvHistory;
+    Inputs inputs = load_later(sequence, token, remembered);
     if (remembered > 0 && convolves_ && sequence.has_state) {
-      COREX_FOR(r, kConvHistory) {
-        if (r >= remembered) continue;
-        float old[kConvChannels];
-        COREX_FOR(c, kConvChannels) {
-          old[c] = state_.row(sequence.slot, channel_ + c)[kConvHistory - remembered + r];
-        }
-        inputs.rows[r] = {encode_pair(old[0], old[1], kType), encode_pair(old[2], old[3], kType)};
+      if (state_.dtype == kType) {
+        recall<uint16_t>(inputs, sequence.slot, remembered,
+                         [](uint32_t low, uint32_t high) { return low | high << 16; });
+      } else if (state_.dtype == DType::f32) {
+        recall<float>(inputs, sequence.slot, remembered,
+                      [](float low, float high) { return encode_pair(low, high, kType); });
+      } else {
+        constexpr DType kOther = kType == DType::f16 ? DType::bf16 : DType::f16;
+        recall<uint16_t>(inputs, sequence.slot, remembered, [](uint32_t low, uint32_t high) {
+          return encode_pair(decode(low, kOther), decode(high, kOther), kType);
+        });
       }
     }
     return inputs;
@@ -83,16 +102,8 @@ class ConvWindow {
     COREX_FOR(t, kTokens) {
       uint32_t results[2];
       COREX_FOR(pair, 2) {
-        float sums[2];
-        COREX_FOR(c, 2) {
-          COREX_FOR(tap, kConvTaps) {
-            const uint2 row = inputs.rows[t + tap];
-            const float weight = half_of<kType>(weights_[pair].at[2 * c + tap / 2], tap % 2);
-            const float input = half_of<kType>(pair ? row.y : row.x, c);
-            sums[c] = tap ? fmaf(weight, input, sums[c]) : weight * input;
-          }
-        }
-        const uint32_t both = encode_pair(sums[0], sums[1], kType);
+        const uint32_t both =
+            encode_pair(sum(inputs, t, 2 * pair, 1), sum(inputs, t, 2 * pair + 1, 1), kType);
         const uint32_t activated = encode_pair(quick_silu(half_of<kType>(both, 0)),
                                                quick_silu(half_of<kType>(both, 1)), kType);
         results[pair] = activated & (t < inputs.tokens ? ~0u : 0u);
@@ -101,7 +112,46 @@ class ConvWindow {
     }
   }
 
+  // The same by silu_of_twice. It needs a weight, and goes on past the end as if inputs were zeros.
+  template <typename Emit>
+  __device__ void apply_quickly(const Inputs& inputs, const Emit& emit) const {
+    static_assert(kType == DType::bf16);
+    COREX_FOR(t, kTokens) {
+      float results[kConvChannels];
+      COREX_FOR(c, kConvChannels) {
+        results[c] = silu_of_twice(from_bits(encode_pair(0, sum(inputs, t, c, 0.5f), kType)));
+      }
+      emit(t, uint2{encode_pair(results[0], results[1], kType),
+                    encode_pair(results[2], results[3], kType)});
+    }
+  }
+
  private:
+  __device__ float sum(const Inputs& inputs, int t, int c, float scale) const {
+    float total;
+    COREX_FOR(tap, kConvTaps) {
+      const uint2 row = inputs.rows[t + tap];
+      const float weight = scale * half_of<kType>(weights_[c / 2].at[c % 2 * 2 + tap / 2], tap % 2);
+      const float input = half_of<kType>(c / 2 ? row.y : row.x, c % 2);
+      total = tap ? fmaf(weight, input, total) : weight * input;
+    }
+    return total;
+  }
+
+  // Without a branch between the loads, so that they travel together.
+  template <typename Element, typename Join>
+  __device__ void recall(Inputs& inputs, int64_t slot, int remembered, const Join& join) const {
+    const Element* first = reinterpret_cast<const Element*>(state_.data) + slot * state_.stride[0] +
+                           channel_ * state_.stride[1];
+    COREX_FOR(r, kConvHistory) {
+      const Element* row =
+          first + smaller(kConvHistory - remembered + r, kConvHistory - 1) * state_.stride[2];
+      const auto at = [&](int c) { return row[c * state_.stride[1]]; };
+      const uint2 old{join(at(0), at(1)), join(at(2), at(3))};
+      inputs.rows[r] = r < remembered ? old : inputs.rows[r];
+    }
+  }
+
   const char* x_;
   int64_t token_bytes_;
   const View& state_;

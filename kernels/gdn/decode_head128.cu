@@ -176,7 +176,7 @@ void launch_decode(const GdnArgs& a, const P& params, bool starts_early, int clu
 }  // namespace
 
 bool gdn_decode_head128(const GdnArgs& a, const Cuda& device) {
-  if (!takes(a) || a.sequences.starts || a.sequences.has_state || a.sequences.stepwise ||
+  if (a.sequences.starts || a.sequences.has_state || a.sequences.stepwise || !takes(a) ||
       (a.conv_weight && !may_write_history(a, device.chip))) {
     return false;
   }

@@ -20,7 +20,10 @@ struct GdnArgs {
   View conv_weight{}, conv_state{};
   View gate{}, norm_weight{};  // (T, Hv, Dv), (Dv)
   float eps = 0;
-  Ring ring{};  // optional, for the whole layer on a token and its drafts
+  Ring ring{};       // optional, for the whole layer on a token and its drafts
+  Ring unsettled{};  // optional, for prompts: the states first take its entries
+
+  SettleArgs settling() const { return {state, unsettled, sequences, sequences.checkpoint_slots}; }
 
   // As the tuned kernels need it.
   bool has_dense_heads() const {
@@ -42,7 +45,8 @@ struct GdnArgs {
 bool gdn_decode_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_decode_head128(const GdnArgs&, const Cpu&) { return false; }
 
-// Likewise for the whole layer on stepwise sequences of any length.
+// Likewise for the whole layer on stepwise sequences of any length, and on single tokens of which
+// some have no state.
 bool gdn_steps_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_steps_head128(const GdnArgs&, const Cpu&) { return false; }
 
@@ -51,7 +55,8 @@ bool gdn_replay_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_replay_head128(const GdnArgs&, const Cpu&) { return false; }
 
 // Likewise for sequences of any length in half precision, in chunks on tensor cores. Their factors
-// have 16 bits, so this takes only the whole layer, whose output has no more.
+// have 16 bits, so this takes only the whole layer, whose output has no more. It also takes
+// `unsettled`.
 bool gdn_prefill_head128(const GdnArgs& args, const Cuda& device);
 inline bool gdn_prefill_head128(const GdnArgs&, const Cpu&) { return false; }
 
@@ -63,6 +68,13 @@ void gdn(const GdnArgs& a, const Device& device) {
   const int64_t tokens = a.qkv.size[0], heads = a.state.size[1];
   const int64_t value_size = a.state.size[2], key_size = a.state.size[3];
   if (tokens == 0) return;
+  if (a.unsettled) {
+    if (gdn_prefill_head128(a, device)) return;
+    settle_rings(a.settling(), device);
+    GdnArgs rest = a;
+    rest.unsettled = {};
+    return gdn(rest, device);
+  }
   if (a.ring ? gdn_replay_head128(a, device)
              : gdn_decode_head128(a, device) || gdn_steps_head128(a, device) ||
                    gdn_prefill_head128(a, device))

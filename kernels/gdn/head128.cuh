@@ -5,6 +5,7 @@
 #include "common/launch.cuh"
 #include "common/team.cuh"
 #include "gdn/gdn.h"
+#include "gdn/untuned.h"
 
 namespace corex::head128 {
 
@@ -93,10 +94,16 @@ inline Params params_of(const GdnArgs& a) {
           {a.out.data, a.out.stride[0], 1, a.out.dtype}};
 }
 
+inline const char* why_not(const GdnArgs& a) {
+  if (!a.state.has_aligned_rows()) return kUnalignedState;
+  if (!a.has_dense_heads()) return kUnalignedOutput;
+  return a.sequences.count < UINT16_MAX ? nullptr : kHugeBatch;
+}
+
+// Other sizes are for the planner to report.
 inline bool takes(const GdnArgs& a) {
-  return a.state.size[2] == kHead && a.state.size[3] == kHead && a.state.has_aligned_rows() &&
-         a.has_dense_heads() && a.sequences.count < UINT16_MAX &&
-         (!a.conv_weight || a.conv_weight.size[1] == kTaps);
+  return a.state.size[2] == kHead && a.state.size[3] == kHead &&
+         (!a.conv_weight || a.conv_weight.size[1] == kTaps) && !is_refused(why_not(a));
 }
 
 // The blocks of a key head share its history, so to write it they must form a cluster.

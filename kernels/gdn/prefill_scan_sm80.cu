@@ -1,7 +1,7 @@
 // The serial pass. The rows of a state evolve apart, so a block takes 32 rows of one value head
 // through a sequence. Each pair of its warps has one job, and only the first pair's is serial.
 #include "common/pipeline_sm90.cuh"
-#include "gdn/prefill_sm80.cuh"
+#include "gdn/prefill_state_sm80.cuh"
 
 namespace corex {
 namespace {
@@ -100,51 +100,6 @@ struct Factor {
   }
 };
 
-// Calls `visit` with each pair of neighbours that the lane holds, and their address in a slot.
-template <typename Visit>
-__device__ __forceinline__ void for_each_pair(Sums (&state)[kHeadTiles], const View& pool,
-                                              const Work& work, int64_t slot, int element_bytes,
-                                              const Visit& visit) {
-  COREX_FOR(h, 2) {
-    char* row = pool.row(slot, work.head, work.first_row + work.row(h)).data;
-    COREX_FOR(d, kHeadTiles) {
-      COREX_FOR(n, 2) {
-        const int e = 4 * n + 2 * h;
-        visit(state[d][e], state[d][e + 1], row + (d * kTile + Sums::column(e)) * element_bytes);
-      }
-    }
-  }
-}
-
-__device__ __forceinline__ void load_state(Sums (&state)[kHeadTiles], const View& pool,
-                                           const Work& work) {
-  const int64_t slot = work.sequence.slot;
-  if (pool.dtype == DType::f32) {
-    for_each_pair(state, pool, work, slot, 4, [](float& low, float& high, char* at) {
-      const float2 pair = *reinterpret_cast<float2*>(at);
-      low = pair.x, high = pair.y;
-    });
-  } else {
-    for_each_pair(state, pool, work, slot, 2, [&](float& low, float& high, char* at) {
-      const uint32_t pair = *reinterpret_cast<uint32_t*>(at);
-      low = decode(pair & 0xffff, pool.dtype), high = decode(pair >> 16, pool.dtype);
-    });
-  }
-}
-
-__device__ __forceinline__ void store_state(Sums (&state)[kHeadTiles], const View& pool,
-                                            const Work& work, int64_t slot) {
-  if (pool.dtype == DType::f32) {
-    for_each_pair(state, pool, work, slot, 4, [](float low, float high, char* at) {
-      *reinterpret_cast<float2*>(at) = {low, high};
-    });
-  } else {
-    for_each_pair(state, pool, work, slot, 2, [&](float low, float high, char* at) {
-      *reinterpret_cast<uint32_t*>(at) = encode_pair(low, high, pool.dtype);
-    });
-  }
-}
-
 // Everything here is transposed: rows are the state's, and columns are tokens or key elements.
 template <DType kType>
 __device__ __forceinline__ void advance_chunk(Sums (&state)[kHeadTiles], const Work& work,
@@ -210,7 +165,9 @@ template <DType kType>
 __device__ __forceinline__ void advance(const PrefillArgs& a, const Work& work, Shared& shared) {
   const Sequence& sequence = work.sequence;
   Sums state[kHeadTiles] = {};
-  if (sequence.has_state) load_state(state, a.state, work);
+  const StateRows rows{
+      a.state, work.head, {work.first_row + work.row(0), work.first_row + work.row(1)}};
+  if (sequence.has_state) rows.load(state, sequence.slot);
   const int checkpoint = sequence.checkpoint_offset / kChunk;
   for (int chunk = 0; chunk < work.chunks;) {
     const int stop = chunk < checkpoint ? checkpoint : work.chunks;
@@ -218,8 +175,7 @@ __device__ __forceinline__ void advance(const PrefillArgs& a, const Work& work, 
     for (; chunk < stop; ++chunk) {
       advance_chunk<kType>(state, work, shared.stages[chunk % kStages], shared);
     }
-    store_state(state, a.state, work,
-                stop == checkpoint ? sequence.checkpoint_slot : sequence.slot);
+    rows.store(state, stop == checkpoint ? sequence.checkpoint_slot : sequence.slot);
   }
 }
 

@@ -1,4 +1,4 @@
-// gdn.h for prompts with heads of 128: which arguments the passes take, and the last pass.
+// gdn.h for prompts with heads of 128: which arguments the passes take, and the last of the four.
 #include "common/plan.h"
 #include "gdn/prefill_sm80.cuh"
 
@@ -8,11 +8,7 @@ namespace {
 constexpr int kThreads = 256, kWarps = kThreads / kLanes;
 constexpr int kRounds = 4, kWarpHeads = kRounds * kLanes / kHeadPieces;
 
-struct FinishArgs {
-  PrefillArgs prefill;
-  CausalConvArgs conv;
-  View out, gate, norm_weight;  // without a gate, `out` is the core
-  float eps;
+struct FinishArgs : PrefillLayer {
   unsigned channel_parts, history_blocks, head_parts;
 };
 
@@ -85,14 +81,29 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 #endif
 }
 
+// Other chips, dtypes and sizes are for the planner to report.
 bool is_tuned(const PrefillArgs& a, const Cuda& device) {
-  const auto fits = [&](const View& x) { return x.dtype == a.key.dtype && x.has_aligned_rows(); };
   static_assert(kHeadSize == kGdnHeadSize && kConvTaps == kGdnTaps);
-  const Why why =
-      why_gdn_is_unchunked(device.chip, a.key.dtype, a.key.size[2], a.value.size[2], kConvTaps);
-  return why.empty() && fits(a.query) && fits(a.key) && fits(a.value) &&
-         a.state.has_aligned_rows() && a.sequences.starts && a.sequences.count > 0 &&
-         a.places() <= UINT16_MAX && a.sequences.tokens * a.value.size[1] <= INT32_MAX;
+  const Why why = why_gdn_is_unchunked(device.chip, a.value.dtype, a.key.size[2], a.value.size[2],
+                                       a.conv_weight.size[1]);
+  if (!why.empty() || !a.sequences.starts || a.sequences.count == 0) return false;
+  const bool is_huge = a.places() > UINT16_MAX ||
+                       a.sequences.tokens * a.value.size[1] > INT32_MAX ||
+                       a.places() * a.key.size[1] * a.key.size[1] > INT32_MAX / 2;
+  return !is_refused(!a.state.has_aligned_rows() ? kUnalignedState
+                     : is_huge                   ? kHugeBatch
+                                                 : nullptr);
+}
+
+PrefillArgs prefill_of(const GdnArgs& g) {
+  return {g.query(),     g.key(),      g.value(), g.b,   g.a,         g.a_log, g.dt_bias,
+          g.conv_weight, g.conv_state, g.state,   g.out, g.sequences, 2};
+}
+
+const char* why_not_whole_layer(const GdnArgs& g) {
+  if (g.gate.dtype != g.qkv.dtype) return kOtherGateType;
+  if (!g.has_dense_heads()) return kUnalignedOutput;
+  return g.conv_weight && g.conv_weight.dtype != g.qkv.dtype ? kOtherTapsType : nullptr;
 }
 
 void allocate_terms(PrefillArgs& a, Host& host) {
@@ -102,7 +113,8 @@ void allocate_terms(PrefillArgs& a, Host& host) {
   a.head_terms = reinterpret_cast<HeadTerms*>(a.key_terms + keys);
 }
 
-void finish(FinishArgs a, const Cuda& device) {
+void finish(const PrefillLayer& layer, const Cuda& device) {
+  FinishArgs a{layer};
   const Sequences& sequences = a.prefill.sequences;
   a.channel_parts = a.conv.weight ? ceil_div(a.conv.x.size[1], kThreads) : 0;
   a.history_blocks = a.channel_parts * sequences.count;
@@ -115,36 +127,55 @@ void finish(FinishArgs a, const Cuda& device) {
 
 }  // namespace
 
-bool gdn_prefill_head128(const GdnArgs& g, const Cuda& device) {
-  const DType type = g.qkv.dtype;
-  PrefillArgs a{g.query(),     g.key(),      g.value(), g.b,   g.a,         g.a_log, g.dt_bias,
-                g.conv_weight, g.conv_state, g.state,   g.out, g.sequences, 2};
-  if (!g.gate || g.sequences.stepwise || !is_tuned(a, device) || !g.has_dense_heads() ||
-      !has_dense_taps(g.conv_weight, type) || g.gate.dtype != type || !g.gate.has_aligned_rows()) {
+bool gdn_prefill_head128(const GdnArgs& given, const Cuda& device) {
+  if (!given.gate || given.sequences.stepwise || !is_tuned(prefill_of(given), device) ||
+      is_refused(why_not_whole_layer(given))) {
     return false;
   }
-  if (type == DType::f16) {
-    a.core = device.host.scratch(DType::f32, {g.out.size[0], g.out.size[1], kHeadSize});
+  GdnArgs g = given;
+  g.qkv = with_aligned_rows(g.qkv, device), g.gate = with_aligned_rows(g.gate, device);
+  if (g.conv_weight) g.conv_weight = with_dense_taps(g.conv_weight, device);
+  const DType type = g.qkv.dtype;
+  PrefillLayer layer{prefill_of(g), {g.qkv, {}, g.conv_weight, g.conv_state, g.sequences},
+                     g.out,         g.gate,
+                     g.norm_weight, g.eps};
+  const bool in_warpgroups = type == DType::bf16 && device.chip.has_wgmma && g.conv_weight;
+  // A lone sequence among several tokens is all but surely a prompt, which spares two launches.
+  const bool is_lone = in_warpgroups && g.sequences.count == 1 && g.sequences.tokens > 1;
+  const View& keys = g.unsettled.keys;
+  if (g.unsettled && is_lone && keys.dtype == type && keys.has_aligned_rows()) {
+    layer.unsettled = g.unsettled;
+  } else if (g.unsettled) {
+    settle_rings(g.settling(), device);
   }
-  allocate_terms(a, device.host);
+  if (in_warpgroups) {
+    if (is_lone) {
+      layer.prefill.shortest = 1;
+    } else {
+      decode_single_tokens(g, device);
+    }
+    prefill_in_warpgroups(layer, device);
+    return true;
+  }
+  if (type == DType::f16) {
+    layer.prefill.core = device.host.scratch(DType::f32, {g.out.size[0], g.out.size[1], kHeadSize});
+  }
+  allocate_terms(layer.prefill, device.host);
   // This never starts early, which is what lets the chunks read qkv before their wait.
   decode_single_tokens(g, device);
-  prepare_chunks(a, true, device);
-  scan_chunks(a, device);
-  finish({a,
-          {g.qkv, {}, g.conv_weight, g.conv_state, g.sequences},
-          g.out,
-          g.gate,
-          g.norm_weight,
-          g.eps},
-         device);
+  prepare_chunks(layer.prefill, true, device);
+  scan_chunks(layer.prefill, device);
+  finish(layer, device);
   return true;
 }
 
 bool gdn_recurrence_head128(const RecurrenceArgs& r, const Cuda& device) {
   PrefillArgs a{r.query, r.key, r.value, r.beta, r.decay,     {}, {},
                 {},      {},    r.state, r.out,  r.sequences, 1};
-  if (!is_tuned(a, device)) return false;
+  const bool is_mixed = a.query.dtype != a.value.dtype || a.key.dtype != a.value.dtype;
+  if (!is_tuned(a, device) || is_refused(is_mixed ? "GDN's q, k and v differ in dtype" : nullptr))
+    return false;
+  for (View* view : {&a.query, &a.key, &a.value}) *view = with_aligned_rows(*view, device);
   allocate_terms(a, device.host);
   prepare_chunks(a, false, device);
   scan_chunks(a, device);

@@ -76,7 +76,19 @@ __device__ __forceinline__ ConvWindow<kType, kTokens> window_over(const PrefillA
           (first_head + head) * kHeadSize + channel};
 }
 
+// The layer around the delta rule.
+struct PrefillLayer {
+  PrefillArgs prefill;
+  CausalConvArgs conv;
+  View out, gate, norm_weight;  // without a gate, `out` is the core
+  float eps;
+  Ring unsettled{};  // only for Hopper's passes, and a lone sequence
+};
+
 void prepare_chunks(const PrefillArgs& args, bool starts_early, const Cuda& device);
 void scan_chunks(const PrefillArgs& args, const Cuda& device);
+
+// The whole layer in bf16 on Hopper, but for the outputs and recurrent states of short sequences.
+void prefill_in_warpgroups(const PrefillLayer& layer, const Cuda& device);
 
 }  // namespace corex

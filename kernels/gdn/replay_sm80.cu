@@ -20,14 +20,11 @@ __device__ void store_pair(Bits<kType>* to, float low, float high) {
 // A copy with constants where there can be no choice, for the compiler to fold.
 template <int kCount>
 __device__ Sequence sequence_at(const Sequences& all, int index) {
-  const auto known = [](const View& v, int64_t stride) {
-    return View{v.data, DType::i32, 1, {}, {stride}};
-  };
-  // An engine's slots are a column of its block table.
-  Sequences few{all.count, all.tokens, all.pool_size, known(all.slots, all.slots.stride[0])};
+  const auto known = [](const View& v) { return View{v.data, DType::i32, 1, {}, {v.stride[0]}}; };
+  Sequences few{all.count, all.tokens, all.pool_size, known(all.slots)};
   few.null_slot = all.null_slot;
   if (kCount == 1 || !all.starts) return few[index];
-  few.starts = known(all.starts, 1), few.accepted = known(all.accepted, 1);
+  few.starts = known(all.starts), few.accepted = known(all.accepted);
   few.most_tokens = all.most_tokens;
   return few[index];
 }
@@ -39,7 +36,9 @@ __device__ void fill_idle_tokens(const ReplayParams& p, bool is_live, float fill
   const Sequences& all = p.steps.sequences;
   const int tokens = all.tokens;
   const auto start = [&](int index) {
-    const int token = all.starts ? reinterpret_cast<const int*>(all.starts.data)[index] : index;
+    const int token =
+        all.starts ? reinterpret_cast<const int*>(all.starts.data)[index * all.starts.stride[0]]
+                   : index;
     return larger(smaller(token, tokens), 0);
   };
   const auto fill = [&](int first, int end, float value) {
@@ -141,11 +140,15 @@ __global__ void __launch_bounds__(kBlock, resident_blocks(kHasGroups ? 2 : kMost
   }
 
   // The first warp of the gates' threads finds beta, and the last the decay.
-  const Strided scalars = element < kWarpSize ? p.b : p.a, seconds = has_value ? p.qkv : p.gate;
+  const Strided scalars =
+      (element < kWarpSize ? p.b : p.a).column<char>(blockIdx.x * p.scalar_stride);
+  const Strided seconds = has_value ? p.qkv : p.gate;
+  const bool is_wide = p.scalar_type == DType::f32;
   uint32_t scalar;
   const auto read_tokens = [&](int done) {
     const int count = smaller(length - done, kCount);
-    scalar = *scalars.at<Element>(first + done + smaller(t, count - 1), blockIdx.x);
+    const int token = first + done + smaller(t, count - 1);
+    scalar = is_wide ? *scalars.at<uint32_t>(token) : *scalars.at<Element>(token);
     own.read(p.qkv.column<Element>(channel), first + done, count);
     second.read(seconds.column<Element>(has_value ? value_channel : blockIdx.x * kHead + element),
                 first + done, count);
@@ -174,7 +177,7 @@ __global__ void __launch_bounds__(kBlock, resident_blocks(kHasGroups ? 2 : kMost
     if (has_value) {
       second.convolve(others, shared.values[0] + element, kHead);
     } else {
-      const float x = decode(scalar, kType);
+      const float x = is_wide ? from_bits(scalar) : decode(scalar, kType);
       if (element >= kHead - 4 && t < kCount) shared.decay[t] = decay_of(x, a_log, dt_bias);
       if (element < kCount) shared.beta[t] = sigmoid(x);
       COREX_UNROLL
@@ -236,43 +239,62 @@ auto kernel_for(DType type) {
                                : replay_kernel<DType::f16, kCount, kHasGroups>;
 }
 
-// As `Strided` needs it.
-bool is_dense_from(int dim, const View& view) {
-  int64_t size = 1;
-  for (int d = view.rank - 1; d >= dim; size *= view.size[d--]) {
-    if (view.size[d] > 1 && view.stride[d] != size) return false;
-  }
-  return true;
+bool fits_strided(const View& view) {
+  return is_dense_from(1, view) && view.stride_bytes(0) <= INT32_MAX;
 }
 
-bool takes_replay(const GdnArgs& a) {
-  const Sequences& s = a.sequences;
+const char* why_not_replay(const GdnArgs& a) {
   const Ring& ring = a.ring;
-  for (const View& view :
-       {a.qkv, a.gate, a.b, a.a, a.out, a.state, ring.writes, ring.keys, ring.decays}) {
-    if (!is_dense_from(1, view) || view.stride_bytes(0) > INT32_MAX) return false;
-  }
-  for (const View& view : {a.b, a.a, a.conv_weight, a.conv_state}) {
-    if (view.dtype != a.qkv.dtype) return false;
-  }
-  if (s.slots && s.slots.dtype != DType::i32) return false;
-  for (const View& view : {s.starts, s.accepted}) {
-    if (view && (view.dtype != DType::i32 || !is_dense_from(0, view))) return false;
-  }
+  if (a.conv_weight.dtype != a.qkv.dtype) return kOtherTapsType;
+  if (a.conv_state.dtype != a.qkv.dtype) return "a GDN convolution's state is not of qkv's dtype";
+  if (ring.decays.size[2] > kMostEntries<kGroup>) return "a GDN ring has over 16 entries";
+  bool fits = ring.writes.has_aligned_rows() && ring.keys.has_aligned_rows();
+  for (const View& view : {a.state, ring.writes, ring.keys, ring.decays})
+    fits &= fits_strided(view);
   for (const View& view : {a.conv_state, ring.counts}) {
     const int64_t span = view.stride_bytes(1) * view.size[1] + view.stride_bytes(2) * view.size[2];
-    if (larger(view.stride_bytes(0), span) > INT32_MAX) return false;
+    fits &= larger(view.stride_bytes(0), span) <= INT32_MAX;
   }
-  return takes_steps(a) && s.count > 0 && ring.decays.size[2] <= kMostEntries<kGroup> &&
-         ring.writes.has_aligned_rows() && ring.keys.has_aligned_rows() &&
-         is_dense_from(0, a.conv_weight) && is_aligned(a.conv_weight.data);
+  return fits ? nullptr
+              : "a slot's GDN state or ring is not contiguous, not aligned to 16 bytes, or over 2 "
+                "GiB from the next";
+}
+
+// With copies of the inputs that the kernel cannot read as they lie.
+GdnArgs readable(GdnArgs a, const Cuda& device) {
+  const auto copy = [&](View& view, DType type) {
+    view = dense_copy(view, type, device);
+    a.static_weights = false;
+  };
+  for (View* view : {&a.qkv, &a.gate}) {
+    if (!fits_strided(*view)) copy(*view, view->dtype);
+  }
+  const auto is_near = [](const View& v) {
+    return larger(v.stride_bytes(0), v.stride_bytes(1) * v.size[1]) <= INT32_MAX;
+  };
+  if (a.b.dtype != a.a.dtype || (a.b.dtype != DType::f32 && a.b.dtype != a.qkv.dtype) ||
+      a.b.stride[1] != a.a.stride[1] || !is_near(a.b) || !is_near(a.a)) {
+    copy(a.b, DType::f32), copy(a.a, DType::f32);
+  }
+  Sequences& s = a.sequences;
+  for (View* view : {&s.slots, &s.starts, &s.accepted}) {
+    if (*view && view->dtype != DType::i32) copy(*view, DType::i32);
+  }
+  const View taps = with_dense_taps(a.conv_weight, device);
+  a.static_weights &= taps.data == a.conv_weight.data;
+  a.conv_weight = taps;
+  return a;
 }
 
 }  // namespace
 
-bool gdn_replay_head128(const GdnArgs& a, const Cuda& device) {
+bool gdn_replay_head128(const GdnArgs& given, const Cuda& device) {
   const Chip& chip = device.chip;
-  if (chip.code_arch < 80 || !takes_replay(a)) return false;
+  if (chip.code_arch < 80 || given.sequences.count == 0 || !takes_steps(given) ||
+      is_refused(why_not_replay(given))) {
+    return false;
+  }
+  const GdnArgs a = readable(given, device);
   const Sequences& sequences = a.sequences;
   const Ring& ring = a.ring;
   const bool is_single = !sequences.starts && ring.decays.size[2] <= kMostEntries<1>;

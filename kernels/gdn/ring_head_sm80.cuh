@@ -57,6 +57,8 @@ struct ReplayParams {
   Strided qkv, gate, b, a, out, taps, history, state, writes, keys, decays, counts;
   uint32_t channel_stride, age_stride;       // of the history, in elements
   uint32_t count_head_stride, count_stride;  // likewise of the counts
+  uint32_t scalar_stride;                    // from head to head in b and a, in bytes
+  DType scalar_type;                         // theirs: fp32, or that of qkv
   int entries;
   Divisor by_heads_per_key;
   StepsParams steps;
@@ -78,6 +80,8 @@ struct ReplayParams {
         age_stride(args.conv_state.stride[2]),
         count_head_stride(args.ring.counts.stride[1]),
         count_stride(args.ring.counts.stride[2]),
+        scalar_stride(args.b.stride_bytes(1)),
+        scalar_type(args.b.dtype),
         entries(args.ring.decays.size[2]),
         by_heads_per_key(steps.heads_per_key),
         steps(steps) {}

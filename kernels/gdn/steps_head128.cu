@@ -218,7 +218,9 @@ auto kernel_for(DType type) {
 }  // namespace
 
 bool gdn_steps_head128(const GdnArgs& a, const Cuda& device) {
-  if (!a.sequences.stepwise || !takes_steps(a)) return false;
+  const Sequences& sequences = a.sequences;
+  const bool has_fresh_decodes = !sequences.starts && sequences.has_state;
+  if (!(sequences.stepwise || has_fresh_decodes) || !takes_steps(a)) return false;
   const StepsParams params{{params_of(a), a.sequences}, may_write_history(a, device.chip)};
   const auto kernel = a.state.dtype == DType::f32    ? kernel_for<DType::f32>(a.qkv.dtype)
                       : a.state.dtype == DType::bf16 ? kernel_for<DType::bf16>(a.qkv.dtype)

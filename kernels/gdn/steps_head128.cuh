@@ -103,8 +103,10 @@ struct Inputs {
 };
 
 inline bool takes_steps(const GdnArgs& a) {
-  return takes(a) && a.conv_weight && a.gate && a.gate.dtype == a.qkv.dtype &&
-         a.sequences.tokens <= INT32_MAX - kGroup;
+  return a.conv_weight && a.gate && takes(a) &&
+         !is_refused(a.gate.dtype != a.qkv.dtype               ? kOtherGateType
+                     : a.sequences.tokens > INT32_MAX - kGroup ? kHugeBatch
+                                                               : nullptr);
 }
 
 inline void finish_history(const GdnArgs& a, const StepsParams& params, const Cuda& device) {

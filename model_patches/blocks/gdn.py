@@ -84,10 +84,10 @@ def gated_norm(core: Tensor, gate: Tensor, w: GdnWeights) -> Tensor:
     return ops_for("GDN norm", site_of(gate)).gated_rms_norm(core, gate, w.norm, w.eps)
 
 
-def _site(inputs: GdnInputs, state: GdnState) -> Site:
+def _site(inputs: GdnInputs, w: GdnWeights, state: GdnState) -> Site:
     *_, value_size, key_size = state.recurrent.shape
     wanted = state.checkpoint_slots is not None
-    sizes = {"key_size": key_size, "value_size": value_size, "taps": state.conv.shape[-1] + 1}
+    sizes = {"key_size": key_size, "value_size": value_size, "taps": w.conv.shape[1]}
     return site_of(inputs.qkv, has_checkpoints=wanted, **sizes)
 
 
@@ -114,7 +114,7 @@ def _in_steps(path: Path, inputs: GdnInputs, w: GdnWeights, state: GdnState) -> 
 
 
 def _decode(inputs: GdnInputs, w: GdnWeights, state: GdnState, static_weights: bool) -> Tensor:
-    site = _site(inputs, state)
+    site = _site(inputs, w, state)
     if choose("GDN block", site) == STEPS:
         return _in_steps(choose("GDN decode", site), inputs, w, state)
     if not flags._BATCH_INVARIANT:
@@ -130,7 +130,7 @@ def _verify(inputs: GdnInputs, w: GdnWeights, state: GdnState, static_weights: b
     if state.slots is None or state.starts is None or state.accepted is None:
         raise ValueError("the state lacks slots, starts or accepted; drafts need all three")
     batch = state.conv, state.recurrent, state.slots, state.starts, state.accepted, state.null_slot
-    if choose("GDN drafts", _site(inputs, state)) == TORCH:
+    if choose("GDN drafts", _site(inputs, w, state)) == TORCH:
         return reference.gdn_verify(*_arguments(inputs, w, *batch))
     return corex_ops.gdn_verify(*_arguments(inputs, w, *batch, static_weights))
 
@@ -155,7 +155,7 @@ def decode(
         return (_decode if state.accepted is None else _verify)(inputs, w, state, static_weights)
     batch = _slots_of_rings(state), state.starts, state.accepted, state.null_slot
     pools = state.conv, state.recurrent, *ring
-    if choose("GDN rings", _site(inputs, state)) == TORCH:
+    if choose("GDN rings", _site(inputs, w, state)) == TORCH:
         return reference.gdn_replay(*_arguments(inputs, w, *pools, *batch))
     return corex_ops.gdn_replay(*_arguments(inputs, w, *pools, *batch, static_weights))
 
@@ -164,13 +164,17 @@ def prefill_into(
     out: Tensor, inputs: GdnInputs, w: GdnWeights, state: GdnState, ring: GdnRing | None = None
 ) -> None:
     """The same for sequences of any length. It leaves their rings empty."""
+    path = choose("GDN prefill", _site(inputs, w, state))
+    is_one_op = path.op == GDN_PREFILL.op
     if ring is not None:
         batch = _slots_of_rings(state), state.has_state, state.null_slot, state.checkpoint_slots
         ops = reference if choose("GDN settling", site_of(inputs.qkv)) == TORCH else corex_ops
-        ops.gdn_settle(state.recurrent, *ring, *batch)
-    path = choose("GDN prefill", _site(inputs, state))
-    if path.op == GDN_PREFILL.op:
-        corex_ops.gdn_prefill(out, *_arguments(inputs, w, *state[:8], flags._BATCH_INVARIANT))
+        if ops is reference or not is_one_op:
+            ops.gdn_settle(state.recurrent, *ring, *batch)
+            ring = None
+    if is_one_op:
+        rest = *state[:8], flags._BATCH_INVARIANT, *(ring or ())
+        corex_ops.gdn_prefill(out, *_arguments(inputs, w, *rest))
     elif state.checkpoint_slots is None:
         out.copy_(_in_steps(path, inputs, w, state))
     else:

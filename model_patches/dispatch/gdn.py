@@ -4,7 +4,7 @@ import torch
 
 from model_patches import flags
 from model_patches.dispatch.steps import explain, why_unchunked
-from model_patches.dispatch.table import ENGINE, Site
+from model_patches.dispatch.table import ENGINE, GDN_REPLAY, Site
 
 SLOWER_ON_CPU = "a CPU is quicker without rings"
 
@@ -17,7 +17,8 @@ def why_no_rings(site: Site) -> str | None:
         return SLOWER_ON_CPU
     if flags._BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is on"
-    if passed := explain("GDN rings", site)[1]:
+    path, passed = explain("GDN rings", site)
+    if path != GDN_REPLAY:
         return passed[0].reason
     # The tuned kernel needs what the prefill's need, but takes float32 too.
     if site.device.type == "cuda" and (cause := why_unchunked(site._replace(dtype=torch.bfloat16))):

@@ -27,6 +27,7 @@ from model_patches.dispatch.table import (
 )
 
 _OPS_WITH_WEIGHTS = ("linear", "fused_moe", "experts_up", "grouped_linear")
+_GDN_LAYERS = ("gdn_prefill", "gdn_decode", "gdn_verify", "gdn_replay")
 _FP8 = FP8_LINEAR, FP8_MOE
 _GEMMS = *_FP8, GROUPED_MOE, TILED_LINEAR, TILED_GATED
 
@@ -104,22 +105,26 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
 def _why_portable(path: Path, site: Site) -> str | None:
     if path is PAGED_ATTENTION or path is ATTENTION_DECODE:
         return planner.why_attention_is_untuned(site.device, site.dtype, site.row)
-    if path is not GDN_PREFILL and path.op not in _OPS_WITH_WEIGHTS:
+    if path.op not in (*_GDN_LAYERS, *_OPS_WITH_WEIGHTS):
         return None
     if site.device.type == "cpu":
         return site.switches.why_portable
     if not planner.has_tensor_cores(site.device, site.dtype):
         return None  # There is no tuned kernel to miss.
-    if path is GDN_PREFILL:
+    if path.op in _GDN_LAYERS:
         return why_unchunked(site)
     return site.switches.why_portable if path.few_tokens else site.switches.why_no_gemm
+
+
+def portable_since(cause: str) -> str:
+    return f"the slower portable kernel runs, since {cause}"
 
 
 def _untuned(path: Path, site: Site) -> list[PassedOver]:
     """The op still runs, so this is no fallback. It is slower, so the user must hear of it."""
     if not (cause := _why_portable(path, site)):
         return []
-    return [PassedOver(TENSOR_CORES, f"the slower portable kernel runs, since {cause}", False)]
+    return [PassedOver(TENSOR_CORES, portable_since(cause), False)]
 
 
 def _dequantized(site: Site) -> list[PassedOver]:

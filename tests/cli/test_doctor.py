@@ -140,6 +140,7 @@ def test_a_library_older_than_the_python_files_is_a_fault(tmp_path):
     source = """const char* corex_cuda_archs() { return ""; }
         const char* corex_instruction_sets() { return "portable"; }
         const char* corex_plan() { return 0; }
+        void corex_listen_for_untuned() {}
         int corex_use_instruction_set() { return 1; }
         int corex_max_gpu_scratch_floats() { return 0; }"""
     library = tmp_path / "libcorex.so"

@@ -138,7 +138,7 @@ def every_op(make, tokens):
         "gdn_verify": draft_arguments(make, [2] * (tokens // 2) + [1] * (tokens % 2), 2),
         "gdn_replay": gdn | ring | slots,
         "gdn_settle": {"state": gdn["state"]} | ring | slots,
-        "gdn_prefill": {"out": make(tokens, 4, 128)} | gdn | ragged,
+        "gdn_prefill": {"out": make(tokens, 4, 128)} | gdn | ragged | ring,
         **cache_ops(make, tokens),
         "sample": mixed_step(make, [n for n in (tokens - 1, min(tokens, 1)) if n > 0], 1000, 7),
         "qk_norm_rope": {

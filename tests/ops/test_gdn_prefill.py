@@ -119,6 +119,18 @@ def test_a_key_that_repeats(device, half):
     assert errors.max() < 4 * ROUNDING[half]
 
 
+@pytest.mark.gpu
+@pytest.mark.overlapping
+@pytest.mark.parametrize(
+    ("heads", "lengths"), [(32, [1500]), (48, [1500]), (32, [700, 1, 130, 64, 300, 2])]
+)
+def test_a_models_heads(heads, lengths):
+    """On Hopper the scan runs beside the parallel pass, after a part of it, and after all of it."""
+    make = Maker("cuda", BF16)
+    gdn = gdn_arguments(make, sum(lengths), len(lengths), 16, heads)
+    assert_matches_float64(gdn | {"starts": make.ints([0, *accumulate(lengths)])})
+
+
 def test_many_decodes_beside_prompts(device):
     make, lengths = Maker(device, BF16), [1] * 150 + [70, 5]
     gdn = gdn_arguments(make, sum(lengths), len(lengths), 1, 2)

@@ -12,7 +12,7 @@ import corex_ops
 from corex_ops import reference
 from corex_ops.planner import has_tensor_cores
 from tests.ops.cases import gdn_arguments, ring_arguments
-from tests.ops.test_gdn_prefill import PER_TOKEN
+from tests.ops.test_gdn_prefill import PER_TOKEN, assert_rows_close, prefill
 from tests.ops.test_gdn_verify import SIZES, WEIGHTS, assert_alike, plain_decoding, tokens_of
 from tests.tensors import DTYPES, LAYOUTS, Maker, assert_all_same, assert_close, exact, kernels_of
 
@@ -198,6 +198,39 @@ def test_a_reused_slot_and_a_checkpoint_lose_their_rings(device, ops):
     settle(gdn, ops, has_state=has_state, checkpoint_slots=make.ints([0, 3, 4]))
     assert gdn["counts"].flatten(1).amax(1).tolist() == [5, 0, 0, 0, 5, 5]
     assert (gdn["state"] != state).flatten(1).any(1).tolist() == [False, True, *[False] * 4]
+
+
+@pytest.mark.parametrize("lengths", [[150], [5], [0], [1, 70, 0]])
+@pytest.mark.parametrize("has_state", [True, False])
+def test_a_prefill_settles_the_rings_that_it_is_given(device, dtype, ops, lengths, has_state):
+    make, count = Maker(device, dtype), len(lengths)
+    gdn = gdn_arguments(make, sum(lengths) + 2, 5, 1, 3)
+    gdn |= ring_arguments(make, gdn["state"], 16, 3)
+    gdn["counts"][1, :, 0] = make.ints([16, 0, 5])
+    batch = {
+        "slots": make.ints([1, 2, 3][:count]),
+        "has_state": make.ints([has_state] * count, torch.bool),
+        "checkpoint_slots": make.ints([4 if length > 64 else -1 for length in lengths]),
+        "null_slot": 0,
+    }
+    gdn |= batch | {
+        "starts": make.ints([0, *accumulate(lengths)]),
+        "checkpoint_offsets": make.ints([64] * count),
+    }
+    apart = gdn | dict(zip(POOLS, copies(gdn), strict=True))
+    fed = batch["slots"] * make.ints([length > 0 for length in lengths])
+    settle(apart, reference, **batch | {"slots": fed})
+    expected = prefill({name: apart[name] for name in apart if name not in RING}, ops)
+    coarse = torch.float16 if dtype == torch.float32 else dtype  # Two settlings round apart.
+    assert_rows_close(prefill(gdn, ops), expected, coarse)
+    assert_rows_close(gdn["state"], apart["state"], coarse)
+    assert torch.equal(gdn["counts"], apart["counts"])
+
+
+def test_a_prefill_takes_a_whole_ring_or_none():
+    gdn = replay_arguments(Maker("cpu", torch.bfloat16), 2, 8)
+    with pytest.raises(ValueError, match="expected all or none"):
+        prefill(gdn | {"keys": None})
 
 
 @pytest.mark.parametrize(
