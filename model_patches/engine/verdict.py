@@ -10,7 +10,7 @@ from model_patches.dispatch.chips import why_chip_stays_stock
 from model_patches.dispatch.gdn import SLOWER_ON_CPU
 from model_patches.dispatch.steps import InvarianceError, explain
 from model_patches.dispatch.table import ENGINE
-from model_patches.engine.quantization.admission import expert_slices
+from model_patches.engine.quantization.planning import expert_slices
 from model_patches.engine.quantization.vllm_config import CorexQuantConfig, RefusedConfig
 from model_patches.engine.rules import (
     reasons_to_stay_stock,
@@ -85,12 +85,8 @@ def why_not_recorded(config: VllmConfig) -> str | None:
     """None also without a GPU, where there is no launch to spare."""
     if config.device_config.device.type != "cuda":
         return None
-    sites, backend = sites_of(config, None), stock_drafter(config)
-    if sites.engine_attends:
-        backend = f"vLLM's attention runs, since {sites.engine_attends}"
-    elif explain("GDN prefill", sites.gdn)[0] == ENGINE:
-        backend = "vLLM's GDN prefill runs"
-    return why_steps_are_not_recorded(config, backend)
+    prefill, _ = explain("GDN prefill", sites_of(config, None).gdn)
+    return why_steps_are_not_recorded(config, prefill == ENGINE)
 
 
 def plain_states(config: VllmConfig) -> str | None:
