@@ -8,6 +8,7 @@ namespace corex::warpgroups {
 
 #ifdef COREX_HAS_WGMMA
 
+// A column of PlainTiles. Without a swizzle, the strides lead to the next eight columns and rows.
 __device__ __forceinline__ SharedOperand column_of(const Stage& stage, Triangle triangle, int j) {
   SharedOperand column(shared_address(stage.triangles[triangle][j]), sizeof(PlainTile) / 4);
   column.bits = column.bits & UINT32_MAX | uint64_t{sizeof(PlainTile) / 2 / 16} << 32;
@@ -71,8 +72,9 @@ __device__ __forceinline__ void advance(const Args& a, const Work& work, ScanMem
     work.meet(chunk);
     Tile values[kChunkTiles];
     Sums recall[kChunkTiles], read[kChunkTiles];
-    COREX_FOR(j, kChunkTiles)
-    values[j] = Reader::load(shared.values[chunk & 1] + own_piece + j * kTile * 128);
+    COREX_FOR(j, kChunkTiles) {
+      values[j] = Reader::load(shared.values[chunk & 1] + own_piece + j * kTile * 128);
+    }
     const float carry = stage.factors.carry;
     COREX_FOR(j, kChunkTiles) recall[j] = stage.factors.recall.of_tile(j);
     if (chunk == checkpoint) rows.store(state, sequence.checkpoint_slot);
@@ -85,8 +87,7 @@ __device__ __forceinline__ void advance(const Args& a, const Work& work, ScanMem
     wait_for_product_groups<0>();
     pin(flat(sums));
     COREX_FOR(j, kChunkTiles) read[j] = stage.factors.read.of_tile(j);
-    COREX_FOR(j, kChunkTiles) {
-      COREX_FOR(e, 8)
+    COREX_FOR(j, kChunkTiles) COREX_FOR(e, 8) {
       sums[j][e] = half_of<kType>(values[j].at[e / 2], e % 2) - recall[j][e] * sums[j][e];
     }
     Tile errors[kChunkTiles], writes[kChunkTiles];
