@@ -40,7 +40,7 @@ struct Cursor {
   }
 
   static __device__ void copy(typename S::Tile to, const char* source, int end_row = INT32_MAX) {
-    to.template fetch<kCopiedKeys>(first_row(), source, end_row);
+    to.template fetch<kCopiedKeys, true>(first_row(), source, end_row);
     close_copy_group();
   }
 };

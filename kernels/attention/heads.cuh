@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/mma_sm80.cuh"
+#include "common/pipeline_sm90.cuh"
 #include "common/team.cuh"
 #include "kv_cache/fp8.h"
 
@@ -28,6 +29,13 @@ __device__ __forceinline__ uint32_t opaque(uint32_t value) {
   return value;
 }
 
+// As copy_async, and L2 lets the bytes go first.
+__device__ __forceinline__ void copy_async_once(uint32_t to, const void* from, bool is_live) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(is_live ? 16 : 0), "l"(cache_policy(true))
+               : "memory");
+}
+
 // Heads in shared memory, one to a row of 2 · kSize bytes.
 template <int kSize, int kRows>
 struct HeadTile {
@@ -47,7 +55,7 @@ struct HeadTile {
 
   // A warp starts copying kCount rows, but none from `end_row` on. Lane r names the source of row
   // r, or null for zeros: a weight of zero would not stop a NaN that lies behind a sequence's end.
-  template <int kCount>
+  template <int kCount, bool kIsReadOnce = false>
   __device__ void fetch(int first_row, const char* source, int end_row = INT32_MAX) const {
     const int piece = lane_index() % 8;
     COREX_UNROLL
@@ -58,8 +66,12 @@ struct HeadTile {
       if (first_row + row >= end_row) continue;
       COREX_UNROLL
       for (int panel = 0; panel < kSize / kPanel; ++panel) {
-        copy_async(to + panel * kPanelBytes, from + panel * kPanelRowBytes + piece * sizeof(Words),
-                   from != nullptr);
+        const char* own = from + panel * kPanelRowBytes + piece * sizeof(Words);
+        if (kIsReadOnce) {
+          copy_async_once(to + panel * kPanelBytes, own, from != nullptr);
+        } else {
+          copy_async(to + panel * kPanelBytes, own, from != nullptr);
+        }
       }
     }
   }

@@ -28,9 +28,6 @@ struct Maps {
 
 #ifdef COREX_HAS_WGMMA
 
-// Tells the compiler that a warp agrees on a value. What follows from it then needs no registers.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
 struct Signals {
   uint64_t filled[kBuffers], emptied[kBuffers];
   uint64_t landed[kBuffers];  // one for each loading warp, whose FP8 is then yet to be widened
