@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,7 @@ _LONG_CONTEXT, _LONG_BLOCK, _VERIFIED = 65_536, 1088, 4
 _STATE_FOR_EACH_TOKEN = (
     "attention_decode",
     "attention_decode_fp8",
+    "attention_mixed",
     "attention_verify",
     "gdn_decode",
     "gdn_delta_rule",
@@ -32,7 +34,9 @@ OP_OF_CASE = {
     "lm_head": "linear",
     "attention_prefill": "paged_attention",
     **dict.fromkeys(("attention_long", "attention_long_fp8"), "paged_attention"),
-    **dict.fromkeys(("attention_decode_fp8", "attention_verify"), "attention_decode"),
+    **dict.fromkeys(
+        ("attention_decode_fp8", "attention_verify", "attention_mixed"), "attention_decode"
+    ),
     "skewed_moe": "fused_moe",
     "one_expert_moe": "fused_moe",
 }
@@ -258,10 +262,14 @@ def _attention(m: Inputs, t: int, cached: int = 0, **cache: Any) -> Case:
     return Case(*_heads(m, t, m.heads), *caches, *sequence, traffic=traffic, decode_queries=drafts)
 
 
+def _long_context(m: Inputs) -> int:
+    """A CPU would take minutes over a GPU's."""
+    return _LONG_CONTEXT if m.device.type == "cuda" else 2 * _CONTEXT
+
+
 def _attention_long(m: Inputs, t: int, fp8: bool = False) -> Case:
-    """An agent's turn. A CPU would take minutes over a GPU's context."""
-    cached = _LONG_CONTEXT if m.device.type == "cuda" else 2 * _CONTEXT
-    return _attention(m, t, cached, block=_LONG_BLOCK, fp8=fp8)
+    """An agent's turn."""
+    return _attention(m, t, _long_context(m), block=_LONG_BLOCK, fp8=fp8)
 
 
 def _attention_decode(m: Inputs, t: int, queries: int = 1, fp8: bool = False) -> Case:
@@ -273,6 +281,32 @@ def _attention_decode(m: Inputs, t: int, queries: int = 1, fp8: bool = False) ->
     sequences = slots, table, _CONTEXT + starts.diff(), m.head_size**-0.5
     drafts = ((), starts, queries) if queries > 1 else ()
     return Case(*heads, *_rotation(m, t), *caches, *sequences, *drafts, traffic=traffic)
+
+
+def _attention_mixed(m: Inputs, t: int) -> Case:
+    """Each four tokens are a sequence, with a quarter of the last one's context, six in turn."""
+    starts, longest = [*range(0, t, _VERIFIED), t], _long_context(m)
+    contexts = [longest >> 2 * (b % 6) for b in range(len(starts) - 1)]
+    return _layer(m, contexts, starts, lambda offsets: ((), offsets, _VERIFIED))
+
+
+def _layer(
+    m: Inputs, contexts: list[int], starts: list[int], rest: Callable[[Tensor], tuple[Any, ...]]
+) -> Case:
+    """The arguments of `attention_decode` as far as its scale, and then `rest`."""
+    lengths = [
+        context + end - first
+        for context, (first, end) in zip(contexts, pairwise(starts), strict=True)
+    ]
+    pages = [0, *accumulate(-(-length // _LONG_BLOCK) for length in lengths)]
+    caches, _, _ = _caches(m, pages[-1] * _LONG_BLOCK, block=_LONG_BLOCK)
+    table = m.ints(pages[:-1])[:, None] + m.ints(range(-(-max(lengths) // _LONG_BLOCK)))
+    places = zip(pages, contexts, lengths, strict=False)
+    slots = [page * _LONG_BLOCK + i for page, first, end in places for i in range(first, end)]
+    heads = _heads(m, len(slots), m.heads, m.heads, m.kv_heads, m.kv_heads)
+    sequences = m.ints(slots, torch.int64), table, m.ints(lengths), m.head_size**-0.5
+    arguments = *heads, *_rotation(m, len(slots)), *caches, *sequences, *rest(m.ints(starts))
+    return Case(*arguments, traffic=[(caches, sum(lengths) / (pages[-1] * _LONG_BLOCK))])
 
 
 def _write_kv(m: Inputs, t: int) -> Case:
@@ -365,6 +399,7 @@ CASES: dict[str, Callable[[Inputs, int], Case]] = {
     "attention_decode": _attention_decode,
     "attention_decode_fp8": partial(_attention_decode, fp8=True),
     "attention_verify": partial(_attention_decode, queries=_VERIFIED),
+    "attention_mixed": _attention_mixed,
     "write_kv": _write_kv,
     "gather_kv": _gather_kv,
     "pack_blocks": _block_copy,

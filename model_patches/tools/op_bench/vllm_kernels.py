@@ -28,7 +28,10 @@ _MODULES = {
     "moe_align_block_size": f"{_LAYERS}.fused_moe.moe_align_block_size",
     "causal_conv1d_update": f"{_LAYERS}.mamba.ops.causal_conv1d",
     "fused_qk_rmsnorm_rope_gate": f"{_LAYERS}.fused_qk_norm_rope",
-    "flash_attn_varlen_func": "vllm_flash_attn",
+    **dict.fromkeys(
+        ("flash_attn_varlen_func", "get_scheduler_metadata", "is_fa_version_supported"),
+        "vllm_flash_attn",
+    ),
 }
 
 
@@ -156,25 +159,65 @@ def _qk_norm_rope(query: Tensor, key: Tensor, *rest: Any) -> Call:
 
 def _write_kv(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Call:
     caches, one = (keys.transpose(1, 2), values.transpose(1, 2)), torch.ones((), device=key.device)
-    return _call("reshape_and_cache_flash", key, value, *caches, slots, "auto", one, one)
+    kind = "fp8" if keys.dtype == torch.float8_e4m3fn else "auto"
+    return _call("reshape_and_cache_flash", key, value, *caches, slots, kind, one, one)
 
 
 def _paged_attention(query: Tensor, keys: Tensor, values: Tensor, *sequences: Any) -> Call:
+    """As its backend calls FlashAttention, but free to split keys as far as it likes.
+
+    Its queries have the cache's dtype, and on Hopper an FP8 cache takes version 4 where that loads.
+    """
     block_table, lengths, scale, starts = sequences
+    version = 3 if torch.cuda.get_device_capability()[0] == 9 else 2
+    most = {"max_seqlen_q": int(starts.diff().max()), "max_seqlen_k": int(lengths.max())}
+    options: dict[str, Any] = {"cu_seqlens_q": starts, "causal": True, **most}
+    if keys.dtype != query.dtype and _load("is_fa_version_supported")(4):
+        version = 4
+    if version == 3:
+        options["scheduler_metadata"] = _load("get_scheduler_metadata")(
+            len(lengths),
+            num_heads_q=query.shape[1],
+            num_heads_kv=keys.shape[1],
+            headdim=query.shape[2],
+            cache_seqlens=lengths,
+            qkv_dtype=keys.dtype,
+            page_size=keys.shape[2],
+            **options,
+        )
+    if keys.dtype != query.dtype:
+        ones = torch.ones((), device=query.device).expand(len(lengths), keys.shape[1])
+        options |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), ones)
     return _call(
         "flash_attn_varlen_func",
-        query,
+        query.to(keys.dtype),
         keys.transpose(1, 2),
         values.transpose(1, 2),
-        max_seqlen_q=len(query),
-        cu_seqlens_q=starts,
-        max_seqlen_k=int(lengths.max()),
+        out=torch.empty_like(query),
         seqused_k=lengths,
         softmax_scale=scale,
-        causal=True,
         block_table=block_table,
-        fa_version=3 if torch.cuda.get_device_capability()[0] == 9 else 2,
+        fa_version=version,
+        **options,
     )
+
+
+def _attention_layer(query: Tensor, gate: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Call:
+    """Its four kernels. Beside an FP8 cache it would also round the queries."""
+    *rotation, keys, values, slots, block_table, lengths, scale, starts = rest
+    steps = (
+        _qk_norm_rope(query, key, *rotation),
+        _write_kv(key, value, keys, values, slots),
+        _paged_attention(query, keys, values, block_table, lengths, scale, starts),
+        KERNELS["sigmoid_gate"](query, gate),
+    )
+    return lambda: [step() for step in steps]
+
+
+def _attention_decode(*arguments: Any) -> Call:
+    shared, drafts, query = arguments[:15], arguments[15:], arguments[0]
+    one_each = torch.arange(len(query) + 1, dtype=torch.int32, device=query.device)
+    return _attention_layer(*shared, drafts[1] if drafts else one_each)
 
 
 KERNELS: dict[str, Callable[..., Call]] = {
@@ -203,7 +246,12 @@ KERNELS: dict[str, Callable[..., Call]] = {
         "rotary_embedding", positions, query.flatten(1), key.flatten(1), key.shape[2], table, True
     ),
     "write_kv": _write_kv,
-    **dict.fromkeys(("paged_attention", "attention_prefill", "attention_long"), _paged_attention),
+    **dict.fromkeys(("paged_attention", "attention_long", "attention_long_fp8"), _paged_attention),
+    **dict.fromkeys(
+        ("attention_decode", "attention_decode_fp8", "attention_verify", "attention_mixed"),
+        _attention_decode,
+    ),
+    "attention_prefill": _paged_attention,
 }
 
 
