@@ -6,6 +6,7 @@ from corex_ops import compat
 from corex_ops.formats import QuantizedWeight, pack_int4, pack_nvfp4
 from corex_ops.ops.attention import (
     attention_decode,
+    attention_prefill,
     paged_attention,
     qk_norm_rope,
     rotary_embedding,
@@ -50,6 +51,7 @@ __all__ = [
     "add_rms_norm",
     "apply_inverse_rms",
     "attention_decode",
+    "attention_prefill",
     "best_rows",
     "experts_down",
     "experts_up",

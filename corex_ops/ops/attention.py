@@ -10,6 +10,7 @@ qk_norm_rope = op_like(
 )
 rotary_embedding = op_like(reference.rotary_embedding)
 attention_decode = op_like(reference.attention_decode, lambda q, *_: q.new_empty(q.shape))
+attention_prefill = op_like(reference.attention_prefill)
 paged_attention = op_like(
     reference.paged_attention,
     lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)),

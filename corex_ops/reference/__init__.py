@@ -7,6 +7,7 @@ to the host during CUDA graph capture.
 from corex_ops.formats import dequantize as dequantize
 from corex_ops.reference.attention import (
     attention_decode as attention_decode,
+    attention_prefill as attention_prefill,
     qk_norm_rope as qk_norm_rope,
     rotary_embedding as rotary_embedding,
 )

@@ -96,3 +96,43 @@ def attention_decode(
         query, key_cache, value_cache, *sequences, key_scale=key_scale, value_scale=value_scale
     )
     return sigmoid_gate(out, gate)
+
+
+def attention_prefill(
+    out: Tensor,
+    query: Tensor,
+    gate: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    starts: Tensor,
+    sections: Sequence[int] = (),
+    decode_queries: int = 1,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+) -> None:
+    """`qk_norm_rope`, `write_kv`, `paged_attention` and `sigmoid_gate` into `out`, for any batch.
+
+    All tokens are cached before any attends, so a sequence may read what another writes. Rows
+    past the end of `slots` are not cached.
+    """
+    query, key = qk_norm_rope(
+        query, key, query_weight, key_weight, eps, positions, cos_sin, sections
+    )
+    count = len(slots)
+    write_kv(key[:count], value[:count], key_cache, value_cache, slots, key_scale, value_scale)
+    sequences = block_table, lengths, scale, starts
+    attended, _ = paged_attention(
+        query, key_cache, value_cache, *sequences, key_scale=key_scale, value_scale=value_scale
+    )
+    out.copy_(sigmoid_gate(attended, gate))

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "attention/decode_block.cuh"
-#include "attention/decode_inputs.cuh"
-#include "attention/decode_plan.cuh"
+#include "attention/new_heads.cuh"
 
 namespace corex::attention {
 
@@ -76,6 +75,11 @@ class Inputs {
     return pass * kDecodeThreads < rows * kQueryLanes || pass * kHalf < new_rows * kTokenLanes;
   }
 
+  __device__ void guess_angles() {
+    query_.guess_angles(p_.step);
+    token_.guess_angles(p_.step);
+  }
+
   __device__ void load() {
     if (has_query_) query_.load(p_.step);
     if (!has_token_) return;
@@ -87,19 +91,20 @@ class Inputs {
   __device__ void store(const Shared<S>& shared, float key_scale, float value_scale) {
     if (has_query_) {
       query_.template normalize_and_rotate<kType>(p_.step);
-      store_query<S::kCache, kType>(query_.head, shared.queries, query_row_);
+      store_query<kType>(shared);
     }
     if (!has_token_) return;
     token_.template normalize_and_rotate<kType>(p_.step);
     if (token_row_ >= S::kKeys) return;
-    const int slot = p_.step.slots.value(slot_), block = p_.block_size.divide(slot);
-    const char* cached = (is_key() ? p_.key : p_.value)
-                             .at(block, place_.kv_head, slot - block * p_.block_size.value);
-    const bool writes = slot >= 0 && block < p_.blocks && place_.first_row == 0;
-    store_piece<S::kCache, kType>(token_.head.pieces[0], token_.head.piece(0),
-                                  is_key() ? key_scale : value_scale,
-                                  is_key() ? shared.keys : shared.values, token_row_,
-                                  writes ? const_cast<char*>(cached) : nullptr);
+    const int index = token_.head.piece(0);
+    const auto piece =
+        as_cached<S::kCache, kType>(token_.head.pieces[0], is_key() ? key_scale : value_scale);
+    constexpr int kInWords = sizeof(Words) / sizeof(piece);
+    const auto tile = is_key() ? shared.keys : shared.values;
+    store_shared(tile.at(token_row_, index / kInWords) + index % kInWords * sizeof(piece), piece);
+    if (place_.first_row > 0) return;
+    store_in_cache(p_, is_key() ? p_.key : p_.value, p_.step.slots.value(slot_), place_.kv_head,
+                   index, piece);
   }
 
  private:
@@ -108,6 +113,31 @@ class Inputs {
 
   // The later warps, which are the first to have no queries.
   static __device__ bool is_key() { return threadIdx.x >= kHalf; }
+
+  // From an FP8 key ldmatrix gives a lane four neighbours, where a product expects two and two more
+  // eight on. The query's elements change places to match.
+  template <DType kType>
+  __device__ void store_query(const Shared<S>& shared) {
+    auto& head = query_.head;
+    if constexpr (kIsFp8<S::kCache>) {
+      const float divisor = kType == DType::bf16 ? head.turn_into_f16() : 1;
+      if (head.piece(0) == 0) shared.exchange.divisor[query_row_] = divisor;
+    }
+    COREX_UNROLL
+    for (int i = 0; i < head.kPieces; ++i) {
+      const int piece = head.piece(i);
+      const Words& words = head.pieces[i];
+      if constexpr (kIsFp8<S::kCache>) {
+        const auto at = [&](int other) {
+          return shared.queries.at(query_row_, other) + piece % 2 * 8;
+        };
+        store_shared(at(piece & ~1), uint2{words.at[0], words.at[2]});
+        store_shared(at(piece | 1), uint2{words.at[1], words.at[3]});
+      } else {
+        store_shared(shared.queries.at(query_row_, piece), words);
+      }
+    }
+  }
 
   const Params& p_;
   const Place& place_;

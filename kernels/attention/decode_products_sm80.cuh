@@ -1,26 +1,35 @@
-// A decode's products. A warp scores some keys of a tile for 16 rows, and then sums an eighth of
-// the columns over all keys and rows, so that no sums pass between warps.
+// A decode's products by warps. A warp scores some keys of a tile for 16 rows, and then sums an
+// eighth of the columns over all keys and rows, so that no sums pass between warps.
 #pragma once
 
 #include "attention/decode_block.cuh"
 
 namespace corex::attention {
 
+template <typename S>
+struct WarpProducts;
+
 #if __CUDA_ARCH__ >= 800
+#define COREX_HAS_DECODE_PRODUCTS
 
 // One warp's 16 rows, against its keys of each tile. scores[j][2h + c] belongs to row lane / 4 + 8h
 // and key 8j + 2 · (lane % 4) + c.
 template <typename S>
-struct Scorer {
+struct WarpScorer {
   static constexpr int kScoredKeys = S::kKeys / S::kKeyGroups, kEights = kScoredKeys / 8;
   int row_tile, key_group;
   uint32_t query[S::kSize / 16][4];
   float scores[kEights][4];
+  float scale[2];
   RunningSoftmax softmax[2];
 
   __device__ int row(int half) const { return 16 * row_tile + lane_index() / 4 + 8 * half; }
 
-  __device__ void load(typename S::Queries queries) {
+  __device__ void load(const Shared<S>& shared, float common_scale) {
+    COREX_UNROLL
+    for (int half = 0; half < 2; ++half)
+      scale[half] = common_scale * (kIsFp8<S::kCache> ? shared.exchange.divisor[row(half)] : 1);
+    const auto queries = shared.queries;
     const uint32_t own = opaque(queries.at(16 * row_tile + lane_index() % 16, lane_index() / 16));
     COREX_UNROLL
     for (int i = 0; i < S::kSize / 16; ++i) load_matrices(query[i], queries.moved(own, 0, 2 * i));
@@ -83,7 +92,7 @@ struct Scorer {
     }
   }
 
-  __device__ void weigh(typename S::Exchange& exchange, float scale, typename S::Weights weights) {
+  __device__ void weigh(typename S::Exchange& exchange, typename S::Weights weights) {
     const int own = lane_index() % 4;
     const uint32_t to = opaque(weights.at(row(0), key_group * kEights) + 4 * own);
     COREX_UNROLL
@@ -92,11 +101,11 @@ struct Scorer {
       float largest = told.at[0];
       COREX_UNROLL
       for (float other : told.at) largest = fmaxf(largest, other);
-      const float factor = softmax[half].admit(largest, scale);
+      const float factor = softmax[half].admit(largest, scale[half]);
       COREX_UNROLL
       for (int j = 0; j < kEights; ++j) {
-        const float low = softmax[half].weigh(scores[j][2 * half], scale);
-        const float high = softmax[half].weigh(scores[j][2 * half + 1], scale);
+        const float low = softmax[half].weigh(scores[j][2 * half], scale[half]);
+        const float high = softmax[half].weigh(scores[j][2 * half + 1], scale[half]);
         store_shared(weights.moved(to, 8 * half, j), encode_pair(low, high, kOperand<S::kCache>));
       }
       if (key_group == 0 && own == 0) exchange.factor[row(half)] = factor;
@@ -112,7 +121,7 @@ struct Scorer {
 
 // One warp's columns of all rows.
 template <typename S>
-struct Summer {
+struct WarpSummer {
   static constexpr int kColumns = S::kSize / kDecodeWarps, kEights = kColumns / 8;
   static constexpr int kPieces = S::kHeadBytes / kDecodeWarps / sizeof(Words);
   int warp;
@@ -160,11 +169,11 @@ struct Summer {
   }
 
   // This lane's pair j of neighbouring columns, in row 8i + lane / 4.
-  __device__ float2 pair(int i, int j, float factor) const {
+  __device__ float2 pair(int i, int j) const {
     const auto& row = sums[i / 2];
     const int h = i % 2 * 2;
-    if (kIsFp8<S::kCache>) return {row[j & ~1][h + j % 2] * factor, row[j | 1][h + j % 2] * factor};
-    return {row[j][h] * factor, row[j][h + 1] * factor};
+    if (kIsFp8<S::kCache>) return {row[j & ~1][h + j % 2], row[j | 1][h + j % 2]};
+    return {row[j][h], row[j][h + 1]};
   }
 
   __device__ int column(int j) const {
@@ -172,6 +181,53 @@ struct Summer {
     return warp * kColumns +
            (kIsFp8<S::kCache> ? j / 2 * 16 + 4 * own + j % 2 * 2 : 8 * j + 2 * own);
   }
+};
+
+template <typename S>
+struct WarpProducts {
+  WarpScorer<S> scorer;
+  WarpSummer<S> summer;
+
+  __device__ WarpProducts(const Shared<S>& shared, int, float scale) {
+    summer.warp = threadIdx.x / kWarpSize;
+    scorer.row_tile = summer.warp % S::kRowTiles, scorer.key_group = summer.warp / S::kRowTiles;
+    scorer.load(shared, scale);
+  }
+
+  static __device__ void publish() {}
+  __device__ void score(const Shared<S>& shared) { scorer.score(shared.keys); }
+  __device__ void mask(const Params& p, const Sequence& sequence, const Place& place,
+                       int first_key) {
+    scorer.mask(p, sequence, place, first_key);
+  }
+  __device__ void tell_largest(const Shared<S>& shared) const {
+    scorer.tell_largest(shared.exchange);
+  }
+  __device__ void weigh(const Shared<S>& shared) { scorer.weigh(shared.exchange, shared.weights); }
+  __device__ void tell_totals(const Shared<S>& shared) const { scorer.tell_totals(shared); }
+  __device__ void add(const Shared<S>& shared) {
+    summer.add(shared.exchange, shared.weights, shared.values);
+  }
+
+  template <typename Take>
+  __device__ void finish(const Shared<S>& shared, bool is_faulty, Take take) const {
+    if (scorer.key_group >= 2) return;
+    const int row = opaque(scorer.row(scorer.key_group));
+    const auto told = shared.totals[row][lane_index() % 4];
+    RunningSoftmax softmax{scorer.key_group ? scorer.softmax[1].reference
+                                            : scorer.softmax[0].reference};
+    COREX_UNROLL
+    for (float total : told.at) softmax.total += total;
+    const auto result = softmax.finish(is_faulty);
+    if (lane_index() % 4 == 0) take(row, result);
+  }
+
+  static constexpr int kOwnRows = 2 * S::kRowTiles, kPairs = WarpSummer<S>::kEights;
+  static constexpr bool kPairsAdjoin = kIsFp8<S::kCache>;
+  static __device__ int first_row() { return lane_index() / 4; }
+  static __device__ int row_offset(int i) { return 8 * i; }
+  __device__ int column(int j) const { return summer.column(j); }
+  __device__ float2 pair(int i, int j) const { return summer.pair(i, j); }
 };
 
 #endif

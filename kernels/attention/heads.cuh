@@ -101,6 +101,16 @@ __device__ __forceinline__ uint2 widen(uint32_t four) {
   return pairs;
 }
 
+// Of two pairs of bf16, with any signs.
+__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#elif __CUDA_ARCH__ >= 800
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b & 0x7fff7fff));
+#endif
+  return a;
+}
+
 // A 16-bit head in the registers of kLanes neighbouring lanes, which take its pieces in turn.
 template <int kSize, int kLanes = 8>
 struct Head {
@@ -114,10 +124,31 @@ struct Head {
     for (int i = 0; i < kPieces; ++i) pieces[i] = reinterpret_cast<const Words*>(source)[piece(i)];
   }
 
-  __device__ void turn_into_f16(DType type) {
-    if (type == DType::f16) return;
+  // From bf16, for a whole warp. Returns the power of two that the head has been divided by to fit.
+  __device__ float turn_into_f16() {
+    constexpr uint32_t kLeastTooLarge = 0x47800000;  // 2^16
+    uint32_t largest = 0;                            // in each half
+    COREX_UNROLL
+    for (int i = 0; i < 4 * kPieces; ++i)
+      largest = larger_magnitudes(largest, pieces[i / 4].at[i % 4]);
+    largest = larger(largest << 16 & 0x7f800000, largest & 0x7f800000);
+    float divisor = 1;
+    if (__builtin_expect(__any_sync(kWholeWarp, largest >= kLeastTooLarge), false)) {
+      largest =
+          GpuTeam{lane_index() % kLanes, kLanes, nullptr, true}.max(static_cast<int>(largest));
+      if (largest >= kLeastTooLarge) divisor = from_bits(largest - (15 << 23));
+      const float inverse = from_bits(0x7f000000 - to_bits(divisor));
+      COREX_UNROLL
+      for (Words& words : pieces) {
+        Pack x = decode_pack(words, DType::bf16);
+        COREX_UNROLL
+        for (float& value : x.at) value *= inverse;
+        words = encode_pack(x, DType::bf16);
+      }
+    }
     COREX_UNROLL
     for (Words& words : pieces) words = encode_pack(decode_pack(words, DType::bf16), DType::f16);
+    return divisor;
   }
 };
 

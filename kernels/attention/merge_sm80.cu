@@ -120,9 +120,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     if (!attended.can_be_right) merged = {{nan, nan, nan, nan}, nan};
     const int64_t at = token * p.heads + head;
     if (lane >= kLanes) continue;
-    *reinterpret_cast<uint2*>(p.out + at * kSize + column) = {
-        gated(p, kType, {merged.out.x, merged.out.y}, gates.x),
-        gated(p, kType, {merged.out.z, merged.out.w}, gates.y)};
+    const float4 out = merged.out;
+    uint2 pairs{encode_pair(out.x, out.y, kType), encode_pair(out.z, out.w, kType)};
+    if (p.gate.data)
+      pairs = {times_sigmoid(kType, pairs.x, gates.x), times_sigmoid(kType, pairs.y, gates.y)};
+    *reinterpret_cast<uint2*>(p.out + at * kSize + column) = pairs;
     if (column == 0) p.lse[at] = merged.lse;
   }
 #endif

@@ -25,8 +25,7 @@ struct PagedAttentionArgs {
   bool invariant;      // a query's bits do not depend on the other queries, of any sequence
   int decode_queries;  // sequences with up to this many take the tuned kernel for decodes
   bool only_decodes;   // no sequence has more
-  View
-      gate{};  // as `out`, which its sigmoid multiplies. Only for tensor cores, with `only_decodes`
+  View gate{};         // as `out`, which its sigmoid multiplies. Only for tensor cores
 
   COREX_INLINE int64_t sequences() const { return lengths.size[0]; }
   COREX_INLINE int64_t start(int64_t b) const { return starts ? starts.row().integer(b) : b; }

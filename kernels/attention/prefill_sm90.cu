@@ -300,7 +300,9 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   };
   if (warp >= kRowWarps) {
     lower_registers_to<56>();
-    if (has_tile()) load<kCache>(p, maps, tile, shared, warp - kRowWarps);
+    if (!has_tile()) return;
+    load<kCache>(p, maps, tile, shared, warp - kRowWarps);
+    tile.fetch_gate<kSize>(p, threadIdx.x % kPrefillRows);
   } else {
     raise_registers_to<224>();
     if (has_tile()) attend<kCache>(p, tile, shared, warp);

@@ -3,7 +3,7 @@
 // + c] belongs to row lane / 4 + 8h and column 8j + 2 · (lane % 4) + c.
 #pragma once
 
-#include "attention/tensor_cores.cuh"
+#include "attention/new_heads.cuh"
 #include "common/running_sum.cuh"
 
 namespace corex::attention {
@@ -54,6 +54,15 @@ struct PrefillTile {
   }
   __device__ int keys_seen(const Params& p, int row) const {
     return sequence.keys_seen(p, query(p, row));
+  }
+
+  // For the tile's end.
+  template <int kSize>
+  __device__ void fetch_gate(const Params& p, int row) const {
+    if (!p.gate.data || parts > 1 || !has_row(p, row)) return;
+    const char* gate = p.gate.at(0, head(p, row), token(p, row));
+    COREX_UNROLL
+    for (int panel = 0; panel < kSize / kPanel; ++panel) fetch_to_l2(gate + panel * kPanelRowBytes);
   }
 };
 
@@ -108,23 +117,26 @@ template <DType kCache, int kSize, int kKeys>
 struct WarpRows {
   using Queries = HeadTile<kSize, kPrefillRows>;
   int first_row, keys_seen[2];
-  float scale;
+  float scale[2];
   RunningSoftmax softmax[2];
   float factor[2];
   float out[kSize / 2] = {};
 
   __device__ WarpRows(const Params& p, const PrefillTile& tile, int warp)
       : first_row(warp * kWarpRows),
-        keys_seen{tile.keys_seen(p, own_row(0)), tile.keys_seen(p, own_row(1))},
-        scale(kIsFp8<kCache> ? p.scale * p.key_scale.of(tile.kv_head) : p.scale) {}
+        keys_seen{tile.keys_seen(p, own_row(0)), tile.keys_seen(p, own_row(1))} {
+    scale[0] = scale[1] = kIsFp8<kCache> ? p.scale * p.key_scale.of(tile.kv_head) : p.scale;
+  }
 
   __device__ int own_row(int half) const { return first_row + lane_index() / 4 + 8 * half; }
 
-  __device__ void fetch_queries(const Params& p, const PrefillTile& tile, Queries queries) const {
-    if (model_type<kCache>(p) != kOperand<kCache>) return convert_queries(p, tile, queries);
+  __device__ void fetch_queries(const Params& p, const PrefillTile& tile, Queries queries) {
     const int row = first_row + lane_index();
     const char* source = p.query.at(0, tile.head(p, row), tile.token(p, row));
     queries.template fetch<kWarpRows>(first_row, tile.has_row(p, row) ? source : nullptr);
+    if (!p.step.query_weight && model_type<kCache>(p) == kOperand<kCache>) return;
+    with_model_type<kCache>(
+        p, [&](auto type) { prepare_queries<decltype(type)::value>(p, tile, queries); });
   }
 
   // Turns scores into weights. Call rescale() before adding their products.
@@ -143,10 +155,11 @@ struct WarpRows {
       for (int i = 2 * half; i < kKeys / 2; i += 4) {
         largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
       }
-      factor[half] = softmax[half].admit(largest, scale);
+      factor[half] = softmax[half].admit(largest, scale_of(half));
     }
     COREX_UNROLL
-    for (int i = 0; i < kKeys / 2; ++i) scores[i] = softmax[i / 2 % 2].weigh(scores[i], scale);
+    for (int i = 0; i < kKeys / 2; ++i)
+      scores[i] = softmax[i / 2 % 2].weigh(scores[i], scale_of(i / 2 % 2));
   }
 
   __device__ void rescale() {
@@ -187,7 +200,7 @@ struct WarpRows {
         for (int j = 0; j < kSize / 8; ++j) {
           const uint32_t pair =
               encode_pair(own[4 * j] * inverse, own[4 * j + 1] * inverse, model_type<kCache>(p));
-          *in_shared<uint32_t>(staging.at(row, j) + lane_index() % 4 * 4) = pair;
+          store_shared(staging.at(row, j) + lane_index() % 4 * 4, pair);
         }
       } else {
         float2* to = reinterpret_cast<float2*>(p.part_out + slot * kSize) + lane_index() % 4;
@@ -197,42 +210,96 @@ struct WarpRows {
         }
       }
     }
-    if (is_whole) store_staged(p, tile, staging);
+    if (!is_whole) return;
+    with_model_type<kCache>(
+        p, [&](auto type) { store_staged<decltype(type)::value>(p, tile, staging); });
   }
 
  private:
-  __device__ void convert_queries(const Params& p, const PrefillTile& tile, Queries queries) const {
-    const int last_row = tile.sequence.queries * p.group.value - tile.first_row - 1;
-    COREX_UNROLL
+  // Only beside an FP8 cache do the rows' scales differ.
+  __device__ float scale_of(int half) const { return scale[kIsFp8<kCache> ? half : 0]; }
+
+  // In place, four rows at a time.
+  template <DType kType>
+  __device__ void prepare_queries(const Params& p, const PrefillTile& tile, Queries queries) {
+    const NewTokens& step = p.step;
+    NormAndRotation<kSize, 8> map;
+    int position = 0;  // of row lane % 16
+    bool is_text = true;
+    const auto angles_of = [&](int i) {
+      Angles angles;
+      const int row = i % kWarpRows + lane_index() / 8, first = map.first_frequency(step);
+      if (is_text) {
+        angles.load(step, step.angles_at(__shfl_sync(kWholeWarp, position, row)), first);
+      } else {
+        angles.load_interleaved(step, tile.token(p, first_row + row), first);
+      }
+      return angles;
+    };
+    Angles next{};
+    if (step.query_weight) {
+      const int token = tile.token(p, first_row + lane_index() % kWarpRows);
+      map.weights.load(step.query_weight);
+      position = step.positions(token, 0);
+      is_text =
+          __all_sync(kWholeWarp, step.positions(token, 1 + lane_index() / kWarpRows) == position);
+      next = angles_of(0);
+    }
+    wait_for_copies();
+    __syncwarp();
+    COREX_NO_UNROLL
     for (int i = 0; i < kWarpRows; i += 4) {
-      const int row = first_row + i + lane_index() / 8, source = smaller(row, last_row);
+      const int row = first_row + i + lane_index() / 8;
       Head<kSize> head;
-      head.load(p.query.at(0, tile.head(p, source), tile.token(p, source)));
-      head.turn_into_f16(DType::bf16);
+      COREX_UNROLL
+      for (int j = 0; j < head.kPieces; ++j)
+        head.pieces[j] = load_shared<Words>(queries.at(row, head.piece(j)));
+      if (step.query_weight) {
+        map.angles = next;
+        next = angles_of(i + 4);
+        map.template apply<kType>(step, head);
+      }
+      if constexpr (kType != kOperand<kCache>) {
+        const float divisor =
+            __shfl_sync(kWholeWarp, head.turn_into_f16(), lane_index() / 4 % 4 * 8);
+        COREX_UNROLL
+        for (int half = 0; half < 2; ++half)
+          scale[half] *= i == lane_index() / 16 * 4 + 8 * half ? divisor : 1;
+      }
       COREX_UNROLL
       for (int j = 0; j < head.kPieces; ++j)
         store_shared(queries.at(row, head.piece(j)), head.pieces[j]);
     }
   }
 
-  template <typename T>
-  static __device__ T* in_shared(uint32_t address) {
-    return static_cast<T*>(__cvta_shared_to_generic(address));
-  }
-
+  template <DType kType>
   __device__ void store_staged(const Params& p, const PrefillTile& tile, Queries staging) const {
+    const auto gates_of = [&](int row) {
+      Head<kSize> gates{};
+      if (p.gate.data && row < first_row + kWarpRows && tile.has_row(p, row))
+        gates.load(p.gate.at(0, tile.head(p, row), tile.token(p, row)));
+      return gates;
+    };
+    int row = first_row + lane_index() / 8;
+    Head<kSize> next = gates_of(row);
     __syncwarp();
-    COREX_UNROLL
-    for (int i = 0; i < kWarpRows; i += 4) {
-      const int row = first_row + i + lane_index() / 8;
-      if (!tile.has_row(p, row)) continue;
+    COREX_NO_UNROLL
+    for (; row < first_row + kWarpRows && tile.has_row(p, row); row += 4) {
+      const Head<kSize> gates = next;
+      next = gates_of(row + 4);
+      Head<kSize> head;
+      COREX_UNROLL
+      for (int j = 0; j < head.kPieces; ++j)
+        head.pieces[j] = load_shared<Words>(staging.at(row, head.piece(j)));
+      if (p.gate.data) {
+        COREX_UNROLL
+        for (int j = 0; j < head.kPieces; ++j)
+          head.pieces[j] = times_sigmoid(kType, head.pieces[j], gates.pieces[j]);
+      }
       const int64_t at = int64_t{tile.token(p, row)} * p.heads + tile.head(p, row);
       COREX_UNROLL
-      for (int panel = 0; panel < kSize / kPanel; ++panel) {
-        const int piece = 8 * panel + lane_index() % 8;
-        reinterpret_cast<uint4*>(p.out + at * kSize)[piece] =
-            *in_shared<uint4>(staging.at(row, piece));
-      }
+      for (int j = 0; j < head.kPieces; ++j)
+        reinterpret_cast<Words*>(p.out + at * kSize)[head.piece(j)] = head.pieces[j];
     }
   }
 };

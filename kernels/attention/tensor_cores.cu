@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "attention/attention_decode.h"
+#include "attention/gated_attention.h"
 #include "attention/tensor_cores.cuh"
 #include "common/plan.h"
 
@@ -19,6 +19,12 @@ bool has_whole_heads(const PagedCache& cache, DType dtype) {
   return !view || (view.dtype == dtype && view.size[3] == 1 && view.has_aligned_rows());
 }
 
+bool is_dense(const View& out) {
+  const int64_t heads = out.size[1], size = out.size[2];
+  return out.has_aligned_rows() && (heads == 1 || out.stride[1] == size) &&
+         (out.size[0] == 1 || out.stride[0] == heads * size);
+}
+
 bool can_take(const PagedAttentionArgs& a, const Chip& chip) {
   if (!why_attention_is_untuned(chip, a.query.dtype, a.query.size[2]).empty()) return false;
   const int64_t tokens = a.query.size[0], heads = a.query.size[1];
@@ -28,7 +34,7 @@ bool can_take(const PagedAttentionArgs& a, const Chip& chip) {
   for (const PagedCache& cache : {a.key_cache, a.value_cache, a.new_key, a.new_value}) {
     if (!has_whole_heads(cache, cached)) return false;
   }
-  if (a.gate && !a.gate.has_aligned_rows()) return false;
+  if (!is_dense(a.out) || (a.gate && !a.gate.has_aligned_rows())) return false;
   return a.query.has_aligned_rows() && std::isnormal(a.scale) && a.scale > 0 && tokens > 0 &&
          a.sequences() > 0 && heads <= kMostHeads &&
          (tokens + (a.sequences() + 2 * chip.multiprocessors) * a.decode_queries) * heads <=
@@ -37,8 +43,8 @@ bool can_take(const PagedAttentionArgs& a, const Chip& chip) {
          most_keys <= kMostKeys && a.sequences() * most_keys <= kMostKeysInBatch;
 }
 
-// The decode kernel rotates whole pieces of the first panel.
-bool can_take(const AttentionDecodeArgs& a) {
+// The kernels rotate whole pieces of the first panel.
+bool can_take(const GatedAttentionArgs& a) {
   const QkNormRopeArgs& rope = a.rope;
   for (const View& view : {rope.key, a.value, rope.query_weight, rope.key_weight, rope.cos_sin}) {
     if (view.dtype != rope.query.dtype || !view.has_aligned_rows()) return false;
@@ -64,7 +70,7 @@ Heads heads_of(const View& tokens) {
   return {tokens.data, 0, tokens.stride_bytes(1), tokens.stride_bytes(0)};
 }
 
-NewTokens describe(const AttentionDecodeArgs& a) {
+NewTokens describe(const GatedAttentionArgs& a) {
   const QkNormRopeArgs& rope = a.rope;
   const auto frequencies = [](int64_t count) { return std::clamp<int64_t>(count, 0, kPanel); };
   NewTokens step{integers_of(a.slots), integers_of(rope.positions), heads_of(rope.key),
@@ -77,6 +83,7 @@ NewTokens describe(const AttentionDecodeArgs& a) {
   step.height_frequencies = frequencies(rope.height_frequencies);
   step.width_frequencies = frequencies(rope.width_frequencies);
   step.eps = rope.eps;
+  step.slot_count = a.slots.size[0];
   return step;
 }
 
@@ -111,9 +118,25 @@ Params describe(const PagedAttentionArgs& a) {
   return p;
 }
 
+// The rows that a block of the decode kernel takes, and who multiplies.
+struct DecodeBlock {
+  int rows;
+  bool by_groups;
+};
+
+// No Qwen3.5 has heads of 128, so those get one instance.
+DecodeBlock decode_block(const Params& p, Format format, const Chip& chip) {
+  if (format.size == 128) return {32, false};
+  const int most = chip.has_wgmma && !is_fp8(format.cache) ? 128 : 64;
+  int rows = 16;
+  while (rows < smaller(p.decode_queries * p.group.value, most)) rows *= 2;
+  // Warps keep up with memory for so many rows.
+  return {rows, chip.has_wgmma && rows > (is_fp8(format.cache) ? 16 : 32)};
+}
+
 // One block to a multiprocessor.
-int decode_shares(const Params& p, int head_size, const Chip& chip) {
-  const int rows = p.decode_queries * p.group.value, block_rows = decode_rows(rows, head_size);
+int decode_shares(const Params& p, int block_rows, const Chip& chip) {
+  const int rows = p.decode_queries * p.group.value;
   return larger<int>(chip.multiprocessors / (p.kv_heads * ceil_div(rows, block_rows)), 1);
 }
 
@@ -124,9 +147,11 @@ void attend(const PagedAttentionArgs& a, const NewTokens& step, const Cuda& devi
   // Unsplit, the prefill takes each row through its keys in the same steps whatever its tile holds.
   const bool may_prefill =
       a.invariant || (a.starts && smaller(p.most_queries, p.tokens) > a.decode_queries);
+  DecodeBlock block{};
   if (!a.invariant && (!may_prefill || p.sequences > 1)) {
     p.decode_queries = a.starts ? smaller(a.decode_queries, p.tokens) : 1;
-    p.decode_shares = Reciprocal::of(decode_shares(p, format.size, device.chip));
+    block = decode_block(p, format, device.chip);
+    p.decode_shares = Reciprocal::of(decode_shares(p, block.rows, device.chip));
     p.decode_slots = (p.decode_shares.value + p.sequences) * p.decode_queries * p.heads;
   }
   if (may_prefill && !a.invariant) p.prefill_wave = device.chip.multiprocessors / p.kv_heads;
@@ -140,10 +165,16 @@ void attend(const PagedAttentionArgs& a, const NewTokens& step, const Cuda& devi
   p.parts = reinterpret_cast<Parts*>(p.part_out + slots * format.size);
   p.part_lse = reinterpret_cast<float*>(p.parts + rows);
 
+  if (step.slot_count > 0 && !a.only_decodes) {
+    launch_caching(p, format, device);
+    p.step.slot_count = 0;
+  }
   if (may_prefill) {
     (device.chip.has_wgmma ? launch_prefill_sm90 : launch_prefill_sm80)(p, format, device);
   }
-  if (p.decode_queries > 0) launch_decode(p, format, device);
+  if (p.decode_queries > 0) {
+    (block.by_groups ? launch_decode_sm90 : launch_decode_sm80)(p, format, block.rows, device);
+  }
   launch_merge(p, format.size, device);
 }
 
@@ -156,7 +187,7 @@ bool attend_on_tensor_cores(const PagedAttentionArgs& a, const Cuda& device) {
   return true;
 }
 
-bool decode_on_tensor_cores(const AttentionDecodeArgs& a, const Cuda& device) {
+bool gate_on_tensor_cores(const GatedAttentionArgs& a, const Cuda& device) {
   PagedAttentionArgs whole = a.attention;
   whole.query = a.rope.query, whole.gate = a.gate;
   if (!attention::can_take(whole, device.chip) || !attention::can_take(a)) return false;

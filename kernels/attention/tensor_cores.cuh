@@ -8,6 +8,7 @@
 #include "attention/heads.cuh"
 #include "attention/paged_attention.h"
 #include "common/launch.cuh"
+#include "linear/gate.h"
 
 namespace corex::attention {
 
@@ -61,8 +62,7 @@ struct alignas(8) Parts {
   int first_slot, count;
 };
 
-// A step's own tokens, which the decode kernel normalises, rotates and caches. Absent without
-// slots.
+// A step's own tokens. If it has weights, each kernel normalises and rotates the queries it takes.
 struct NewTokens {
   Integers slots, positions;  // three rows of positions, which may be the same
   Heads key, value;
@@ -70,6 +70,7 @@ struct NewTokens {
   int64_t cos_sin_row_bytes;
   int cos_sin_rows, frequencies, height_frequencies, width_frequencies;
   float eps;
+  int slot_count;  // of the tokens that are yet to be cached
 
   // Null outside the table.
   __device__ const char* angles_at(int position) const {
@@ -107,6 +108,14 @@ struct Params {
 template <DType kCache>
 __device__ __forceinline__ DType model_type(const Params& p) {
   return !kIsFp8<kCache> ? kCache : p.dtype == DType::bf16 ? DType::bf16 : DType::f16;
+}
+
+// Calls `run` with that as a constant.
+template <DType kCache, typename Run>
+__device__ __forceinline__ void with_model_type(const Params& p, Run run) {
+  if (model_type<kCache>(p) == DType::bf16)
+    return run(std::integral_constant<DType, DType::bf16>{});
+  run(std::integral_constant<DType, DType::f16>{});
 }
 
 struct Sequence {
@@ -174,13 +183,16 @@ __device__ __forceinline__ KeyAndValue locate(const Params& p, const Sequence& s
           block};
 }
 
-// A pair of results as it is stored. It is rounded before the gate too, as between two ops.
-__device__ __forceinline__ uint32_t gated(const Params& p, DType type, float2 pair,
-                                          uint32_t gates) {
-  const uint32_t plain = encode_pair(pair.x, pair.y, type);
-  if (!p.gate.data) return plain;
-  return encode_pair(decode(plain & 0xffff, type) * sigmoid(decode(gates & 0xffff, type)),
-                     decode(plain >> 16, type) * sigmoid(decode(gates >> 16, type)), type);
+// Results are rounded before the gate too, as between two ops.
+__device__ __forceinline__ uint32_t times_sigmoid(DType type, uint32_t pair, uint32_t gates) {
+  return encode_pair(decode(pair & 0xffff, type) * gate_sigmoid(decode(gates & 0xffff, type)),
+                     decode(pair >> 16, type) * gate_sigmoid(decode(gates >> 16, type)), type);
+}
+
+__device__ __forceinline__ Words times_sigmoid(DType type, Words words, const Words& gates) {
+  COREX_UNROLL
+  for (int i = 0; i < 4; ++i) words.at[i] = times_sigmoid(type, words.at[i], gates.at[i]);
+  return words;
 }
 
 __device__ __forceinline__ float power_of_two(float x) {
@@ -197,7 +209,11 @@ struct RunningSoftmax {
   // Takes this lane's largest new score. Returns the factor for the sums so far.
   __device__ float admit(float largest, float scale) {
     largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 1));
-    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 2)) * scale;
+    return raise_to(fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 2)) * scale);
+  }
+
+  // The same with the row's largest, scaled.
+  __device__ float raise_to(float largest) {
     const float raised = largest > reference + kSlack ? largest : reference;
     const float factor = power_of_two(reference - raised);
     reference = raised;
@@ -218,7 +234,12 @@ struct RunningSoftmax {
   __device__ Result finish(bool is_faulty) const {
     float sum = total + __shfl_xor_sync(kWholeWarp, total, 1);
     sum += __shfl_xor_sync(kWholeWarp, sum, 2);
-    if (is_faulty) sum = not_a_number();
+    return RunningSoftmax{reference, sum}.result(is_faulty);
+  }
+
+  // The same where this lane has the whole total.
+  __device__ Result result(bool is_faulty) const {
+    const float sum = is_faulty ? not_a_number() : total;
     return {sum == 0 ? 0 : __fdividef(1, sum), (reference + __log2f(sum)) * float{M_LN2}};
   }
 };
@@ -241,10 +262,9 @@ void with_format(Format format, Run run) {
   with_size(std::integral_constant<DType, DType::f16>{});
 }
 
-// How many of a sequence's `rows` a block of the decode kernel takes.
-int decode_rows(int rows, int head_size);
-
-void launch_decode(const Params& p, Format format, const Cuda& device);
+void launch_caching(const Params& p, Format format, const Cuda& device);
+void launch_decode_sm80(const Params& p, Format format, int rows, const Cuda& device);
+void launch_decode_sm90(const Params& p, Format format, int rows, const Cuda& device);
 void launch_prefill_sm80(const Params& p, Format format, const Cuda& device);
 void launch_prefill_sm90(const Params& p, Format format, const Cuda& device);
 void launch_merge(const Params& p, int head_size, const Cuda& device);

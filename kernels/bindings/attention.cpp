@@ -1,4 +1,4 @@
-#include "attention/attention_decode.h"
+#include "attention/gated_attention.h"
 #include "attention/rotary.h"
 #include "bindings/paged_cache.h"
 
@@ -139,6 +139,19 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, Tensor key_cache, Te
   return {out.tensor, lse.tensor};
 }
 
+// For `args` whose rope and attention have been checked.
+void check_gate_and_write(Call& call, GatedAttentionArgs& args, const Tensor& gate,
+                          const Tensor& value, const Tensor& slots, const char* slots_shape) {
+  const DType type = args.rope.query.dtype;
+  args.gate = call.floats("gate", gate, "T Hq D", type);
+  args.value = call.floats("value", value, "T Hkv D", type);
+  call.writable("key_cache", args.attention.key_cache.view);
+  call.writable("value_cache", args.attention.value_cache.view);
+  args.slots = call.integers("slots", slots, slots_shape);
+  call.check_range("slots", args.slots, INT64_MIN, call["N"] * call["block"]);
+  if (call.on_cpu()) check_sequence_values(call, args.attention);
+}
+
 Tensor attention_decode_op(Tensor query, Tensor gate, Tensor key, Tensor value, Tensor query_weight,
                            Tensor key_weight, double eps, Tensor positions, Tensor cos_sin,
                            Tensor key_cache, Tensor value_cache, Tensor slots, Tensor block_table,
@@ -146,7 +159,7 @@ Tensor attention_decode_op(Tensor query, Tensor gate, Tensor key, Tensor value, 
                            OptionalTensor starts, int64_t decode_queries, OptionalTensor key_scale,
                            OptionalTensor value_scale) {
   Call call("attention_decode", query);
-  AttentionDecodeArgs args{};
+  GatedAttentionArgs args{};
   args.rope = check_norm_and_rope(call, query, key, query_weight, key_weight, eps, positions,
                                   cos_sin, sections);
   args.attention = check_attention(call, query, key_cache, value_cache, block_table, lengths, scale,
@@ -154,18 +167,32 @@ Tensor attention_decode_op(Tensor query, Tensor gate, Tensor key, Tensor value, 
   // A last token needs no mask, and without one a length may be zero.
   args.attention.causal = starts.has_value();
   args.attention.only_decodes = true;
-  const DType type = args.rope.query.dtype;
-  args.gate = call.floats("gate", gate, "T Hq D", type);
-  args.value = call.floats("value", value, "T Hkv D", type);
-  call.writable("key_cache", args.attention.key_cache.view);
-  call.writable("value_cache", args.attention.value_cache.view);
-  args.slots = call.integers("slots", slots, "T");
-  call.check_range("slots", args.slots, INT64_MIN, call["N"] * call["block"]);
-  if (call.on_cpu()) check_sequence_values(call, args.attention);
-  const Call::Output out = call.output(type, {call["T"], call["Hq"], call["D"]});
+  check_gate_and_write(call, args, gate, value, slots, "T");
+  const Call::Output out = call.output(args.gate.dtype, {call["T"], call["Hq"], call["D"]});
   args.attention.out = out.view;
-  call.run([&](const auto& device) { attention_decode(args, device); });
+  call.run([&](const auto& device) { gated_attention(args, device); });
   return out.tensor;
+}
+
+// The caller supplies the output, since a piecewise graph needs it at a fixed address.
+void attention_prefill_op(Tensor out, Tensor query, Tensor gate, Tensor key, Tensor value,
+                          Tensor query_weight, Tensor key_weight, double eps, Tensor positions,
+                          Tensor cos_sin, Tensor key_cache, Tensor value_cache, Tensor slots,
+                          Tensor block_table, Tensor lengths, double scale, Tensor starts,
+                          std::vector<int64_t> sections, int64_t decode_queries,
+                          OptionalTensor key_scale, OptionalTensor value_scale) {
+  Call call("attention_prefill", query);
+  GatedAttentionArgs args{};
+  args.rope = check_norm_and_rope(call, query, key, query_weight, key_weight, eps, positions,
+                                  cos_sin, sections);
+  args.attention = check_attention(call, query, key_cache, value_cache, block_table, lengths, scale,
+                                   starts, decode_queries, key_scale, value_scale);
+  args.attention.causal = true;
+  check_gate_and_write(call, args, gate, value, slots, "S");
+  call.require(call["S"] <= call["T"], "slots has ", call["S"],
+               " entries; expected at most T=", call["T"]);
+  args.attention.out = call.writable("out", call.floats("out", out, "T Hq D", args.gate.dtype));
+  call.run([&](const auto& device) { gated_attention(args, device); });
 }
 
 }  // namespace
@@ -187,5 +214,11 @@ COREX_OP(attention_decode,
          "Tensor(b!) value_cache, Tensor slots, Tensor block_table, Tensor lengths, float scale, "
          "int[] sections=[], Tensor? starts=None, int decode_queries=1, Tensor? key_scale=None, "
          "Tensor? value_scale=None) -> Tensor")
+COREX_OP(attention_prefill,
+         "(Tensor(a!) out, Tensor query, Tensor gate, Tensor key, Tensor value, "
+         "Tensor query_weight, Tensor key_weight, float eps, Tensor positions, Tensor cos_sin, "
+         "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor slots, Tensor block_table, "
+         "Tensor lengths, float scale, Tensor starts, int[] sections=[], int decode_queries=1, "
+         "Tensor? key_scale=None, Tensor? value_scale=None) -> ()")
 
 }  // namespace corex

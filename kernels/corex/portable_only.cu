@@ -1,6 +1,6 @@
 // Stands in for all the other tuned CUDA sources in a build for CoreX, which cannot compile them.
 // Each declines, so that the portable kernel behind it runs.
-#include "attention/attention_decode.h"
+#include "attention/gated_attention.h"
 #include "gdn/gdn.h"
 #include "moe/fused_moe.h"
 #include "moe/sort_routes.h"
@@ -10,7 +10,7 @@ namespace corex {
 
 bool attend_on_tensor_cores(const PagedAttentionArgs&, const Cuda&) { return false; }
 bool convolve_four_taps(const CausalConvArgs&, const Cuda&) { return false; }
-bool decode_on_tensor_cores(const AttentionDecodeArgs&, const Cuda&) { return false; }
+bool gate_on_tensor_cores(const GatedAttentionArgs&, const Cuda&) { return false; }
 bool gdn_decode_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_prefill_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_recurrence_head128(const RecurrenceArgs&, const Cuda&) { return false; }

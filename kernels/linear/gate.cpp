@@ -16,8 +16,8 @@ void multiply(Rows, const GateArgs& a, const Target& device) {
           Pack value = Rows::of(a.x, at.token, at.head).load(i);
           const Pack gate = Rows::of(a.gate, at.token, at.head).load(i);
           COREX_FOR_ELEMENT(j) {
-            const float scale = a.activation == Activation::silu ? gate.at[j] : 1.0f;
-            value.at[j] *= scale * sigmoid(gate.at[j]);
+            value.at[j] *=
+                a.activation == Activation::silu ? silu(gate.at[j]) : gate_sigmoid(gate.at[j]);
           }
           Rows::of(a.out, at.token, at.head).store(i, value);
         }

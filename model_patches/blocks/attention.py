@@ -22,11 +22,21 @@ class AttentionWeights(NamedTuple):
     sections: Sequence[int] = ()  # of interleaved M-RoPE
 
 
+class AttentionInputs(NamedTuple):
+    query: Tensor  # (T, Hq, D)
+    gate: Tensor  # (T, Hq, D)
+    key: Tensor  # (T, Hkv, D)
+    value: Tensor  # (T, Hkv, D)
+
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
 def attention_block(
     x: Tensor,
     weights: AttentionWeights,
     positions: Tensor,
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor] | PagedDecode,
+    attend: Attend | PagedDecode,
     norm: InputNorm | None = None,
     *,
     static_weights: bool = False,
@@ -36,35 +46,68 @@ def attention_block(
     `attend` takes q (T, Hq, D) and k and v (T, Hkv, D), stores the last two, and gives Hq·D values
     a token. A `PagedDecode` does that in fewer launches.
     """
-    w, site, size = weights, site_of(x), weights.query_norm.shape[0]
+    inputs, residual = project_inputs(x, weights, norm, static_weights=static_weights)
+    if not isinstance(attend, PagedDecode):
+        gated = _in_steps(inputs, weights, positions, attend)
+    elif attend.has_prompts:
+        gated = x.new_empty(inputs.gate.shape)
+        prefill_into(gated, inputs, weights, positions, attend)
+    else:
+        gated = _decode(inputs, weights, positions, attend)
+    (out,), _ = project(gated.flatten(1), [weights.out], static_weights=static_weights)
+    return out, residual
+
+
+def project_inputs(
+    x: Tensor, w: AttentionWeights, norm: InputNorm | None = None, *, static_weights: bool = False
+) -> tuple[AttentionInputs, Tensor]:
+    """The heads, and the residual stream."""
+    size = w.query_norm.shape[0]
     query_heads = w.out.shape[1] // size
     key_heads = w.qkv.shape[0] // size // 2 - query_heads
     (qkv,), residual = project(x, [w.qkv], norm, static_weights=static_weights)
     heads = qkv.unflatten(1, (2 * (query_heads + key_heads), size))
     gated_queries, key, value = heads.split([2 * query_heads, key_heads, key_heads], dim=1)
-    query, gate = gated_queries[:, 0::2], gated_queries[:, 1::2]
+    return AttentionInputs(gated_queries[:, 0::2], gated_queries[:, 1::2], key, value), residual
 
-    rotation = w.query_norm, w.key_norm, w.eps, positions, w.cos_sin
-    if isinstance(attend, PagedDecode) and choose("attention decode", site_of(query)) != STEPS:
-        cache = attend.key_cache, attend.value_cache, attend.slots
-        sequences = attend.block_table, attend.lengths, attend.scale
-        drafts = attend.starts if attend.queries > 1 else None, attend.queries
-        gated = corex_ops.attention_decode(
-            query,
-            gate,
-            key,
-            value,
-            *rotation,
-            *cache,
-            *sequences,
-            w.sections,
-            *drafts,
-            *attend.scales,
-        )
-    else:
-        attend = attend.attend if isinstance(attend, PagedDecode) else attend
-        query, key = ops_for("q/k norm", site).qk_norm_rope(query, key, *rotation, w.sections)
-        attended = attend(query, key, value).reshape(gate.shape)
-        gated = ops_for("output gate", site).sigmoid_gate(attended, gate)
-    (out,), _ = project(gated.flatten(1), [w.out], static_weights=static_weights)
-    return out, residual
+
+def prefill_into(
+    out: Tensor, inputs: AttentionInputs, w: AttentionWeights, positions: Tensor, batch: PagedDecode
+) -> None:
+    """What goes into the output projection, (T, Hq, D), for a batch that `has_prompts`."""
+    if choose("attention prefill", site_of(inputs.query)) == STEPS:
+        out.copy_(_in_steps(inputs, w, positions, batch.attend))
+        return
+    arguments = *inputs, *_rotation(w, positions), *_cache(batch), batch.starts
+    corex_ops.attention_prefill(out, *arguments, w.sections, batch.queries, *batch.scales)
+
+
+def _decode(
+    inputs: AttentionInputs, w: AttentionWeights, positions: Tensor, batch: PagedDecode
+) -> Tensor:
+    if choose("attention decode", site_of(inputs.query)) == STEPS:
+        return _in_steps(inputs, w, positions, batch.attend)
+    arguments = *inputs, *_rotation(w, positions), *_cache(batch), w.sections
+    starts = batch.starts if batch.queries > 1 else None
+    return corex_ops.attention_decode(*arguments, starts, batch.queries, *batch.scales)
+
+
+def _in_steps(
+    inputs: AttentionInputs, w: AttentionWeights, positions: Tensor, attend: Attend
+) -> Tensor:
+    (query, gate, key, value), site = inputs, site_of(inputs.query)
+    rotation = *_rotation(w, positions), w.sections
+    query, key = ops_for("q/k norm", site).qk_norm_rope(query, key, *rotation)
+    attended = attend(query, key, value).reshape(gate.shape)
+    return ops_for("output gate", site).sigmoid_gate(attended, gate)
+
+
+def _rotation(
+    w: AttentionWeights, positions: Tensor
+) -> tuple[Tensor, Tensor, float, Tensor, Tensor]:
+    return w.query_norm, w.key_norm, w.eps, positions, w.cos_sin
+
+
+def _cache(batch: PagedDecode) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, float]:
+    caches = batch.key_cache, batch.value_cache
+    return *caches, batch.slots, batch.block_table, batch.lengths, batch.scale

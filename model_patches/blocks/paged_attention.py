@@ -31,9 +31,10 @@ UNSCALED = CacheScales()
 
 
 class PagedDecode(NamedTuple):
-    """A batch whose sequences have up to `queries` tokens each.
+    """A batch whose sequences have up to `queries` tokens each, unless it `has_prompts` too.
 
-    If that is 1, row b is sequence b's token, or padding with a length of zero.
+    If all have 1, row b is sequence b's token, or padding with a length of zero. With prompts,
+    `slots` may end before the padding.
     """
 
     key_cache: Tensor
@@ -45,17 +46,19 @@ class PagedDecode(NamedTuple):
     starts: Tensor  # (B + 1,), as `attend_paged` takes them
     queries: int = 1
     scales: CacheScales = UNSCALED
+    has_prompts: bool = False
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self.key_cache, self.value_cache
-        store_kv(key, value, keys, values, self.slots, self.scales)
+        count = self.slots.shape[0]
+        store_kv(key[:count], value[:count], keys, values, self.slots, self.scales)
         sequences = self.block_table, self.lengths, self.scale, self.starts
         return attend_paged(
             query,
             keys,
             values,
             *sequences,
-            is_decode=self.queries == 1,
+            is_decode=self.queries == 1 and not self.has_prompts,
             decode_queries=self.queries,
             scales=self.scales,
         )

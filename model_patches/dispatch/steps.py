@@ -7,6 +7,7 @@ from model_patches import flags
 from model_patches.dispatch.table import (
     APART,
     ATTENTION_DECODE,
+    ATTENTION_PREFILL,
     ENGINE,
     FP8_LINEAR,
     FP8_MOE,
@@ -103,7 +104,7 @@ def _pass_over(path: Path, site: Site) -> PassedOver | None:
 
 
 def _why_portable(path: Path, site: Site) -> str | None:
-    if path is PAGED_ATTENTION or path is ATTENTION_DECODE:
+    if path is PAGED_ATTENTION or path is ATTENTION_DECODE or path is ATTENTION_PREFILL:
         return planner.why_attention_is_untuned(site.device, site.dtype, site.row)
     if path.op not in (*_GDN_LAYERS, *_OPS_WITH_WEIGHTS):
         return None

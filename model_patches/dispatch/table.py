@@ -92,6 +92,7 @@ PAGED_ATTENTION = _ours("paged_attention", "_USE_COREX_FUSED_PAGED_PREFILL")
 ATTENTION_DECODE = _ours(
     "attention_decode", "_USE_COREX_ATTN_HEAD_RMS_NORM", *PAGED_ATTENTION.flags
 )
+ATTENTION_PREFILL = _ours("attention_prefill", *ATTENTION_DECODE.flags)
 GATHER_SDPA = Path("corex.gather_kv + SDPA", "gather_kv", ("_USE_COREX_PAGED_KV_GATHER",))
 SAMPLE = _ours("sample", "_USE_COREX_SAMPLER")  # of no layer: engine/sampling/ has its rules
 
@@ -116,6 +117,7 @@ PATHS: dict[str, tuple[Path, ...]] = {
     "GDN prefill": (GDN_PREFILL, ENGINE, GDN_PREFILL_IN_STEPS, TORCH),
     "GDN norm": (_ours("gated_rms_norm", "_USE_COREX_GDN_GATED_NORM"), TORCH),
     "attention decode": (ATTENTION_DECODE, STEPS),
+    "attention prefill": (ATTENTION_PREFILL, STEPS),
     "q/k norm": (_ours("qk_norm_rope", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
     "attention": (PAGED_ATTENTION, ENGINE, GATHER_SDPA, TORCH),
     "output gate": (_ours("sigmoid_gate", "_USE_COREX_ATTN_HEAD_RMS_NORM"), TORCH),
@@ -131,6 +133,6 @@ INVARIANT_PATHS = {
     **dict.fromkeys(("projections", "LM head", "gate and up"), _invariant(STREAMED_LINEAR)),
     "MoE block": _invariant(DIRECT_MOE, *GROUPED_MOE.flags),
     **dict.fromkeys(("GDN block", "GDN prefill"), _invariant(GDN_PREFILL, *_GDN_STEP)),
-    "attention decode": STEPS,
+    **dict.fromkeys(("attention decode", "attention prefill"), STEPS),
     "attention": _invariant(PAGED_ATTENTION),
 }

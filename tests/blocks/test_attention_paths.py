@@ -122,7 +122,10 @@ def test_an_fp8_cache_on_each_path(device, path, fp8):
 
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(("queries", "fp8"), [(1, None), *((2, fp8) for fp8 in FP8_TYPES[:1])])
-def test_the_block_decodes_in_one_op_only_on_the_kernels_path(device, path, compiles, queries, fp8):
+@pytest.mark.parametrize("kind", ["decode", "prefill"])
+def test_the_block_takes_one_op_only_on_the_kernels_path(
+    device, path, compiles, queries, fp8, kind
+):
     flags._COREX_STRICT = not compiles  # A compiled gather falls back.
     make = Maker(device, torch.float32)
     norms = make(32, scale=0.2), make(32, scale=0.2), 1e-6
@@ -136,14 +139,16 @@ def test_the_block_decodes_in_one_op_only_on_the_kernels_path(device, path, comp
         sequences = make.ints([*first[-queries:], *second, -1]), block_table, lengths, scale, starts
         scales = blocks.CacheScales(**batch.scales)
         decode = blocks.PagedDecode(*batch.pages.caches, *sequences, queries, scales)
+        if kind == "prefill":
+            decode = decode._replace(slots=decode.slots[:-1], queries=1, has_prompts=True)
         out = run(x, w, positions, attend_of(decode))[0]
         return out, *(cache.float() for cache in batch.pages.caches)
 
     torch.compiler.reset()
     compiled = torch.compile(blocks.attention_block, fullgraph=True, backend="aot_eager")
     out = step(compiled if compiles else blocks.attention_block, lambda decode: decode)
-    name = "corex.attention_decode" if path[0] == table.PAGED_ATTENTION else table.STEPS.name
-    assert paths.taken["attention decode", name] == 1
+    name = f"corex.attention_{kind}" if path[0] == table.PAGED_ATTENTION else table.STEPS.name
+    assert paths.taken[f"attention {kind}", name] == 1
     expected = step(blocks.attention_block, lambda decode: decode.attend)
     for one, other in zip(out, expected, strict=True):
         assert_close(one.nan_to_num(), other.nan_to_num())

@@ -155,18 +155,9 @@ def cache_ops(make, tokens):
         "staging": make(tokens, 2, 2, 40),
         "error_flag": make.ints([0]),
     }
-    return {
-        "paged_attention": {
-            "query": make(tokens, 4, size),
-            **caches,
-            "block_table": make.ids(blocks, 2, 3),
-            "lengths": make.ints([9, 5]),
-            "scale": size**-0.5,
-            "starts": make.ints([0, tokens // 2, tokens]),
-            "new_key": heads["key"],
-            "new_value": heads["value"],
-        },
-        "attention_decode": {
+
+    def layer():
+        return {
             "query": make(tokens, 4, 128),
             "gate": make(tokens, 4, 128),
             "key": make(tokens, 2, 128),
@@ -182,7 +173,28 @@ def cache_ops(make, tokens):
             "block_table": descending[:, None],
             "lengths": make.ints([3] * tokens),
             "scale": 128**-0.5,
+        }
+
+    one_prompt = {
+        "slots": make.ints(list(range(tokens))),
+        "block_table": make.ints([list(range(blocks))]),
+        "lengths": make.ints([tokens]),
+        "scale": 128**-0.5,
+        "starts": make.ints([0, tokens]),
+    }
+    return {
+        "paged_attention": {
+            "query": make(tokens, 4, size),
+            **caches,
+            "block_table": make.ids(blocks, 2, 3),
+            "lengths": make.ints([9, 5]),
+            "scale": size**-0.5,
+            "starts": make.ints([0, tokens // 2, tokens]),
+            "new_key": heads["key"],
+            "new_value": heads["value"],
         },
+        "attention_decode": layer(),
+        "attention_prefill": {"out": make(tokens, 4, 128)} | layer() | one_prompt,
         "write_kv": heads | caches | {"slots": descending * 3},
         "gather_kv": caches | {"blocks": descending} | heads,
         "pack_blocks": transfer,

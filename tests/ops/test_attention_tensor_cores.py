@@ -330,3 +330,48 @@ def test_the_rule_says_which_kernels_run(dtype, size, fp8):
         assert (kernel in launches) == is_tuned
     assert ("run_tasks" in launches) != is_tuned
     assert ("widen_cache_kernel" in launches) == bool(is_tuned and fp8 and chip_of(GPU).has_wgmma)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 100) | st.integers(0, 900)), max_size=8),
+    st.sampled_from([(1, 13), (1, 33), (9, 2)]),
+    FP8_OR_NOT,
+)
+def test_each_layout_of_the_decodes_line(sequences, sizes, fp8):
+    """Many KV heads leave few shares, which then align, or hold gaps and several sequences."""
+    repeats, kv_heads = sizes
+    sequences = [(1, 300), *sequences * repeats]
+    counts, lengths = [count for count, _ in sequences], list(map(sum, sequences))
+    batch = batch_of(counts, lengths, size=128, group=1, kv_heads=kv_heads, block_size=272, fp8=fp8)
+    batch.arguments["query"] *= 4
+    assert_attends(corex_ops.paged_attention(**batch.arguments, decode_queries=3), batch.expected())
+
+
+@pytest.mark.parametrize("fp8", FP8_TYPES)
+@pytest.mark.parametrize("count", [1, 4, 8, 40])
+def test_queries_beyond_float16_beside_an_fp8_cache(fp8, count):
+    """Each head is half its neighbour, so that some fit and none may take another's divisor."""
+    batch = batch_of([count], [700], fp8=fp8)
+    powers = 21 - torch.arange(count * 16, device=GPU).view(count, 16, 1) % 11
+    batch.arguments["query"] *= 2.0**powers
+    batch.arguments["scale"] *= 2.0**-19
+    results = corex_ops.paged_attention(**batch.arguments, decode_queries=min(count, 8))
+    assert_attends(results, batch.expected())
+
+
+@each_cache
+@pytest.mark.parametrize("count", [1, 4, 8, 16])
+def test_a_decode_whose_earlier_keys_score_higher(fp8, count):
+    """A block goes through a sequence's tiles from the last, so it must rescale its sums."""
+    batch, copies = batch_of([count], [900], block_size=1088, fp8=fp8), 40
+    (key, value), ramp = batch.cached[0], torch.linspace(3, 0, 900, device=GPU)[:, None, None]
+    tokens = (key * ramp).to(torch.bfloat16), value.to(torch.bfloat16)
+    batch.pages.put(batch.tables[0], *batch.stored(*tokens))
+    batch.cached[0] = batch.rounded(*tokens)
+    batch.arguments["query"] *= 3
+    many = {
+        n: torch.cat([batch.arguments[n]] * copies) for n in ("query", "block_table", "lengths")
+    }
+    many["starts"] = torch.arange(copies + 1, device=GPU) * count
+    results = corex_ops.paged_attention(**batch.arguments | many, decode_queries=count)
+    assert_attends(results, [torch.cat([x] * copies) for x in batch.expected()])

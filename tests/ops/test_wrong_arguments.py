@@ -177,6 +177,7 @@ def test_an_output_that_partly_overlaps_an_input_is_refused(device):
         ("write_kv", "value_cache", "key"),
         ("gather_kv", "key", "key_cache"),
         ("attention_decode", "key_cache", "query"),
+        ("attention_prefill", "out", "gate"),
         ("rotary_embedding", "query", "key"),
     ],
 )

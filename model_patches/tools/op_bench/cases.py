@@ -32,7 +32,6 @@ _STATE_FOR_EACH_TOKEN = (
 # The cases that time an op a second time, on other inputs.
 OP_OF_CASE = {
     "lm_head": "linear",
-    "attention_prefill": "paged_attention",
     **dict.fromkeys(("attention_long", "attention_long_fp8"), "paged_attention"),
     **dict.fromkeys(
         ("attention_decode_fp8", "attention_verify", "attention_mixed"), "attention_decode"
@@ -290,10 +289,15 @@ def _attention_mixed(m: Inputs, t: int) -> Case:
     return _layer(m, contexts, starts, lambda offsets: ((), offsets, _VERIFIED))
 
 
+def _attention_prefill(m: Inputs, t: int) -> Case:
+    case = _layer(m, [0], [0, t], lambda offsets: (offsets,))
+    return Case(*_heads(m, t, m.heads), *case.arguments, traffic=case.traffic)
+
+
 def _layer(
     m: Inputs, contexts: list[int], starts: list[int], rest: Callable[[Tensor], tuple[Any, ...]]
 ) -> Case:
-    """The arguments of `attention_decode` as far as its scale, and then `rest`."""
+    """The arguments that `attention_decode` and `attention_prefill` share, and then `rest`."""
     lengths = [
         context + end - first
         for context, (first, end) in zip(contexts, pairwise(starts), strict=True)
@@ -393,7 +397,7 @@ CASES: dict[str, Callable[[Inputs, int], Case]] = {
     "rotary_embedding": _rotary_embedding,
     "sigmoid_gate": lambda m, t: Case(*_heads(m, t, m.heads, m.heads)),
     "paged_attention": partial(_attention, cached=_CONTEXT),
-    "attention_prefill": _attention,
+    "attention_prefill": _attention_prefill,
     "attention_long": _attention_long,
     "attention_long_fp8": partial(_attention_long, fp8=True),
     "attention_decode": _attention_decode,

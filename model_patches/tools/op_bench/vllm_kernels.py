@@ -251,7 +251,7 @@ KERNELS: dict[str, Callable[..., Call]] = {
         ("attention_decode", "attention_decode_fp8", "attention_verify", "attention_mixed"),
         _attention_decode,
     ),
-    "attention_prefill": _paged_attention,
+    "attention_prefill": lambda out, *arguments: _attention_layer(*arguments),
 }
 
 
