@@ -89,6 +89,7 @@ def choices(model: ModelOnRank, tokens: int) -> Iterator[Choice]:
         yield Choice("attention", ENGINE, [reason], ENGINE.name)
     else:
         yield choice("attention decode", model.attention)
+        yield choice("attention prefill", model.attention)
         yield choice("attention", model.attention)
     yield choice("output gate", plain)
     yield choice("LM head", lm_head)

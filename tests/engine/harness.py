@@ -19,7 +19,7 @@ PROBE, BATCH_PROBE = "tests.engine.probe:Probe", "tests.engine.batch_probe:Batch
 FORGET = ("set_flags", {"values": {}})  # the cached prompts and the paths taken
 IMAGE_PROMPT = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
 EVERY_FLAG_OFF = {flag.variable: "0" for name, flag in flags.FLAGS.items() if name != "_USE_COREX"}
-FUSED_OPS = {"corex.fused_moe", "corex.gdn_replay", "corex.linear", "corex.qk_norm_rope"}
+FUSED_OPS = {"corex.fused_moe", "corex.gdn_replay", "corex.linear", "corex.attention_prefill"}
 PLAIN_STATE_OPS = FUSED_OPS - {"corex.gdn_replay"} | {"corex.gdn_decode"}
 INVARIANT_OPS = {
     f"corex.{op}, invariant" for op in ("linear", "fused_moe", "gdn_prefill", "paged_attention")

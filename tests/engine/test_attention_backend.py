@@ -41,7 +41,7 @@ def runs(tmp_path_factory):
     truth, found = Truth(folder), {}
     for name, ((*scores, tokens), (ops,), log) in zip(ENGINES, outcomes, strict=True):
         errors = torch.cat([truth.of_scores(*pair) for pair in zip(BATCHES, scores, strict=True)])
-        attended = {table.PAGED_ATTENTION.name, "corex.attention_decode"} & set(ops)
+        attended = {table.ATTENTION_PREFILL.name, "corex.attention_decode"} & set(ops)
         found[name] = errors.mean(), tokens, attended, log
     return found
 

@@ -28,7 +28,10 @@ def test_each_path_runs_and_the_result_holds(tmp_path):
     results, _, _ = run_engine(folder, calls, dtype="float32", max_num_batched_tokens=100)
     truth = Truth(folder)
     for path, scores, (taken,) in zip(PATHS.values(), results[1::3], results[2::3], strict=True):
-        assert {name for step, name, _ in taken if step == "attention"} == {path.name}
-        is_fused = ["attention decode", "corex.attention_decode"] in [[*t[:2]] for t in taken]
-        assert is_fused == (path == table.PAGED_ATTENTION)
+        ran, is_fused = {(step, name) for step, name, _ in taken}, path == table.PAGED_ATTENTION
+        assert {name for step, name in ran if step == "attention"} == (
+            set() if is_fused else {path.name}
+        )
+        for kind in "decode", "prefill":
+            assert ((f"attention {kind}", f"corex.attention_{kind}") in ran) == is_fused
         assert truth.of_scores(batch, scores).max() < 1e-4

@@ -36,7 +36,12 @@ def test_a_dense_model_with_tied_embeddings_under_its_published_name(tmp_path):
     options = FLOAT32 | {"language_model_only": True}
     (together, alone, taken), (ops,), _ = run_engine(folder, [*calls, PATHS], **options)
     assert steps(taken, "corex.linear") == {"projections", "gate and up", "LM head"}
-    assert ops >= {"corex.silu_gate", "corex.gdn_replay", "corex.gdn_prefill", "corex.qk_norm_rope"}
+    assert ops >= {
+        "corex.silu_gate",
+        "corex.gdn_replay",
+        "corex.gdn_prefill",
+        "corex.attention_prefill",
+    }
     assert Truth(folder).of_scores(PROMPTS + PROMPTS[:1], together + alone).max() < 1e-4
 
 

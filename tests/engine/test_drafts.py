@@ -243,7 +243,7 @@ def test_our_layers_verify_and_the_log_says_whose_draft(runs, engine):
     if "invariant" in engine:
         assert run.paths >= INVARIANT_OPS - {"corex.fused_moe, invariant"} | {"corex.gdn_verify"}
     else:
-        assert run.paths >= {"corex.gdn_replay", "corex.gdn_prefill", "corex.qk_norm_rope"}
+        assert run.paths >= {"corex.gdn_replay", "corex.gdn_prefill", "corex.attention_prefill"}
         assert "corex.gdn_verify" not in run.paths and run.others["slots_for_drafts"] == 0
     assert not run.paths & {"vLLM", "torch"}
     assert ("the MTP drafter runs on our layers" in run.log) == engine.startswith("mtp")

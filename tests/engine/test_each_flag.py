@@ -34,7 +34,7 @@ WHERE = {
     "_USE_COREX_GDN_QK_MAP": ("in steps", "GDN decode"),
     "_USE_COREX_GDN_CHUNK_RECURRENT": ("default", "GDN prefill"),
     "_USE_COREX_GDN_GATED_NORM": ("in steps", "GDN norm"),
-    "_USE_COREX_ATTN_HEAD_RMS_NORM": ("default", "q/k norm"),
+    "_USE_COREX_ATTN_HEAD_RMS_NORM": ("default", "attention prefill"),
     "_USE_COREX_LINEAR": ("default", "projections"),
 }
 BATCH = sequences(9, 80, 21)

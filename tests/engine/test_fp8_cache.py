@@ -14,7 +14,7 @@ pytestmark = pytest.mark.engine
 on_cpu = pytest.mark.skipif(ON_GPU, reason="needs the CPU platform")
 
 CONFIG = text_config("tiny", num_experts=5, full_attention_interval=2, num_hidden_layers=2)
-OUR_ATTENTION = {"corex.paged_attention", "corex.attention_decode"}
+OUR_ATTENTION = {"corex.attention_prefill", "corex.attention_decode"}
 BATCH = sequences(9, 238)
 SCORES = ("score", {"sequences": BATCH, "new": 8})
 FLOAT32 = {"dtype": "float32", "max_num_batched_tokens": 200}

@@ -10,7 +10,7 @@ import torch
 
 from corex_ops.support import chip_of
 from model_patches.checkpoints import text_config, write_random_checkpoint
-from model_patches.dispatch.table import GDN_PREFILL, GROUPED_MOE, PAGED_ATTENTION
+from model_patches.dispatch.table import ATTENTION_PREFILL, GDN_PREFILL, GROUPED_MOE
 from tests.engine.harness import (
     EVERY_FLAG_OFF,
     FUSED_OPS,
@@ -26,8 +26,8 @@ from tests.engine.variants import write_adapter
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 OUR_OPS = FUSED_OPS | {path.name for path in (GDN_PREFILL, GROUPED_MOE)}
-if ON_GPU and chip_of(torch.device("cuda")).has_wgmma:
-    OUR_OPS.add(PAGED_ATTENTION.name)
+if ON_GPU and not chip_of(torch.device("cuda")).has_wgmma:
+    OUR_OPS = OUR_OPS - {ATTENTION_PREFILL.name} | {"corex.qk_norm_rope"}  # vLLM attends
 
 NEW = 48
 BATCHES = [

@@ -64,4 +64,4 @@ def test_a_prompt_comes_back_from_host_memory(run):
 
     assert ops >= PLAIN_STATE_OPS | {table.GDN_PREFILL.name}
     if chip_of(torch.device("cuda")).has_wgmma:
-        assert table.PAGED_ATTENTION.name in ops
+        assert table.ATTENTION_PREFILL.name in ops

@@ -90,15 +90,14 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
             layer.rotary_emb.cos_sin_cache,
             sections,
         )
+        if isinstance(layer.attn, CorexAttention):
+            return layer.attn.mix(x, weights, positions, norm)
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             # For an FP8 cache vLLM quantizes the query, as a matrix, before it looks at heads.
             return layer.attn(query.flatten(1), key, value)
 
-        decode = layer.attn.as_decode(len(x)) if isinstance(layer.attn, CorexAttention) else None
-        return blocks.attention_block(
-            x, weights, positions, decode or attend, norm, static_weights=True
-        )
+        return blocks.attention_block(x, weights, positions, attend, norm, static_weights=True)
 
 
 def hand_over_norms(model: Any) -> None:
