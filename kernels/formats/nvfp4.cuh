@@ -13,9 +13,14 @@ class Nvfp4Row {
   Nvfp4Row() = default;
 
   // In bf16 the scales are 2^112 times larger, as the codes are smaller.
-  __device__ explicit Nvfp4Row(uint32_t bytes) {
-    const uint32_t both = kType == DType::bf16 ? __byte_perm(bytes, 7, 0x4140) << 4
-                                               : __byte_perm(bytes, 0, 0x4140) << 7;
+  static __device__ uint32_t widened_scales(uint32_t bytes) {
+    return kType == DType::bf16 ? __byte_perm(bytes, 7, 0x4140) << 4
+                                : __byte_perm(bytes, 0, 0x4140) << 7;
+  }
+
+  __device__ explicit Nvfp4Row(uint32_t bytes) { enter(widened_scales(bytes)); }
+
+  __device__ void enter(uint32_t both) {
     asm("mov.b32 {%0, %1}, %2;" : "=h"(scales_[0]), "=h"(scales_[1]) : "r"(both));
   }
 
@@ -161,16 +166,19 @@ class Nvfp4Reader : public NibbleReader<kType, Known> {
 
   __device__ explicit Nvfp4Reader(const Work& work)
       : NibbleReader<kType, Known>(work),
-        own_(place(work.row(0, threadIdx.x % kWarpSize / 4))),
+        own_(place(work.row(0, threadIdx.x % kWarpSize / 4)) + threadIdx.x % 4 * kNvfp4GroupBytes),
         to_eight_(place(work.row(0, 8) - work.row(0, 0))),
         to_half_(place(work.row(1, 0) - work.row(0, 0))) {}
 
-  __device__ void weights(Fragments& to, const Ring& ring, int part) const {
+  // The four lanes of a row each widen the scales of one part in four.
+  __device__ void weights(Fragments& to, const Ring& ring, int part) {
     Nvfp4Row<kType> rows[4];
     COREX_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint32_t first = ring.scales() + own_ + i % 2 * to_eight_ + i / 2 * to_half_;
-      rows[i] = Nvfp4Row<kType>(load_shared<uint16_t>(first + part * kNvfp4GroupBytes));
+      if (part % 4 == 0)
+        scales_[i] = rows[i].widened_scales(load_shared<uint16_t>(first + part * kNvfp4GroupBytes));
+      rows[i].enter(__shfl_sync(~0u, scales_[i], part % 4, 4));
     }
     this->widen(to, ring, part, rows);
   }
@@ -180,7 +188,7 @@ class Nvfp4Reader : public NibbleReader<kType, Known> {
     return row / 4 * (Known::kStep / 32 * kNvfp4GroupBytes) + row % 4 * 2;
   }
 
-  uint32_t own_, to_eight_, to_half_;
+  uint32_t own_, to_eight_, to_half_, scales_[4];
 };
 
 template <DType kType, bool kShort, typename Run>

@@ -10,7 +10,13 @@
 namespace corex {
 namespace gemm {
 
-constexpr int kGatherThreads = kWarpgroup - kWarpSize, kPieces = kStepBytes / sizeof(Words);
+constexpr int kPieces = kStepBytes / sizeof(Words);
+
+// Then the last of the gathering warps is a `Reporter` instead.
+template <typename Known>
+constexpr bool kHasReporter = Known::kIsShort && Layout<Known::kFormat>::kTraits.is_packed;
+template <typename Known>
+constexpr int kGatherThreads = kWarpgroup - (1 + kHasReporter<Known>)*kWarpSize;
 
 #if __CUDA_ARCH__ >= 800
 
@@ -133,11 +139,10 @@ __device__ __forceinline__ void fetch_weights(const Params& p, Dealer dealer, co
   wait_for_copies();
 }
 
-constexpr int kRowsAtOnce = kGatherThreads / kPieces;
-static_assert(2 * kRowsAtOnce % 8 == 0, "every other pass must be swizzled alike");
-
 template <typename Known, int kMostRows>
 __device__ __forceinline__ void gather_tile(const Params& p, const Tile& tile, Ring& ring) {
+  constexpr int kRowsAtOnce = kGatherThreads<Known> / kPieces;
+  static_assert(2 * kRowsAtOnce % 8 == 0, "every other pass must be swizzled alike");
   constexpr int kPasses = (kMostRows + kRowsAtOnce - 1) / kRowsAtOnce;
   const int piece = threadIdx.x % kPieces, own_row = (threadIdx.x - kWarpSize) / kPieces;
   const Operands& from = p.of(tile);
@@ -199,6 +204,7 @@ __device__ __forceinline__ void gather_tile(const Params& p, const Tile& tile, R
 
 template <typename Known>
 __device__ __forceinline__ void gather_rows(const Params& p, Inbox inbox, Ring ring) {
+  constexpr int kRowsAtOnce = kGatherThreads<Known> / kPieces;
   wait_for_earlier_kernels();
   while (inbox.next()) {
     const Tile& tile = inbox.tile();
@@ -257,7 +263,7 @@ __device__ __forceinline__ void fetch_rows(const Params& p, Inbox inbox, Ring ri
 template <typename Known>
 __device__ __forceinline__ void init_stage(const Params& p, const Ring& ring) {
   ring.has_weights().init(!kHasWgmma ? kWarpSize : 1 + !Known::kIsPlain * kWarpSize);
-  ring.has_x().init(p.gathers() ? kGatherThreads : 1 + Known::kHasFp8Inputs * kWarpSize);
+  ring.has_x().init(p.gathers() ? kGatherThreads<Known> : 1 + Known::kHasFp8Inputs * kWarpSize);
   ring.empty().init(p.multiplying_warps() * (kArrivingLanes + p.tiling.partners - 1));
 }
 

@@ -76,8 +76,10 @@ __device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile,
 
 // A tile's stages fill only after earlier kernels have ended, so these warps need not wait too.
 template <DType kType, typename Known>
-__device__ __forceinline__ void multiply_tiles(const Params& p, Inbox inbox, Ring ring, int warp,
-                                               char* staging) {
+__device__ __forceinline__ void multiply_tiles(const Params& p, Mailbox& mailbox, Ring ring,
+                                               int warp, char* staging) {
+  Inbox inbox(mailbox);
+  Reporter reporter(mailbox);
   while (inbox.next()) {
     const Tile& tile = inbox.tile();
     if (!Known::kUsesMma || uniform(tile.rows) > kFewBands * kBandRows) {
@@ -85,8 +87,10 @@ __device__ __forceinline__ void multiply_tiles(const Params& p, Inbox inbox, Rin
     } else if constexpr (Known::kUsesMma) {
       multiply_tile<kType, Known, kFewBands>(p, tile, ring, warp, staging);
     }
-    if (p.has_second && !tile.is_second()) report(p, tile);
+    if (p.has_second && !tile.is_second())
+      kHasReporter<Known> ? reporter.hand_over(tile.share) : report(p, tile.share);
   }
+  if (kHasReporter<Known> && p.has_second) reporter.hand_over(-1);
 }
 
 template <DType kType>
@@ -135,6 +139,7 @@ __device__ __forceinline__ void run_block(const Params& p) {
     Ring own = ring;
     own.at = threadIdx.x;
     if (own.at < p.stages) init_stage<Known>(p, own);
+    if (kHasReporter<Known> && own.at == Mailbox::kPlaces - 1) Reporter(mailbox).init(p);
 #ifdef COREX_HAS_WGMMA
     publish_to_async_units();
   } else if (threadIdx.x == kWarpSize) {
@@ -155,6 +160,8 @@ __device__ __forceinline__ void run_block(const Params& p) {
     if (warp != -kWarpgroup / kWarpSize) start(p);
     if (warp == -kWarpgroup / kWarpSize) {
       fetch_weights<Known>(p, Dealer(p, mailbox), groups, ring);
+    } else if (kHasReporter<Known> && warp == -1 && p.gathers()) {
+      if (p.has_second) Reporter(mailbox).run(p);
     } else if (p.gathers()) {
       gather_rows<Known>(p, Inbox(mailbox), ring);
 #ifdef COREX_HAS_WGMMA
@@ -169,7 +176,7 @@ __device__ __forceinline__ void run_block(const Params& p) {
 #endif
     start(p);
     if (warp < p.multiplying_warps() || p.takes_turns)
-      multiply_tiles<kType, Known>(p, Inbox(mailbox), ring, warp, tail.staging[warp]);
+      multiply_tiles<kType, Known>(p, mailbox, ring, warp, tail.staging[warp]);
     wait_for_earlier_kernels();
     if (p.fills_rest) fill_rest<kType>(p, groups);
     meet_partner(p);

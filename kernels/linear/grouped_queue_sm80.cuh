@@ -15,6 +15,8 @@ struct Mailbox {
   Tile tiles[kPlaces];
   uint64_t has_tile[kPlaces], has_number[kPlaces];
   int numbers[kPlaces];  // from the partner that draws them
+  uint64_t is_stored, is_taken;
+  int stored_share;
 
   __device__ Barrier barrier(const uint64_t (&of)[kPlaces], uint32_t turn) const {
     return {shared_address(&of[turn % kPlaces])};
@@ -113,14 +115,50 @@ class Dealer {
 
 // `counters` holds the next number, and then the reports of each share. Each warp that has stored
 // its part of a first product's tile reports.
-__device__ __forceinline__ void report(const Params& p, const Tile& tile) {
+__device__ __forceinline__ void report(const Params& p, int share, int warps = 1) {
   __syncwarp();
   asm volatile(
       "{ .reg .pred first; setp.eq.b32 first, %1, 0; @first red.release.gpu.global.add.u32 [%0], "
-      "1; }" ::"l"(p.counters + 1 + tile.share),
-      "r"(threadIdx.x % kWarpSize)
+      "%2; }" ::"l"(p.counters + 1 + share),
+      "r"(threadIdx.x % kWarpSize), "r"(warps)
       : "memory");
 }
+
+// A report waits for a trip to memory. Warps that widen four bits for short tiles would never make
+// that up, so they hand it to a warp that does nothing else.
+class Reporter {
+ public:
+  __device__ explicit Reporter(Mailbox& mailbox) : mailbox_(mailbox) {}
+
+  __device__ void init(const Params& p) const {
+    is_stored().init(p.multiplying_warps() * kArrivingLanes);
+    is_taken().init(kArrivingLanes);
+  }
+
+  // By each multiplying warp. A negative share is the last.
+  __device__ void hand_over(int share) {
+    is_taken().wait(parity_ ^= 1);
+    if (threadIdx.x == kWarpgroup) mailbox_.stored_share = share;
+    release(is_stored(), 1);
+  }
+
+  __device__ void run(const Params& p) {
+    for (;; parity_ ^= 1) {
+      is_stored().wait(parity_);
+      const int share = uniform(mailbox_.stored_share);
+      if (share < 0) return;
+      release(is_taken(), 1);
+      report(p, share, p.multiplying_warps());
+    }
+  }
+
+ private:
+  __device__ Barrier is_stored() const { return {shared_address(&mailbox_.is_stored)}; }
+  __device__ Barrier is_taken() const { return {shared_address(&mailbox_.is_taken)}; }
+
+  Mailbox& mailbox_;
+  int parity_ = 0;
+};
 
 __device__ __forceinline__ void wait_for_reports(const Params& p, const Tile& tile) {
   const int blocks = p.tiling.columns[tile.is_plain()] * p.tiling.partners;
