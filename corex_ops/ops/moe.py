@@ -58,7 +58,7 @@ def fused_moe(
 
     `shared` is empty, or the shared expert's gate (1, H), w13 (2S, H) and w2 (H, S). With
     `first_expert`, w13 and w2 hold one rank's experts from that one on, and the others add nothing.
-    `fp8_inputs` is as in `linear`, for the experts.
+    `fp8_inputs` is as in `linear`, for the experts, whose outputs may then be held in eight bits.
     """
     values, *parts = parts_of_each([router, w13, w2, *shared], fp8_inputs)
     block = *values[:3], values[3:], top_k, renormalize

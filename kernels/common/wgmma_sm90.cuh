@@ -155,7 +155,7 @@ __device__ __forceinline__ void group_product(float (&sums)[kCount], SharedOpera
 #undef COREX_IN_FP8
 }
 
-// With a in registers, laid out as 16 columns of sums are, two to a word.
+// With a in registers, laid out as 16 columns of sums are, two to a word. In FP8, four.
 template <DType kType, int kN, bool kTransposedB = false, int kCount>
 __device__ __forceinline__ void group_product(float (&sums)[kCount], const uint32_t (&a)[4],
                                               SharedOperand b, bool accumulates = true) {
@@ -163,8 +163,14 @@ __device__ __forceinline__ void group_product(float (&sums)[kCount], const uint3
 #define COREX_FROM_REGISTERS(n, keep, i, j, k, l, m, o)                                   \
   COREX_WGMMA(n, keep, "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", keep, 1, 1, %" #o, \
               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "n"(int{kTransposedB}))
+#define COREX_IN_FP8(n, keep, i, j, k, l, m, o)                                                    \
+  if constexpr (kN == n && kType == DType::e4m3)                                                   \
+  COREX_WGMMA_AS(32, "e4m3", n, keep, "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", keep, 1, 1", \
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits))
   COREX_EACH_N(COREX_FROM_REGISTERS);
+  COREX_EACH_N(COREX_IN_FP8);
 #undef COREX_FROM_REGISTERS
+#undef COREX_IN_FP8
 }
 
 }  // namespace corex

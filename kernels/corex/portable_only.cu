@@ -17,6 +17,7 @@ bool gdn_recurrence_head128(const RecurrenceArgs&, const Cuda&) { return false; 
 bool gdn_replay_head128(const GdnArgs&, const Cuda&) { return false; }
 bool gdn_steps_head128(const GdnArgs&, const Cuda&) { return false; }
 bool grouped_moe(const FusedMoeArgs&, const Cuda&) { return false; }
+bool norm_and_project_in_fp8(const LinearArgs&, const Cuda&) { return false; }
 bool rms_norm_in_registers(const RmsNormArgs&, const Cuda&) { return false; }
 bool sample_in_clusters(const SampleArgs&, const Cuda&) { return false; }
 bool sort_by_scanning(const SortRoutesArgs&, const Cuda&) { return false; }

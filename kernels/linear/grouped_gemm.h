@@ -2,8 +2,8 @@
 // optionally a plain one beside it. docs/grouped-gemm.md has the design.
 #pragma once
 
-#include "common/device.h"
 #include "common/gemm_layout.h"
+#include "linear/round_to_fp8.h"
 
 namespace corex {
 
@@ -38,10 +38,16 @@ struct GroupedGemmArgs {
   bool reads_early = false;  // no kernel in flight writes `sizes`, `counters` or the weights
   bool fp8_inputs = false;   // each row of x may be rounded to FP8, to meet FP8 weights
   bool invariant = false;    // the order of a sum does not depend on the number of rows
+  RoundedRows rounded{};     // with `fp8_inputs`, optional: the first products' x, already rounded
 
   const Product& product(int number) const {
     const Products& products = number >= 2 ? second : first;
     return number % 2 ? products.plain : products.grouped;
+  }
+
+  bool has_first(Format format) const {
+    return first.grouped.weight.format() == format ||
+           (first.plain.weight && first.plain.weight.format() == format);
   }
 
   bool is_gated(int number) const { return gated && number < 2; }

@@ -1,7 +1,7 @@
 // grouped_gemm.h: its launches.
 #include "common/plan.h"
 #include "linear/grouped_gemm.h"
-#include "linear/round_to_fp8.h"
+#include "linear/linear.h"
 #include "linear/sum_partials_sm80.cuh"
 
 namespace corex {
@@ -85,15 +85,13 @@ void launch_with_fp8_inputs(GroupedGemmArgs a, const Cuda& device) {
   int count = 0;
   for (Product* product : {&a.first.grouped, &a.first.plain}) {
     if (product->weight.format() != Format::fp8) continue;
-    const View& x = product->x;
-    if (count == 0 || x.data != rounding.parts[0].x.data) {
-      rounding.parts[count++] = {x, device.host.scratch(DType::e4m3, {x.size[0], x.size[1]}),
-                                 device.host.scratch(DType::f32, {x.size[0]})};
+    if (!a.rounded.values && (count == 0 || product->x.data != rounding.x[0].data)) {
+      rounding.x[count] = product->x;
+      rounding.out[count++] = RoundedRows::scratch_for(product->x, device.host);
     }
-    product->x = rounding.parts[count - 1].values;
-    product->x_scales = rounding.parts[count - 1].scales;
+    const RoundedRows& rows = count > 0 ? rounding.out[count - 1] : a.rounded;
+    product->x = rows.values, product->x_scales = rows.scales;
   }
-  a.counters = {};
   a.reads_early &= !a.sizes;
   if (count > 0) {
     rounding.cleared = device.host.scratch(DType::i32, {1});
@@ -120,6 +118,18 @@ void grouped_gemm(const GroupedGemmArgs& a, const Cuda& device) {
   first.second = {};
   launch_with_fp8_inputs(first, device);
   if (a.second.grouped.weight) launch_with_fp8_inputs({a.second, a.sizes}, device);
+}
+
+bool norm_and_project_in_fp8(const LinearArgs& a, const Cuda& device) {
+  const LinearArgs rest = a.after_norm();
+  if (!a.fp8_inputs || plan_for(rest, device.chip).kernel != Kernel::gemm) return false;
+  GroupedGemmArgs gemm = gemm_of(rest);
+  if (!gemm.fp8_inputs || !gemm.has_first(Format::fp8)) return false;
+  gemm.rounded = RoundedRows::scratch_for(a.x, device.host);
+  const View normed = gemm.has_first(Format::plain) ? a.normed : View{};
+  if (!norm_and_round(a.norm, a.x, normed, gemm.rounded, device)) return false;
+  grouped_gemm(gemm, device);
+  return true;
 }
 
 }  // namespace corex

@@ -27,11 +27,9 @@ void project(const View& x, const Projection& p, const Target& device) {
 void linear(const LinearArgs& a, const Target& device) {
   if (a.x.size[0] == 0 || launch_planned(a, device)) return;
   if (a.norm.weight) {
+    if (norm_and_project_in_fp8(a, device)) return;
     rms_norm(a.norm.args(a.x, a.normed), device);
-    LinearArgs rest = a;
-    rest.x = a.normed;
-    rest.norm = {};
-    return linear(rest, device);
+    return linear(a.after_norm(), device);
   }
   for (int i = 0; i < a.count; ++i) project(a.x, a.projections[i], device);
 }

@@ -23,10 +23,21 @@ struct LinearArgs {
   bool invariant = false;   // the weights alone choose the kernel, so a token's bits are its own
   bool fp8_inputs = false;  // x may be rounded to FP8, to meet FP8 weights on tensor cores
   bool is_urgent = false;   // the kernel before is short, so the weights have little time to arrive
+
+  LinearArgs after_norm() const {
+    LinearArgs rest = *this;
+    rest.x = normed, rest.norm = {};
+    return rest;
+  }
 };
 
 void linear(const LinearArgs& args, const Cpu& device);
 void linear(const LinearArgs& args, const Cuda& device);
+
+// The norm's launch also rounds for the grouped GEMM, and writes `normed` only if that reads it.
+// Returns false, having launched nothing, for any other call.
+bool norm_and_project_in_fp8(const LinearArgs& args, const Cuda& device);
+inline bool norm_and_project_in_fp8(const LinearArgs&, const Cpu&) { return false; }
 
 // One projection on the CPU's vector kernels. Returns false if they cannot take it.
 bool project_in_vectors(const View& x, const Projection& projection, const Cpu& device);

@@ -1,5 +1,6 @@
 #include "common/launch.cuh"
 #include "common/team.cuh"
+#include "linear/fp8_rounding.cuh"
 #include "linear/round_to_fp8.h"
 
 namespace corex {
@@ -23,25 +24,10 @@ struct Params {
   int32_t* cleared;
 };
 
-#if __CUDA_ARCH__ >= 890
-
-__device__ uint32_t four_in_fp8(const float* values, float factor) {
-  uint32_t word;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
-      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
-      : "=r"(word)
-      : "f"(values[0] * factor), "f"(values[1] * factor), "f"(values[2] * factor),
-        "f"(values[3] * factor));
-  return word;
-}
-
-#endif
-
 template <DType kType>
 __global__ void __launch_bounds__(kMaxTeamWidth, resident_blocks(6))
     round_to_fp8_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 890
-  constexpr float kLargestFp8 = 448, kLeastRange = 0x1p-60f;
   // Last rows first: those were written last, and are still in L2.
   const int block = gridDim.x - 1 - blockIdx.x;
   const bool is_second = block >= p.first_blocks;
@@ -62,19 +48,15 @@ __global__ void __launch_bounds__(kMaxTeamWidth, resident_blocks(6))
   wait_for_earlier_kernels();
   if (blockIdx.x + threadIdx.x == 0) *p.cleared = 0;
 
-  float range = kLeastRange;
+  uint32_t top = 0;
   int last = -1;
   COREX_NO_UNROLL
   for (int first = team.lane; first < packs; first += kHeld * width) {
     load(last = first);
     COREX_UNROLL
-    for (const Words& words : held) {
-      const Pack pack = decode_pack(words, kType);
-      COREX_UNROLL
-      for (float value : pack.at) range = fmaxf(range, fabsf(value));
-    }
+    for (int i = 0; i < 4 * kHeld; ++i) top = larger_sizes<kType>(top, held[i / 4].at[i % 4]);
   }
-  range = team.max(range);
+  const float range = team.max(fmaxf(larger_size<kType>(top), kLeastFp8Range));
   if (last == -1) return;
   if (team.lane == 0) part.scales[row] = range / kLargestFp8;
   const float factor = kLargestFp8 / range;
@@ -83,11 +65,8 @@ __global__ void __launch_bounds__(kMaxTeamWidth, resident_blocks(6))
     if (first != last) load(first);
     COREX_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      const Pack pack = decode_pack(held[i], kType);
-      if (first + i * width < packs) {
-        part.values[row * packs + first + i * width] = {four_in_fp8(pack.at, factor),
-                                                        four_in_fp8(pack.at + 4, factor)};
-      }
+      if (first + i * width < packs)
+        part.values[row * packs + first + i * width] = pack_in_fp8<kType>(held[i], factor);
     }
   }
 #endif
@@ -98,7 +77,8 @@ __global__ void __launch_bounds__(kMaxTeamWidth, resident_blocks(6))
 void round_to_fp8(const RoundToFp8Args& a, const Cuda& device) {
   Params p{};
   for (int i = 0; i < 2; ++i) {
-    const auto& [x, values, scales] = a.parts[i];
+    const View& x = a.x[i];
+    const auto& [values, scales] = a.out[i];
     p.parts[i] = {x.data,
                   reinterpret_cast<uint2*>(values.data),
                   reinterpret_cast<float*>(scales.data),
@@ -112,8 +92,8 @@ void round_to_fp8(const RoundToFp8Args& a, const Cuda& device) {
   const int threads = width > kWarpSize ? width : kSmallBlock;
   p.first_blocks = ceil_div(p.parts[0].rows, threads / width);
   const int blocks = p.first_blocks + ceil_div(p.parts[1].rows, threads / width);
-  const auto kernel = a.parts[0].x.dtype == DType::bf16 ? round_to_fp8_kernel<DType::bf16>
-                                                        : round_to_fp8_kernel<DType::f16>;
+  const auto kernel = a.x[0].dtype == DType::bf16 ? round_to_fp8_kernel<DType::bf16>
+                                                  : round_to_fp8_kernel<DType::f16>;
   launch(device, {dim3(blocks), threads, 0, true}, kernel, p);
 }
 

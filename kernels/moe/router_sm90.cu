@@ -6,6 +6,7 @@
 #include "common/mma_sm80.cuh"
 #include "common/prefetch.cuh"
 #include "moe/block_routing_sm80.cuh"
+#include "moe/clusters_sm90.cuh"
 #include "moe/router.h"
 #include "norm/token_norm.cuh"
 
@@ -44,21 +45,6 @@ struct alignas(16) Shared {
   BlockDot squares, gate;
   uint64_t has_slices, has_parts, has_keys;
 };
-
-__device__ __forceinline__ Barrier barrier_at(const uint64_t& word) {
-  return {shared_address(&word)};
-}
-
-// To the same place in another block, whose barrier counts the bytes.
-__device__ __forceinline__ void send(int block, const void* to, const Words& words,
-                                     const uint64_t& barrier) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, "
-      "[%5];" ::"r"(in_block(block, shared_address(to))),
-      "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]),
-      "r"(in_block(block, shared_address(&barrier)))
-      : "memory");
-}
 
 // A block waits for all that is sent to it, so none ends too soon for another.
 template <DType kType, int kPacks>

@@ -4,6 +4,7 @@
 // before letting this one start.
 #pragma once
 
+#include "moe/fp8_experts.h"
 #include "norm/rms_norm.h"
 
 namespace corex {
@@ -14,6 +15,7 @@ struct SumRoutesArgs {
   View out;                      // (T, H)
   View shared{}, shared_gate{};  // optional: (T, H), and (T, 1) fp32
   InputNorm norm{};              // optional: then applied to `out`, in place
+  CodedRows coded{};             // optional: stands for `outputs` and `shared`
 };
 
 // The planner's answer: whether the sum's launch takes the norm, with a thread to each pack.

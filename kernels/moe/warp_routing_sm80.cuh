@@ -23,11 +23,9 @@ __device__ __forceinline__ void load_scores(const float* logits, int experts,
 // Gives lane s the expert of slot s, for `slots` of them. Returns false if the lost bits, a tie or
 // the softmax's rounding could change the order.
 template <int kPacks>
-__device__ __forceinline__ bool rank_roughly(const float* logits, int experts, int slots,
+__device__ __forceinline__ bool rank_roughly(const Pack (&scores)[kPacks], int experts, int slots,
                                              int& expert) {
   const int lane = this_warp().lane;
-  Pack scores[kPacks];
-  load_scores(logits, experts, scores);
   uint32_t keys[kPacks * kPack];
   COREX_UNROLL
   for (int i = 0; i < kPacks * kPack; ++i) {
@@ -58,8 +56,10 @@ __device__ __forceinline__ bool rank_roughly(const float* logits, int experts, i
 __device__ __forceinline__ bool rank_roughly(const float* logits, int experts, int slots,
                                              int& expert) {
   if (slots > kWarpSize) return false;
-  return experts <= kWarpSize * kPack ? rank_roughly<1>(logits, experts, slots, expert)
-                                      : rank_roughly<2>(logits, experts, slots, expert);
+  Pack few[1], many[2];
+  if (experts <= kWarpSize * kPack)
+    return load_scores(logits, experts, few), rank_roughly(few, experts, slots, expert);
+  return load_scores(logits, experts, many), rank_roughly(many, experts, slots, expert);
 }
 
 // Writes the token's `top_k` ids and weights.
@@ -71,26 +71,47 @@ __device__ __forceinline__ void route_exactly(const float* logits, int experts, 
   route_token(this_warp(), scores, 2, 1, experts, top_k, renormalize, own, ids, weights);
 }
 
-// The same bits, sooner where the rough ranking holds.
+// The same bits, from lane s's expert of slot s and its logit.
+__device__ __forceinline__ void store_ranked(int expert, float logit, int top_k, OwnExperts own,
+                                             int32_t* ids, float* weights) {
+  const int lane = this_warp().lane;
+  const float score = exponential(logit - __shfl_sync(~0u, logit, 0));
+  float total = 0;
+  COREX_NO_UNROLL
+  for (int first = 0; first < top_k; first += 8) {
+    COREX_UNROLL
+    for (int slot = first; slot < first + 8; ++slot)
+      total += __shfl_sync(~0u, lane < top_k ? score : 0, slot);
+  }
+  if (lane < top_k) ids[lane] = own.id_of(expert), weights[lane] = score / total;
+}
+
+// Sooner where the rough ranking holds.
 __device__ __forceinline__ void route_in_warp(const float* logits, int experts, int top_k,
                                               bool renormalize, OwnExperts own, int32_t* ids,
                                               float* weights) {
-  const int lane = this_warp().lane;
   int expert;
-  if (renormalize && rank_roughly(logits, experts, top_k, expert)) {
-    const float logit = lane < top_k ? logits[expert] : 0;
-    const float score = exponential(logit - __shfl_sync(~0u, logit, 0));
-    float total = 0;
-    COREX_NO_UNROLL
-    for (int first = 0; first < top_k; first += 8) {
-      COREX_UNROLL
-      for (int slot = first; slot < first + 8; ++slot)
-        total += __shfl_sync(~0u, lane < top_k ? score : 0, slot);
-    }
-    if (lane < top_k) ids[lane] = own.id_of(expert), weights[lane] = score / total;
-    return;
-  }
+  if (renormalize && rank_roughly(logits, experts, top_k, expert))
+    return store_ranked(expert, this_warp().lane < top_k ? logits[expert] : 0, top_k, own, ids,
+                        weights);
   route_exactly(logits, experts, top_k, renormalize, own, ids, weights);
+}
+
+// For logits that the lanes hold, a pack each, and no more routes than lanes.
+__device__ __forceinline__ void route_in_warp(const Pack& logits, int experts, int top_k,
+                                              bool renormalize, OwnExperts own, int32_t* ids,
+                                              float* weights) {
+  Pack scores[] = {logits};
+  int expert;
+  if (!renormalize || !rank_roughly(scores, experts, top_k, expert))
+    return route_token(this_warp(), scores, 1, 1, experts, top_k, renormalize, own, ids, weights);
+  float logit = 0;
+  COREX_UNROLL
+  for (int j = 0; j < kPack; ++j) {
+    const float held = __shfl_sync(~0u, logits.at[j], expert / kPack);
+    logit = j == expert % kPack ? held : logit;
+  }
+  store_ranked(expert, logit, top_k, own, ids, weights);
 }
 
 #endif

@@ -15,6 +15,11 @@ struct RowPart {
   static constexpr int kPacks = kCount, kThreads = kBlock;
   Words packs[kPacks];
 
+  // The row is a whole block's, or one warp's.
+  __device__ static uint32_t first_pack() {
+    return kThreads == kWarpSize ? threadIdx.x % kWarpSize : threadIdx.x;
+  }
+
   __device__ void add(const RowPart& other) {
 #if __CUDA_ARCH__ >= 800
     constexpr uint32_t kOnes = 0x3f803f80;  // Ampere has no plain addition in bf16.
@@ -51,20 +56,22 @@ struct PackedRows {
   template <typename Part>
   __device__ Part load(int64_t i = 0) const {
     Part part{};
-    const Words* from = row(i) + threadIdx.x;
+    const uint32_t own = Part::first_pack();
+    const Words* from = row(i) + own;
     COREX_UNROLL
     for (int j = 0; j < Part::kPacks; ++j) {
-      if (threadIdx.x + j * Part::kThreads < packs) part.packs[j] = from[j * Part::kThreads];
+      if (own + j * Part::kThreads < packs) part.packs[j] = from[j * Part::kThreads];
     }
     return part;
   }
 
   template <typename Part>
   __device__ void store(int64_t i, const Part& part) const {
-    Words* to = row(i) + threadIdx.x;
+    const uint32_t own = Part::first_pack();
+    Words* to = row(i) + own;
     COREX_UNROLL
     for (int j = 0; j < Part::kPacks; ++j) {
-      if (threadIdx.x + j * Part::kThreads < packs) to[j * Part::kThreads] = part.packs[j];
+      if (own + j * Part::kThreads < packs) to[j * Part::kThreads] = part.packs[j];
     }
   }
 };

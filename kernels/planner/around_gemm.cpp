@@ -24,8 +24,11 @@ void plan_clusters(RouterPlan& plan, const FusedMoeArgs& a, const Chip& chip) {
   const bool fits = packs > 0 && packs <= kMostRouterPacks && a.router.rows() <= kRouterExperts &&
                     a.top_k <= kRouterSlots;
   // The logits' sums have an order of their own, which an invariant prefill could not repeat.
-  if (!chip.has_wgmma || !fits || a.invariant || tokens * packs > tuning.most_cluster_tokens)
-    return;
+  if (!chip.has_wgmma || !fits || a.invariant) return;
+  plan.is_wide = packs == 1 && a.router.rows() % kPack == 0 &&
+                 tokens >= tuning.fewest_wide_router_tokens &&
+                 chip.shared_bytes_per_block >= kWideRouterBytes;
+  if (tokens * packs > tuning.most_cluster_tokens) return;
   plan.packs = packs;
   plan.by_clusters = tokens > kRouterBlocks ? Reached::ids : Reached::sorted;
   plan.fetching_clusters = tokens > kRouterBlocks || !a.shared_w13 ? 0 : tuning.fetching_clusters;
@@ -39,6 +42,12 @@ int norm_packs(const RmsNormArgs& a, const Chip& chip) {
   const bool is_plain = a.x.size[1] == 1 && !a.gate && !a.inverse;
   const bool is_few = a.x.size[0] > 0 && a.x.size[0] <= tuning_for(chip).most_tuned_norm_tokens;
   return chip.code_arch >= 80 && is_plain && is_few && packs <= kMostNormPacks ? packs : 0;
+}
+
+int rounding_norm_packs(const RmsNormArgs& a, const Chip& chip) {
+  const int64_t packs =
+      packs_of_thread(kNormThreads, {a.x, a.out, a.weight, a.residual, a.sum_out});
+  return has_fp8_tensor_cores(chip) && packs <= kMostNormPacks ? packs : 0;
 }
 
 // A longer row is too much for one multiprocessor to read, and two launches are quicker.
@@ -56,6 +65,14 @@ RouterPlan plan_for(const RouterArgs& a, const Chip& chip) {
                         tokens * top_k <= kMostRoutesOfThread * kMaxRoutedExperts;
   plan.routes_in_block = plan.sorts_in_block && can_route_in_warp(a.routing.logits) &&
                          tokens <= kMostTokensRoutedInBlock && top_k <= kWarpLanes;
+  const int64_t words = ceil_div(tokens, kSortingBlocks * kWarpLanes),
+                experts = a.sort.sizes.size[0];
+  if (chip.has_wgmma && !plan.sorts_in_block && experts <= kMaxRoutedExperts &&
+      top_k <= kRouterSlots && words * experts <= kMostSortingWords &&
+      chip.shared_bytes_per_block >= kWideRouterBytes) {
+    plan.sorting_words = words;
+    plan.sorting_clusters = smaller<int64_t>(ceil_div(words, 8), tuning.most_sorting_clusters);
+  }
   plan.fetching_blocks = chip.code_arch >= 90 ? tuning.fetching_blocks : 0;
   plan.fetches_shared = tokens <= tuning.most_shared_fetch_tokens;
   if (tokens >= tuning.fewest_expert_fetch_tokens) plan.expert_bytes = tuning.expert_fetch_bytes;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "moe/fp8_experts.h"
 #include "planner/operands.h"
 
 namespace corex {
@@ -128,7 +129,13 @@ Switches of_experts(const Layer& layer, const Chip& chip) {
   // Tokens share few experts, so splitting them over passes costs the experts little.
   if (!s.why_no_gemm.empty())
     s.most_direct = s.why_portable.empty() ? stream::kMaxTokens : tuning.most_portable_tokens;
-  if (may_round_inputs(layer, chip)) s.fewest_fp8 = tuning.fewest_fp8_moe_tokens;
+  if (may_round_inputs(layer, chip)) {
+    FusedMoeArgs rounded = block;
+    rounded.fp8_inputs = true;
+    s.fewest_fp8 = s.why_no_gemm.empty() && has_fp8_experts(rounded, chip)
+                       ? tuning.fewest_narrow_fp8_moe_tokens
+                       : tuning.fewest_fp8_moe_tokens;
+  }
   return s;
 }
 

@@ -31,6 +31,11 @@ struct Tuning {
   int most_portable_tokens = 4;    // beyond, a library's GEMM beats the portable kernel
   // From here FP8 tensor cores gain more than rounding the inputs costs.
   int fewest_fp8_tokens = 65, fewest_large_fp8_tokens = 33, fewest_fp8_moe_tokens = 513;
+  int fewest_narrow_fp8_moe_tokens = 64;  // for the experts that have their own kernel
+  // With more rows an FP8 expert's down jobs are longer: they fetch x less often, but end less
+  // evenly.
+  int fewest_middling_expert_rows = 48, fewest_long_expert_rows = 192;
+  int fewest_wide_router_tokens = 192, most_sorting_clusters = 4;
   // Each cluster reads the whole router. Rows of over 2048 halve its tokens.
   int most_cluster_tokens = 512, most_tuned_norm_tokens = 512;
   // Memory idles during the routing, so these fetch the GEMM's first weights into L2: the shared

@@ -91,6 +91,18 @@ def test_larger_weights_take_the_gemm_sooner(shape, form, most_direct, fewest_fp
 
 
 @pytest.mark.parametrize(
+    ("arch", "width", "fewest_fp8"), [(90, 512, 64), (90, 1024, 513), (89, 512, 513)]
+)
+def test_narrow_experts_meet_fp8_inputs_sooner(arch, width, fewest_fp8):
+    experts = [Matrix((256, 2 * width, 2048), "fp8"), Matrix((256, 2048, width), "fp8")]
+    weights = [*experts, Matrix((256, 2048))]
+    assert (
+        planner.switches(AbsentGpu(arch), torch.bfloat16, weights, False, 8).fewest_fp8
+        == fewest_fp8
+    )
+
+
+@pytest.mark.parametrize(
     ("second", "cause"),
     [
         (Matrix((64, 128)), ""),

@@ -12,6 +12,7 @@ from corex_ops import reference, support
 from model_patches.blocks.projection import site_with
 from model_patches.dispatch import table
 from model_patches.dispatch.steps import explain
+from tests.ops.cases import input_norm
 from tests.ops.quantized import (
     FORMATS,
     FP8,
@@ -26,7 +27,7 @@ from tests.ops.quantized import (
     several,
     weight,
 )
-from tests.tensors import Maker, assert_close, assert_same_bits, kernels_of
+from tests.tensors import Maker, assert_all_same, assert_close, assert_same_bits, kernels_of
 
 pytestmark = pytest.mark.gpu
 
@@ -134,6 +135,17 @@ def test_projections_of_fp8_inputs(form, tokens, hidden, extra, second, dtype):
     out = corex_ops.linear(x, several(pairs[FP8] + pairs[PLAIN]).given, fp8_inputs=True)
     # Hopper's FP8 tensor cores keep about 14 bits of a sum, so fp16 does no better than bf16.
     assert_close(out.double() / sizes, expected / sizes, torch.bfloat16)
+
+
+@pytest.mark.parametrize("hidden", [272, 2048, 5120, 5136])
+@pytest.mark.parametrize("forms", [[FP8], [FP8_ROWS, PLAIN]], ids=["one", "two"])
+def test_a_norm_that_rounds_has_the_bits_of_two_launches(hidden, forms, dtype):
+    make = Maker("cuda", dtype, "padded")
+    x, norm = make(70, hidden), input_norm(make, 70, hidden).values()
+    weights = [weight(make, form, 256, hidden).given for form in forms]
+    normed, total = corex_ops.add_rms_norm(x, *norm)
+    apart = corex_ops.linear(normed, weights, fp8_inputs=True), total
+    assert_all_same(corex_ops.norm_linear(x, *norm, weights, fp8_inputs=True), apart)
 
 
 @pytest.mark.usefixtures("fp8_tensor_cores")

@@ -12,7 +12,7 @@ from tests.tensors import Maker, assert_all_same, assert_close, assert_same_bits
 
 BF16, FP16 = torch.bfloat16, torch.float16
 HALVES = st.sampled_from([BF16, FP16])
-TOKENS = [5, 16, 17, 33, 256, 257, 512, 513]
+TOKENS = [5, 16, 17, 33, 191, 192, 256, 257, 512, 513]
 
 
 @pytest.mark.gpu
@@ -42,7 +42,7 @@ def test_the_block_at_each_switch(tokens, hidden, experts, top_k, dtype, layout)
 
 @pytest.mark.gpu
 @given(
-    st.integers(5, 70),
+    st.integers(5, 70) | st.integers(71, 3000),
     st.integers(1, 32).map(lambda n: 8 * n),
     st.integers(1, 16),
     st.sampled_from([0, 2**-60, 2**-3, 2**7]),
@@ -53,6 +53,9 @@ def test_the_block_at_each_switch(tokens, hidden, experts, top_k, dtype, layout)
 @example(16, 256, 16, 0, False, True)
 @example(40, 256, 10, 2**-60, True, False)
 @example(7, 8, 8, 2**7, True, True)
+@example(8200, 256, 8, 2**-3, True, True)
+@example(1100, 512, 10, 2**-3, True, False)
+@example(25000, 256, 2, 2**7, False, False)
 def test_ties_and_padding_as_in_the_reference(tokens, experts, top_k, step, renormalize, is_rank):
     """Logits are whole multiples of `step`, and so exact. The smallest step is lost in fp32."""
     make, top_k = Maker("cuda", BF16), min(top_k, experts)
@@ -75,7 +78,7 @@ def test_ties_and_padding_as_in_the_reference(tokens, experts, top_k, step, reno
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [7, 40])
+@pytest.mark.parametrize("tokens", [7, 40, 600])
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e38])
 def test_a_wild_token_leaves_its_neighbours_alone(tokens, value):
     make = Maker("cuda", BF16)
@@ -101,7 +104,7 @@ def test_the_next_norm_has_the_bits_of_its_own_op(device, tokens, hidden, dtype)
 
 @pytest.mark.gpu
 @pytest.mark.overlapping
-@pytest.mark.parametrize("tokens", [16, 200])
+@pytest.mark.parametrize("tokens", [16, 100, 1200])
 def test_a_chain_of_blocks_in_a_graph(tokens):
     make = Maker("cuda", BF16)
     x, (_, weight, eps) = make(tokens, 2048), input_norm(make, tokens, 2048).values()
@@ -138,3 +141,19 @@ def test_the_launches(tokens, experts):
         assert has_clusters == (chip.code_arch == 90 and experts == 256)
     assert ("route_and_sort_kernel" in names) == (tokens > 16 or not has_clusters)
     assert ("::routing_kernel" in names) == (tokens > 16 and not has_clusters)
+
+
+@pytest.mark.gpu
+@pytest.mark.profiled
+@pytest.mark.parametrize(("tokens", "hidden"), [(191, 64), (192, 64), (513, 64), (513, 2056)])
+def test_the_launches_of_many_tokens(tokens, hidden):
+    make = Maker("cuda", BF16)
+    x, block = make(tokens, hidden), moe_weights(make, hidden, 32, 16, 32).values()
+    chip, names = (
+        support.chip_of(x.device),
+        kernels_of(lambda: corex_ops.fused_moe(x, *block, 2, True)),
+    )
+    if chip.code_arch != 90 or chip.multiprocessors < 132:
+        pytest.skip("needs a whole Hopper")
+    assert ("wide_router_kernel" in names) == (tokens >= 192 and hidden <= 2048)
+    assert ("sort_in_clusters_kernel" in names) == (tokens > 512)
