@@ -21,8 +21,7 @@ __global__ void __launch_bounds__(kNormThreads, resident_blocks(kPacks <= 2 ? 12
   __shared__ BlockDot squares;
   const int64_t token = blockIdx.x;
   let_next_kernel_start();
-  p.norm.weight.fetch<kNormThreads>();
-  p.norm.residual.fetch<kNormThreads>(token);
+  fetch_ahead(p.norm);
   wait_for_earlier_kernels();
   Part row = p.x.load<Part>(token);
   const Part residual = p.norm.residual.load<Part>(token);

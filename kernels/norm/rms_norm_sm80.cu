@@ -10,8 +10,7 @@ __global__ void __launch_bounds__(kNormThreads, 8)
     token_norm_kernel(const PackedRows x, const TokenNorm norm) {
   using Part = RowPart<kType, kPacks, kNormThreads>;
   let_next_kernel_start();
-  norm.weight.fetch<kNormThreads>();
-  norm.residual.fetch<kNormThreads>(blockIdx.x);
+  fetch_ahead(norm);
   wait_for_earlier_kernels();
   Part sum = x.load<Part>(blockIdx.x), gains;
   const Part residual = norm.residual.load<Part>(blockIdx.x);

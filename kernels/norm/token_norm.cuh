@@ -151,4 +151,11 @@ struct TokenNorm {
   }
 };
 
+// By the block of a token, before its wait. Prefetches of one line queue up in L2, and later blocks
+// have no wait to fill.
+__device__ __forceinline__ void fetch_ahead(const TokenNorm& norm) {
+  if (blockIdx.x < 4) norm.weight.fetch<kNormThreads>();
+  if (blockIdx.x < 256) norm.residual.fetch<kNormThreads>(blockIdx.x);
+}
+
 }  // namespace corex

@@ -40,8 +40,8 @@ int norm_packs(const RmsNormArgs& a, const Chip& chip) {
   const int64_t packs =
       packs_of_thread(kNormThreads, {a.x, a.out, a.weight, a.residual, a.sum_out});
   const bool is_plain = a.x.size[1] == 1 && !a.gate && !a.inverse;
-  const bool is_few = a.x.size[0] > 0 && a.x.size[0] <= tuning_for(chip).most_tuned_norm_tokens;
-  return chip.code_arch >= 80 && is_plain && is_few && packs <= kMostNormPacks ? packs : 0;
+  const bool has_grid = a.x.size[0] > 0 && a.x.size[0] <= INT32_MAX;
+  return chip.code_arch >= 80 && is_plain && has_grid && packs <= kMostNormPacks ? packs : 0;
 }
 
 int rounding_norm_packs(const RmsNormArgs& a, const Chip& chip) {
