@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "common/clusters.h"
 #include "common/gemm_layout.h"
 #include "common/gemv_layout.h"
 
@@ -64,7 +65,7 @@ GroupedGemmArgs gemm_of(const LinearArgs& args);
 Why why_no_gemm(const LinearArgs& args, const Chip& chip);
 Why why_no_gemm(const GroupedGemmArgs& args, const Chip& chip);
 Why why_no_gemm(const FusedMoeArgs& args, const Chip& chip);
-GemmConfig plan_gemm(const GroupedGemmArgs& args, const Chip& chip);
+GemmConfig plan_gemm(const GroupedGemmArgs& args, const Chip& chip, const Clusters& clusters = {});
 bool groups_tokens(const FusedMoeArgs& args, const Chip& chip);
 
 // What a model's sizes decide. A call's strides may still keep it off these kernels.

@@ -195,10 +195,11 @@ class UnitChange {
     if (work.group_shift != kWholeRow)
       both = load_shared<float2>(ring.scales() + work.warp * sizeof(float2));
     COREX_UNROLL
-    for (int h = 0; h < 2; ++h) {
+    for (int h = 0; h < sums.kHalves; ++h) {
       const float given = h ? both.y : both.x, unit = fabsf(given) < kSmallest ? kSmallest : given;
       ratios_[h] = __fdividef(sums.units[h], unit);
       sums.units[h] = unit;
+      if (sums.kHalves == 1) asm volatile("" : "+f"(ratios_[h]));
     }
   }
 
@@ -269,9 +270,9 @@ class Fp8Reader {
   uint32_t own_, to_eight_, to_half_;
 };
 
-template <DType kType, bool kInFp8, bool kShort, typename Run>
-__device__ __forceinline__ void with_reader(Known<Format::fp8, kInFp8, kShort>, const Work& work,
-                                            Run run) {
+template <DType kType, bool kInFp8, bool kShort, bool kTall, typename Run>
+__device__ __forceinline__ void with_reader(Known<Format::fp8, kInFp8, kShort, kTall>,
+                                            const Work& work, Run run) {
   run(std::conditional_t<kInFp8, DirectReader<DType::e4m3>, Fp8Reader<kType>>(work));
 }
 

@@ -208,8 +208,8 @@ class ScaleFetch<Format::int4> {
   int groups_, has_zeros_, left_;  // of the matrix's scales
 };
 
-// Looks up the scales for every kPartsOfGroup parts.
-template <DType kType, typename Known, typename Row, int kPartsOfGroup>
+// Looks up the scales for every kPiecesOfGroup pieces of 32 columns.
+template <DType kType, typename Known, typename Row, int kPiecesOfGroup>
 class Int4Reader : public NibbleReader<kType, Known> {
   using Base = NibbleReader<kType, Known>;
   using Base::lane;
@@ -220,15 +220,15 @@ class Int4Reader : public NibbleReader<kType, Known> {
   __device__ explicit Int4Reader(const Work& work) : Base(work), work_(work) {}
 
   __device__ void weights(Fragments& to, const Ring& ring, int part) {
-    if (part % kPartsOfGroup == 0) {
-      const int group = kPartsOfGroup > 1 ? part / kPartsOfGroup : part * 32 >> work_.group_shift;
+    const int piece = part * Base::kPieces;
+    COREX_UNROLL
+    for (int i = 0; i < 4 && piece % kPiecesOfGroup == 0; ++i) {
+      const int own = piece + Known::kIsTall * i / 2, row = Known::kIsTall ? i % 2 : i;
+      const int group = kPiecesOfGroup > 1 ? own / kPiecesOfGroup : own * 32 >> work_.group_shift;
       const uint32_t scales = ring.scales() + group * kInt4GroupBytes;
       const Words zeros = load_shared<Words>(scales + kInt4ZerosAt + work_.warp * 16);
-      COREX_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        rows_[i].enter(load_shared<uint16_t>(scales + work_.warp * 64 + lane() / 4 * 2 + i * 16),
-                       zeros.at[i] >> lane() / 4 * 4, work_.has_zeros);
-      }
+      rows_[i].enter(load_shared<uint16_t>(scales + work_.warp * 64 + lane() / 4 * 2 + row * 16),
+                     zeros.at[row] >> lane() / 4 * 4, work_.has_zeros);
     }
     this->widen(to, ring, part, rows_);
   }
@@ -238,12 +238,15 @@ class Int4Reader : public NibbleReader<kType, Known> {
   Row rows_[4];
 };
 
-template <DType kType, bool kShort, typename Run>
-__device__ __forceinline__ void with_reader(Known<Format::int4, false, kShort> known,
+template <DType kType, bool kShort, bool kTall, typename Run>
+__device__ __forceinline__ void with_reader(Known<Format::int4, false, kShort, kTall> known,
                                             const Work& work, Run run) {
-  with_int4_row<kType>(work.has_zeros, [&](auto row) {
-    if (work.group_shift == 7)
-      return run(Int4Reader<kType, decltype(known), decltype(row), 4>(work));
+  with_int4_row<kType>(work.has_zeros, [&](auto row) __attribute__((always_inline)) {
+    // A tall tile hides the lookups well, and each reader takes long to compile.
+    if constexpr (!kTall || std::is_same_v<decltype(row), SymmetricInt4Row>) {
+      if (work.group_shift == 7)
+        return run(Int4Reader<kType, decltype(known), decltype(row), 4>(work));
+    }
     run(Int4Reader<kType, decltype(known), decltype(row), 1>(work));
   });
 }

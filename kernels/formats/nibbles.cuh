@@ -94,24 +94,30 @@ struct NibbleLane {
 
 namespace gemm {
 
+// A part has 32 columns of two halves, or in a tall tile 64 of one.
 template <DType kType, typename Known>
 class NibbleReader {
  public:
   static constexpr DType kOperand = kType;
-  static constexpr int kParts = 2 * Known::kPanels;
+  static constexpr int kPieces = 1 + Known::kIsTall;  // of a row, in a part
+  static constexpr int kParts = 2 * Known::kPanels / kPieces;
   static constexpr bool kHasUnits = false;
 
  protected:
   __device__ explicit NibbleReader(const Work& work)
-      : codes_(weight_place<Known::kWeightBytes>(work.row(lane() / 16, lane() % 16), 0)) {}
+      : codes_(weight_place<Known::kWeightBytes>(work.row(lane() / 16, lane() % 16),
+                                                 Known::kIsTall * lane() / 16)) {}
 
   static __device__ int lane() { return threadIdx.x % kWarpSize; }
 
+  // For a step's parts in order. The next one's codes load during this one's products.
   template <typename Row>
   __device__ __forceinline__ void widen(Fragments& to, const Ring& ring, int part,
-                                        const Row (&rows)[4]) const {
-    uint32_t words[4];
-    load_matrices(words, ring.stage() + (codes_ ^ part * 16));
+                                        const Row (&rows)[4]) {
+    if (part == 0) load_matrices(words_, ring.stage() + codes_);
+    const uint32_t words[] = {words_[0], words_[1], words_[2], words_[3]};
+    if (part + 1 < kParts)
+      load_matrices(words_, ring.stage() + (codes_ ^ (part + 1) * kPieces * 16));
     COREX_UNROLL
     for (int i = 0; i < 16; ++i) {
       const int row = i % 4, pair = i / 4;
@@ -120,7 +126,7 @@ class NibbleReader {
   }
 
  private:
-  uint32_t codes_;
+  uint32_t codes_, words_[4];
 };
 
 }  // namespace gemm

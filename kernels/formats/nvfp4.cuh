@@ -128,7 +128,7 @@ class ScaleFetch<Format::nvfp4> {
   static_assert(Layout<Format::nvfp4>::kTraits.group_bytes == kTileRows / 4 * kNvfp4GroupBytes);
 
   __device__ ScaleFetch(const TileRows& rows, int first_step, int step_elements)
-      : pieces_(step_elements / 64) {
+      : pieces_(step_elements / 64), copies_(pieces_ * rows.box_rows / kBoxRows) {
     const Operands& of = rows.of;
     const int four = rows.first / 4 + threadIdx.x / pieces_;
     const int at = (first_step * pieces_ + threadIdx.x % pieces_) * sizeof(Words);
@@ -137,15 +137,15 @@ class ScaleFetch<Format::nvfp4> {
         of.scales + int64_t{rows.group} * of.scales_per_matrix * 4 + uint64_t{pitch_} * four + at;
     left_ = of.row_bytes / 2 - at, second_ = kept(rows.second / 4);
     fours_ = kept((of.weight_rows + 3) / 4 - four);
-    has_second_ = kept<int>(of.gated || of.tile_outputs > kBoxRows);
+    has_second_ = kept<int>(of.gated || of.tile_outputs > rows.box_rows);
   }
 
   __device__ void step(uint32_t to) {
     const int fours = left_ > 0 ? fours_ : 0;
     COREX_UNROLL
     for (int i = 0; i < 8; ++i) {
-      if (i >= 2 * pieces_ || (i == pieces_ && !has_second_)) break;
-      const uint32_t four = i / pieces_ * second_ + i % pieces_ * (kWarpSize / pieces_);
+      if (i >= 2 * copies_ || (i == copies_ && !has_second_)) break;
+      const uint32_t four = i / copies_ * second_ + i % copies_ * (kWarpSize / pieces_);
       copy_async(to + (i * kWarpSize + threadIdx.x) * sizeof(Words),
                  next_ + uint64_t{pitch_} * four, static_cast<int>(four) < fours);
     }
@@ -154,6 +154,7 @@ class ScaleFetch<Format::nvfp4> {
 
  private:
   const int pieces_;  // of four rows, in a step
+  const int copies_;  // of a box
   const char* next_;
   uint32_t pitch_;
   int left_, fours_, second_, has_second_;
@@ -170,15 +171,17 @@ class Nvfp4Reader : public NibbleReader<kType, Known> {
         to_eight_(place(work.row(0, 8) - work.row(0, 0))),
         to_half_(place(work.row(1, 0) - work.row(0, 0))) {}
 
-  // The four lanes of a row each widen the scales of one part in four.
+  // The four lanes of a row each widen the scales of one piece in four.
   __device__ void weights(Fragments& to, const Ring& ring, int part) {
     Nvfp4Row<kType> rows[4];
     COREX_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint32_t first = ring.scales() + own_ + i % 2 * to_eight_ + i / 2 * to_half_;
-      if (part % 4 == 0)
-        scales_[i] = rows[i].widened_scales(load_shared<uint16_t>(first + part * kNvfp4GroupBytes));
-      rows[i].enter(__shfl_sync(~0u, scales_[i], part % 4, 4));
+      const int piece = part * this->kPieces;
+      if (piece % 4 == 0)
+        scales_[i] =
+            rows[i].widened_scales(load_shared<uint16_t>(first + piece * kNvfp4GroupBytes));
+      rows[i].enter(__shfl_sync(~0u, scales_[i], piece % 4 + Known::kIsTall * i / 2, 4));
     }
     this->widen(to, ring, part, rows);
   }
@@ -191,8 +194,8 @@ class Nvfp4Reader : public NibbleReader<kType, Known> {
   uint32_t own_, to_eight_, to_half_, scales_[4];
 };
 
-template <DType kType, bool kShort, typename Run>
-__device__ __forceinline__ void with_reader(Known<Format::nvfp4, false, kShort> known,
+template <DType kType, bool kShort, bool kTall, typename Run>
+__device__ __forceinline__ void with_reader(Known<Format::nvfp4, false, kShort, kTall> known,
                                             const Work& work, Run run) {
   run(Nvfp4Reader<kType, decltype(known)>(work));
 }

@@ -21,7 +21,7 @@ constexpr int kGatherThreads = kWarpgroup - (1 + kHasReporter<Known>)*kWarpSize;
 #if __CUDA_ARCH__ >= 800
 
 // Of a tile's steps, which have kBytes of each row of the weights.
-template <int kBytes>
+template <int kBytes, int kBoxRows>
 class WeightFetch {
  public:
 #ifdef COREX_HAS_WGMMA
@@ -33,7 +33,7 @@ class WeightFetch {
         at_(uniform(tile.first_step * kBytes / 2)),
         is_shared_(partners > 1) {
     const int boxes = rows.boxes(p), partner = blockIdx.x & is_shared_;
-    bytes_ = uniform(boxes * rows.of.box_rows() * kBytes);
+    bytes_ = uniform(boxes * rows.of.box_rows * kBytes);
     copies_ = uniform(is_shared_ ? partner < boxes : boxes);
     place_ = partner * kBoxRows * kBytes;
     rows_[0] = uniform(rows.first + partner * rows.second);
@@ -117,7 +117,8 @@ __device__ __forceinline__ void fetch_weights(const Params& p, Dealer dealer, co
   };
   for (Tile tile{}; dealer.next(groups, tile);) {
     tile.product = uniform(tile.product), ring.at = uniform(ring.at);
-    const TileRows rows(p.of(tile), tile);
+    const TileRows rows(p.of(tile), tile, Known::kBoxRows);
+    const int partners = Known::kIsTall ? 1 : ring.partners;
     const int steps = uniform(tile.steps);
     if constexpr (!Known::kIsPlain) {
       if (rows.of.is_quantized) {
@@ -125,16 +126,17 @@ __device__ __forceinline__ void fetch_weights(const Params& p, Dealer dealer, co
         ScaleFetch<Known::kFormat> scales(rows, tile.first_step, Known::kStep);
         // Warpgroups that take turns start at different steps.
         int with_row_scales = has_row_scales<Known::kFormat>(rows.of) ? 1 + p.takes_turns : 0;
-        fetch_tile(steps, WeightFetch<Known::kWeightBytes>(p, tile, rows, ring.partners), [&] {
-          scales.step(ring.scales());
-          if (with_row_scales == 0) return;
-          --with_row_scales;
-          fetch_row_scales(rows, ring.stage() + p.layouts[tile.product].row_scales_at);
-        });
+        fetch_tile(steps,
+                   WeightFetch<Known::kWeightBytes, Known::kBoxRows>(p, tile, rows, partners), [&] {
+                     scales.step(ring.scales());
+                     if (with_row_scales == 0) return;
+                     --with_row_scales;
+                     fetch_row_scales(rows, ring.stage() + p.layouts[tile.product].row_scales_at);
+                   });
         continue;
       }
     }
-    fetch_tile(steps, WeightFetch<kStepBytes>(p, tile, rows, ring.partners), [] {});
+    fetch_tile(steps, WeightFetch<kStepBytes, Known::kBoxRows>(p, tile, rows, partners), [] {});
   }
   wait_for_copies();
 }
@@ -221,7 +223,7 @@ __device__ __forceinline__ void gather_rows(const Params& p, Inbox inbox, Ring r
 
 #ifdef COREX_HAS_WGMMA
 
-// By one warp, in a dense launch.
+// By one warp, in a dense launch. Partners with tall tiles fetch half the rows each, for both.
 template <typename Known>
 __device__ __forceinline__ void fetch_rows(const Params& p, Inbox inbox, Ring ring) {
   const uint64_t policy = cache_policy(false);
@@ -230,7 +232,9 @@ __device__ __forceinline__ void fetch_rows(const Params& p, Inbox inbox, Ring ri
     const int product = uniform(tile.product), first_row = uniform(tile.first_row);
     const Operands& from = p.operands[product];
     const int panels = from.is_quantized ? Known::kPanels : 1;
-    const int bytes = panels * p.x_box_rows() * kStepBytes;
+    const bool is_shared = Known::kIsTall && ring.partners > 1;
+    const int skipped = (blockIdx.x & is_shared) * p.x_box_rows(product);
+    const int bytes = panels * p.x_box_rows(product) * (1 + is_shared) * kStepBytes;
     ring.layout = p.layouts[product], ring.at = uniform(ring.at);
     int at = uniform(tile.first_step) * panels * kStepBytes / 2, left = uniform(tile.steps);
     wait_for_earlier_kernels();
@@ -242,12 +246,13 @@ __device__ __forceinline__ void fetch_rows(const Params& p, Inbox inbox, Ring ri
         COREX_UNROLL
         for (int panel = 0; panel < Known::kPanels; ++panel) {
           if (panel >= panels) break;
-          copy_box(ring.x() + panel * ring.layout.panel_bytes, from.x_map,
-                   at + panel * kStepBytes / 2, first_row, 0, ring.has_x(), policy, false);
+          copy_box(ring.x() + panel * ring.layout.panel_bytes + skipped * kStepBytes, from.x_map,
+                   at + panel * kStepBytes / 2, first_row + skipped, 0, ring.has_x(), policy,
+                   is_shared);
         }
       }
       if (!Known::kHasFp8Inputs) continue;
-      const int rows = left == 1 && from.x_scales ? tile.rows : 0;
+      const int rows = left <= 1 + p.takes_turns && from.x_scales ? tile.rows : 0;
       COREX_NO_UNROLL
       for (int row = threadIdx.x % kWarpSize; row < rows; row += kWarpSize)
         copy_few_async<4>(ring.scales() + kInputScalesAt + row * 4,

@@ -53,8 +53,8 @@ struct GroupedGemmArgs {
   bool is_gated(int number) const { return gated && number < 2; }
 
   // Of a tile of that product. A gated one has a box of gate rows and a box of up rows.
-  int tile_outputs(int number, int boxes) const {
-    return (is_gated(number) ? 1 : boxes) * gemm::kBoxRows;
+  int tile_outputs(int number, const GemmConfig& c) const {
+    return is_gated(number) ? c.method.box_rows() : c.tile_rows();
   }
 };
 

@@ -11,7 +11,7 @@ using namespace gemm;
 
 static_assert(kFp8GatedRows == kHalfRows);
 
-Operands operands_of(const Product& product, const Params& p, const Chip& chip) {
+Operands operands_of(const Product& product, int number, const Params& p, const Chip& chip) {
   const Weight& weight = product.weight;
   const View &w = weight.values, &x = product.x;
   Operands operands{{},
@@ -27,6 +27,7 @@ Operands operands_of(const Product& product, const Params& p, const Chip& chip) 
                     static_cast<int>(x.size[1] * size_of(x.dtype)),
                     static_cast<int>(product.out.size[1]),
                     static_cast<int>(w.size[1])};
+  operands.box_rows = smaller(operands.weight_rows, p.method.box_rows());
   operands.is_quantized = weight.format() != Format::plain;
   operands.scales = weight.scales.data;
   operands.zeros = weight.zeros.data;
@@ -38,24 +39,34 @@ Operands operands_of(const Product& product, const Params& p, const Chip& chip) 
   if (!w || !chip.has_wgmma) return operands;
   operands.map = tensor_map(
       w.data, {{operands.row_bytes / 2, 0, product.method(p.method.is_short).step_bytes() / 2},
-               {w.size[1], w.stride_bytes(1), operands.box_rows()},
+               {w.size[1], w.stride_bytes(1), operands.box_rows},
                {w.size[0], w.stride_bytes(0), 1}});
   if (p.tiling.sizes.data) return operands;
   operands.x_map = tensor_map(x.data, {{operands.x_bytes / 2, 0, kStepBytes / 2},
-                                       {x.size[0], x.stride_bytes(0), p.x_box_rows()},
+                                       {x.size[0], x.stride_bytes(0), p.x_box_rows(number)},
                                        {1, 0, 1}});
   return operands;
+}
+
+template <DType kType>
+Entry entry_for(Method method) {
+  return method.is_tall ? tall_kernel_for<kType>(method) : kernel_for<kType>(method);
 }
 
 // `type` is the activations', before any rounding to FP8.
 void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
   const Chip& chip = device.chip;
-  Params p{plan_gemm(a, chip)};
+  Params p{plan_gemm(a, chip, chip.has_wgmma ? resident_clusters() : Clusters{})};
   for (int i = 0; i < kProducts; ++i) {
     Operands& operands = p.operands[i];
-    operands = operands_of(a.product(i), p, chip);
+    operands = operands_of(a.product(i), i, p, chip);
     operands.gated = a.is_gated(i);
-    operands.tile_outputs = a.tile_outputs(i, p.boxes);
+    operands.tile_outputs = a.tile_outputs(i, p);
+    if (p.outbox_bytes && operands.out) {
+      p.out_maps[i] = tensor_map(operands.out, {{operands.outputs, 0, kPanelOutputs},
+                                                {p.tiling.rows, operands.out_stride,
+                                                 smaller(p.order.share_rows[i], p.tiling.rows)}});
+    }
   }
   p.routes = reinterpret_cast<const int32_t*>(a.routes.data);
   p.counters = reinterpret_cast<uint32_t*>(a.counters.data);
@@ -71,10 +82,10 @@ void launch_gemm(const GroupedGemmArgs& a, DType type, const Cuda& device) {
   }
 
   const Entry kernel =
-      type == DType::bf16 ? kernel_for<DType::bf16>(p.method) : kernel_for<DType::f16>(p.method);
+      type == DType::bf16 ? entry_for<DType::bf16>(p.method) : entry_for<DType::f16>(p.method);
   prefer_shared_memory(reinterpret_cast<const void*>(kernel), chip.shared_bytes_per_block);
   const size_t shared_bytes = p.shared_bytes();
-  launch(device, {dim3(p.blocks), kThreads, shared_bytes, true, p.tiling.partners}, kernel, p);
+  launch(device, {dim3(p.blocks), kThreads, shared_bytes, true, p.cluster_blocks()}, kernel, p);
   if (p.partials) sum_partials(p, type, device);
 }
 

@@ -4,8 +4,8 @@
 
 #include "common/launch.cuh"
 #include "linear/grouped_fetch_sm80.cuh"
+#include "linear/grouped_joins_sm80.cuh"
 #include "linear/grouped_products_sm80.cuh"
-#include "linear/grouped_stores_sm80.cuh"
 
 namespace corex {
 namespace gemm {
@@ -37,39 +37,56 @@ __device__ __forceinline__ void multiply_tile(const Params& p, const Tile& tile,
   const int product = uniform(tile.product);
   const Operands& of = p.operands[product];
   Sums<kMost> sums;
-  // mma needs this. So does ptxas, which would keep undefined sums through the other kind of tile.
-  if (Known::kUsesMma) sums = {};
-  const bool takes_turns = !Known::kHasFp8Inputs && p.takes_turns;
+  // mma needs this. So does ptxas, which would keep undefined sums through the other kinds of tile.
+  sums = {};
+  const bool takes_turns = p.takes_turns, is_cut = kHasWgmma && p.order.cuts > 1;
   const int turn = takes_turns ? warp / 4 : 0;
   warp -= 4 * turn;
   ring.at = uniform(ring.at) + turn, ring.stride = 1 + takes_turns;
   const int steps = (uniform(tile.steps) + takes_turns - turn) >> takes_turns;
-  const Work work{warp,        uniform(tile.rows),  steps,         of.gated,
-                  p.gathers(), of.zeros != nullptr, of.group_shift};
+  const Work work{warp,
+                  uniform(tile.rows),
+                  steps,
+                  of.gated,
+                  !Known::kIsTall && p.gathers(),
+                  of.zeros != nullptr,
+                  of.group_shift,
+                  Known::kBoxRows,
+                  p.is_staggered};
+  const int first = tile.column * of.tile_outputs;
   if (!Known::kIsPlain) ring.layout = p.layouts[product];
   if (Known::kIsPlain || !of.is_quantized) {
+    const bool is_idle = !p.gathers() && !of.gated && !is_cut && !takes_turns &&
+                         uniform(first) + warp / 4 * Known::kBoxRows >= of.outputs;
+    if (is_idle) return pass_steps(ring, steps);
     multiply<Known>(sums, ring, work, DirectReader<kType>(work));
   } else if constexpr (!Known::kIsPlain) {
     const uint32_t aside = shared_address(staging) + threadIdx.x % kWarpSize * sizeof(Words);
     if (has_row_scales<Known::kFormat>(of)) put_row_scales_aside(ring, work, aside);
-    with_reader<kType>(Known{}, work,
-                       [&](auto reader) { multiply<Known>(sums, ring, work, reader); });
+    with_reader<kType>(Known{}, work, [&](auto reader) __attribute__((always_inline)) {
+      multiply<Known>(sums, ring, work, reader);
+    });
     if (has_row_scales<Known::kFormat>(of)) take_row_scales(sums, aside);
   }
-  if (takes_turns) join_turns(sums, ring, tile.rows, turn);
+  if (Known::kIsTall || takes_turns || is_cut) sums.settle(work.rows, ring.partners);
+  if (takes_turns) join_turns(sums, ring, work.rows, turn);
   if (turn) return;
-  const int first = tile.column * of.tile_outputs;
+#ifdef COREX_HAS_WGMMA
+  if (is_cut) return lay_down(sums, p, ring, work);
+#endif
   const Destination to{of.out + tile.first_row * of.out_stride + first * (p.gives_floats ? 4 : 2),
                        static_cast<uint32_t>(of.out_stride), tile.rows, of.outputs - first};
-  if (tile.partial >= 0) {
+  if (!Known::kIsTall && tile.partial >= 0) {
     store_partial(sums, p.partials + tile.partial * (p.tiling.most_rows / 8 * kFloat4sOfEight),
                   tile.rows, warp);
-  } else if (p.gives_floats) {
+  } else if (!Known::kIsTall && p.gives_floats) {
     store_floats(sums, to, warp);
-  } else if (of.gated) {
-    store_gated<kType>(sums, to, warp, staging);
+#ifdef COREX_HAS_WGMMA
+  } else if (!Known::kIsShort && kMost > kFewBands && p.outbox_bytes) {
+    store_by_outbox<kType>(sums, p, tile, of.gated, warp, ring.first_stage);
+#endif
   } else {
-    store_rounded<kType>(sums, to, warp, staging);
+    store_rounded<kType>(sums, to, of.gated, warp, staging);
   }
   if (sums.input_scales) release(sums.held, ring.partners);
 }
@@ -80,6 +97,8 @@ __device__ __forceinline__ void multiply_tiles(const Params& p, Mailbox& mailbox
                                                int warp, char* staging) {
   Inbox inbox(mailbox);
   Reporter reporter(mailbox);
+  // Else ptxas finds the one anew in each step, and spills the other for the fetching warps' sake.
+  ring.first_stage = uniform(ring.first_stage), ring.barriers = uniform(ring.barriers);
   while (inbox.next()) {
     const Tile& tile = inbox.tile();
     if (!Known::kUsesMma || uniform(tile.rows) > kFewBands * kBandRows) {
@@ -107,7 +126,7 @@ __device__ __forceinline__ void fill_rest(const Params& p, const Tiles& tiles) {
 // A launch's arguments are new to every cache. Left to their first uses, the misses would follow
 // one another.
 __device__ __forceinline__ void bring_to_cache(const Params& p, int warp) {
-  constexpr int kLine = 64 / sizeof(int), kLines = sizeof(Params) / 64;
+  constexpr int kLine = 64 / sizeof(int), kLines = (sizeof(Params) - sizeof(p.out_maps)) / 64;
   int all = 0;
   COREX_UNROLL
   for (int i = 0; i < kLines; i += kMultiplyingWarps)
@@ -115,11 +134,11 @@ __device__ __forceinline__ void bring_to_cache(const Params& p, int warp) {
   if (all == 0x5eed0bad) __nanosleep(0);  // A use, so that the loads stay.
 }
 
-// Neither may write to the other's shared memory before it is ready, or after it has gone.
-__device__ __forceinline__ void meet_partner(const Params& p) {
+// No block may use another's shared memory before that is ready, or after it has gone.
+__device__ __forceinline__ void meet_cluster_if(bool is_due) {
 #ifdef COREX_HAS_WGMMA
   __syncwarp();
-  if (p.tiling.partners > 1)
+  if (is_due)
     asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 #endif
 }
@@ -128,7 +147,7 @@ template <DType kType, typename Known>
 __device__ __forceinline__ void run_block(const Params& p) {
   extern __shared__ __align__(1024) char shared[];
   if (threadIdx.x >= kWarpgroup) bring_to_cache(p, (threadIdx.x - kWarpgroup) / kWarpSize);
-  char* const end = shared + p.stages * p.stage_bytes;
+  char* const end = shared + p.stages * p.stage_bytes + p.outbox_bytes;
   Tail& tail = *reinterpret_cast<Tail*>(end);
   Mailbox& mailbox = tail.mailbox;
   const Ring ring{shared_address(shared), shared_address(tail.barriers),           p.stages,
@@ -148,7 +167,7 @@ __device__ __forceinline__ void run_block(const Params& p) {
       prefetch_map(p.has_second ? p.operands[2].map : p.operands[0].x_map);
 #endif
   }
-  meet_partner(p);
+  meet_cluster_if(p.tiling.partners > 1);
   __syncthreads();
   const Tiles groups(p.tiling, reinterpret_cast<int2*>(end + kTailBytes));
 
@@ -162,14 +181,15 @@ __device__ __forceinline__ void run_block(const Params& p) {
       fetch_weights<Known>(p, Dealer(p, mailbox), groups, ring);
     } else if (kHasReporter<Known> && warp == -1 && p.gathers()) {
       if (p.has_second) Reporter(mailbox).run(p);
-    } else if (p.gathers()) {
+    } else if (!Known::kIsTall && p.gathers()) {
       gather_rows<Known>(p, Inbox(mailbox), ring);
 #ifdef COREX_HAS_WGMMA
     } else if (warp == -1) {
       fetch_rows<Known>(p, Inbox(mailbox), ring);
 #endif
     }
-    meet_partner(p);
+    meet_cluster_if(p.order.cuts > 1);
+    meet_cluster_if(p.cluster_blocks() > 1);
   } else {
 #ifdef COREX_HAS_WGMMA
     raise_registers_to<kRegisters<Known>.multiplying>();
@@ -179,18 +199,24 @@ __device__ __forceinline__ void run_block(const Params& p) {
       multiply_tiles<kType, Known>(p, mailbox, ring, warp, tail.staging[warp]);
     wait_for_earlier_kernels();
     if (p.fills_rest) fill_rest<kType>(p, groups);
-    meet_partner(p);
+#ifdef COREX_HAS_WGMMA
+    if (p.outbox_bytes) wait_until_boxes_are_read();
+    meet_cluster_if(p.order.cuts > 1);
+    if (p.order.cuts > 1) join_cuts<kType>(p, mailbox.tiles[0], ring.first_stage);
+#endif
+    meet_cluster_if(p.cluster_blocks() > 1);
   }
 }
 
 #endif
 
-// Each product is plain, or by the Known method. Only Hopper has the short kernel.
+// Each product is plain, or by the Known method. Only Hopper has the short and tall kernels.
 template <DType kType, typename Known>
 __global__ void __maxnreg__(kRegisters<Known>.each)
     grouped_gemm_kernel(const __grid_constant__ Params p) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr ((kHasWgmma || !Known::kIsShort) && (!Known::kHasFp8Inputs || __CUDA_ARCH__ >= 890))
+  if constexpr ((kHasWgmma || !(Known::kIsShort || Known::kIsTall)) &&
+                (!Known::kHasFp8Inputs || __CUDA_ARCH__ >= 890))
     run_block<kType, Known>(p);
 #endif
 }
@@ -207,6 +233,17 @@ template <DType kType>
 Entry kernel_for(Method method) {
   return method.is_short ? kernel_of_height<kType, true>(method)
                          : kernel_of_height<kType, false>(method);
+}
+
+template <DType kType>
+Entry tall_kernel_for(Method method) {
+  if (method.has_fp8_inputs)
+    return grouped_gemm_kernel<kType, Known<Format::fp8, true, false, true>>;
+  return with_format(method.format, [](auto format) -> Entry {
+    if constexpr (Layout<format>::kTraits.is_packed)
+      return grouped_gemm_kernel<kType, Known<format, false, false, true>>;
+    return nullptr;
+  });
 }
 
 }  // namespace gemm

@@ -46,29 +46,13 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kMost>& sums, Ring& ring, 
   }
 }
 
-// Gives the first warpgroup the sum of both. Nothing follows in the ring, so its stages are free.
-template <int kMost>
-__device__ __forceinline__ void join_turns(Sums<kMost>& sums, const Ring& ring, int rows,
-                                           bool is_second_turn) {
-  const auto each_eight = [&](auto visit) {
-    COREX_UNROLL
-    for (int eight = 0; eight < 2 * kMost; ++eight) {
-      if (eight * 8 >= rows) break;
-      visit(eight,
-            ring.first_stage + (eight * kWarpgroup + threadIdx.x % kWarpgroup) * sizeof(Pack));
-    }
-  };
-  sync_threads(1, 2 * kWarpgroup);
-  if (is_second_turn)
-    each_eight([&](int eight, uint32_t at) { store_shared(at, sums.results(eight)); });
-  sync_threads(1, 2 * kWarpgroup);
-  each_eight([&](int eight, uint32_t at) {
-    const Pack own = sums.results(eight), other = load_shared<Pack>(at);
-    COREX_UNROLL
-    for (int i = 0; i < 8; ++i) sums.half[i / 4][eight * 4 + i % 4] = own.at[i] + other.at[i];
-  });
-  COREX_UNROLL
-  for (int i = 0; i < 4; ++i) sums.units[i / 2] = sums.row_scales[i] = 1;
+// For a warp whose rows are all beyond the weight's.
+__device__ __forceinline__ void pass_steps(Ring& ring, int steps) {
+  COREX_NO_UNROLL
+  for (; steps > 0; --steps, ring.advance()) {
+    ring.wait_until_full();
+    release(ring.empty(), ring.partners);
+  }
 }
 
 template <typename Known, int kMost, typename Reader>
@@ -84,14 +68,16 @@ __device__ __forceinline__ void multiply(Sums<kMost>& sums, Ring& ring, const Wo
     }
   } else {
 #ifdef COREX_HAS_WGMMA
-    multiply_by_warpgroup<Known::kUsesMma ? kFewBands + 1 : 1>(sums, ring, work, reader);
+    constexpr int kFewest = Known::kIsTall ? kFewestTallBands : Known::kUsesMma ? kFewBands + 1 : 1;
+    multiply_by_warpgroup<kFewest>(sums, ring, work, reader);
 #else
     multiply_by_warp<2 * kMost>(sums, ring, work, reader);
 #endif
   }
   if constexpr (Reader::kBoost != 1) {
     COREX_UNROLL
-    for (int i = 0; i < kMost * 16; ++i) sums.half[i % 2][i / 2] *= Reader::kBoost;
+    for (int i = 0; i < kMost * 8 * sums.kHalves; ++i)
+      sums.half[i % sums.kHalves][i / sums.kHalves] *= Reader::kBoost;
     COREX_UNROLL
     for (float& unit : sums.units) unit *= Reader::kBoost;
   }

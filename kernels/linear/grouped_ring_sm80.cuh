@@ -18,15 +18,17 @@ constexpr bool kHasWgmma = false;
 #endif
 
 // A kernel's Method, as constants.
-template <Format kWeights, bool kInFp8, bool kShort>
+template <Format kWeights, bool kInFp8, bool kShort, bool kTall = false>
 struct Known {
   static constexpr Format kFormat = kWeights;
-  static constexpr bool kHasFp8Inputs = kInFp8, kIsShort = kShort;
-  static constexpr Method kMethod{kFormat, kInFp8, kShort};
+  static constexpr bool kHasFp8Inputs = kInFp8, kIsShort = kShort, kIsTall = kTall;
+  static constexpr Method kMethod{kFormat, kInFp8, kShort, kTall};
+  static constexpr int kBoxRows = kMethod.box_rows();
   static constexpr bool kIsPlain = kFormat == Format::plain, kWidens = kMethod.widens();
   static constexpr int kPanels = kMethod.panels(), kWeightBytes = kMethod.step_bytes();
   static constexpr int kStep = kMethod.step_elements(), kMostBands = kMethod.most_bands(kHasWgmma);
-  static constexpr bool kUsesMma = !kHasWgmma || !kInFp8;  // Hopper's mma has no FP8 of its own.
+  // Hopper's mma has no FP8 of its own.
+  static constexpr bool kUsesMma = !kHasWgmma || !(kInFp8 || kTall);
 };
 
 template <int kRowBytes>
@@ -38,7 +40,8 @@ __device__ __forceinline__ uint32_t weight_place(int row, int piece) {
 constexpr int kInputScalesAt = Layout<Format::fp8>::kTraits.group_bytes;
 constexpr int kHalfRows = 16;
 
-__device__ __forceinline__ int weight_row(bool gated, int warp, int half, int row) {
+__device__ __forceinline__ int weight_row(int box_rows, bool gated, int warp, int half, int row) {
+  if (box_rows < kBoxRows) return gated ? row / 8 * box_rows + warp * 8 + row % 8 : warp * 16 + row;
   return gated ? half * kBoxRows + warp * 16 + row : warp * 32 + row / 8 * 16 + half * 8 + row % 8;
 }
 
@@ -73,46 +76,6 @@ struct Ring {
 
 #if __CUDA_ARCH__ >= 800
 
-// A warp has two halves of 16 weight rows. Gated, they are the gate and up rows of 16 outputs.
-// Otherwise they take turns, eight rows each, through 32 outputs: 64 bytes of each result row.
-template <int kMost>
-struct Sums {
-  float half[2][kMost * 8];
-  // With FP8 weights, what the sums are still to be multiplied by. If the rows of x have scales,
-  // their stage is held until the sums are stored.
-  float units[2] = {1, 1};
-  float row_scales[4] = {1, 1, 1, 1};  // of the lane's rows of the weights
-  uint32_t input_scales = 0;
-  Barrier held{};
-
-  __device__ void hold(const Ring& ring) {
-    input_scales = ring.scales() + kInputScalesAt, held = ring.empty();
-  }
-
-  // The lane's results for eight rows of x, as (half, eight of its rows, row of x).
-  __device__ Pack results(int eight) const {
-    float2 inputs = {1, 1};
-    if (input_scales) inputs = load_shared<float2>(input_scales + threadIdx.x % 4 * 8 + eight * 32);
-    Pack pack;
-    COREX_UNROLL
-    for (int i = 0; i < 8; ++i)
-      pack.at[i] = half[i / 4][eight * 4 + i % 4] *
-                   (units[i / 4] * row_scales[i / 2] * (i % 2 ? inputs.y : inputs.x));
-    return pack;
-  }
-};
-
-// A multiplying warp's part in a tile.
-struct Work {
-  int warp, rows, steps;  // rows of x
-  bool gated;
-  bool is_gathered;  // x comes by cp.async, and not by TMA
-  bool has_zeros;
-  int group_shift;
-
-  __device__ int row(int half, int row) const { return weight_row(gated, warp, half, row); }
-};
-
 // ptxas drops a __syncwarp that a converged warp does not need. racecheck then cannot see that lane
 // 0 speaks for the others, so in its build they all arrive.
 #ifdef COREX_RACECHECK
@@ -130,6 +93,72 @@ __device__ __forceinline__ void release(Barrier empty, int partners) {
   if (lane == 1 && partners > 1) empty.arrive_in_block(blockIdx.x % 2 ^ 1);
 #endif
 }
+
+// A warp has two halves of 16 weight rows. Gated, they are the gate and up rows of 16 outputs.
+// Otherwise they take turns, eight rows each, through 32 outputs: 64 bytes of each result row.
+// In a tall tile it has one half, which is eight gate rows and eight up rows if gated.
+template <int kMost>
+struct Sums {
+  static constexpr int kHalves = kMost == kTallBands ? 1 : 2;
+  float half[kHalves][kMost * 8];
+  // With FP8 weights, what the sums are still to be multiplied by. If the rows of x have scales,
+  // their stage is held until the sums are stored.
+  float units[2] = {1, 1};
+  float row_scales[4] = {1, 1, 1, 1};  // of the lane's rows of the weights
+  uint32_t input_scales = 0;
+  Barrier held{};
+
+  __device__ void hold(const Ring& ring) {
+    input_scales = ring.scales() + kInputScalesAt, held = ring.empty();
+  }
+
+  // The lane's results for eight rows of x, as (half, eight of its rows, row of x).
+  __device__ Pack results(int eight) const {
+    float2 inputs = {1, 1};
+    if (input_scales) inputs = load_shared<float2>(input_scales + threadIdx.x % 4 * 8 + eight * 32);
+    Pack pack{};
+    COREX_UNROLL
+    for (int i = 0; i < 4 * kHalves; ++i)
+      pack.at[i] = half[i / 4][eight * 4 + i % 4] *
+                   (units[i / 4] * row_scales[i / 2] * (i % 2 ? inputs.y : inputs.x));
+    return pack;
+  }
+
+  // Turns the sums into the results, in place.
+  __device__ __forceinline__ void settle(int rows, int partners) {
+    COREX_UNROLL
+    for (int eight = 0; eight < 2 * kMost; ++eight) {
+      if (eight % 4 == 0 && eight * 8 >= rows) break;
+      const Pack pack = results(eight);
+      COREX_UNROLL
+      for (int i = 0; i < 4 * kHalves; ++i) half[i / 4][eight * 4 + i % 4] = pack.at[i];
+    }
+    if (input_scales) release(held, partners);
+    input_scales = 0;
+    COREX_UNROLL
+    for (int i = 0; i < 4; ++i) units[i / 2] = row_scales[i] = 1;
+  }
+
+  template <int kBands>
+  __device__ __forceinline__ void pin_all() {
+    COREX_UNROLL
+    for (int h = 0; h < kHalves; ++h) pin<kBands * 8>(half[h]);
+  }
+};
+
+// A multiplying warp's part in a tile.
+struct Work {
+  int warp, rows, steps;  // rows of x
+  bool gated;
+  bool is_gathered;  // x comes by cp.async, and not by TMA
+  bool has_zeros;
+  int group_shift, box_rows;
+  bool is_staggered;
+
+  __device__ int row(int half, int row) const {
+    return weight_row(box_rows, gated, warp, half, row);
+  }
+};
 
 #endif
 

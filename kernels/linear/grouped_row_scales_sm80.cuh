@@ -17,9 +17,9 @@ __device__ __forceinline__ bool has_row_scales(const Operands& of) {
 // By one warp, in the order of the tile's rows.
 __device__ __forceinline__ void fetch_row_scales(const TileRows& rows, uint32_t to) {
   COREX_UNROLL
-  for (int box = 0; box < 2; ++box) {
+  for (int box = 0; box < 2 && threadIdx.x * 4 < rows.box_rows; ++box) {
     const int row = rows.first + box * rows.second + threadIdx.x * 4;
-    copy_async(to + (box * kBoxRows + threadIdx.x * 4) * sizeof(float),
+    copy_async(to + (box * rows.box_rows + threadIdx.x * 4) * sizeof(float),
                rows.of.row_scales.of(rows.group, row), row < rows.of.weight_rows);
   }
 }

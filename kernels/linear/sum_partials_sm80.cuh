@@ -81,7 +81,7 @@ inline void sum_partials(const Params& of, DType type, const Cuda& device) {
   }
   const int partials =
       ceil_div(of.tiling.steps[0], of.order.span) + (of.tiling.steps[0] % of.order.span > 0);
-  const int all = ceil_div(of.x_box_rows(), 8);
+  const int all = ceil_div(of.x_box_rows(0), 8);
   const int eights = all > 2 && partials <= 2 ? 4 : all > 1 && partials <= 4 ? 2 : 1;
   const auto kernel = eights == 4   ? sum_partials_kernel<4>
                       : eights == 2 ? sum_partials_kernel<2>

@@ -32,11 +32,19 @@ bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Chip& chip) {
   const int64_t tokens = a.x.size[0];
   if (a.invariant) return totals.outputs >= tuning.fewest_invariant_gemm_outputs;
   const Format format = a.projections[0].weight.format();
-  const int64_t weights = totals.rows * a.x.size[1];
-  if (weights >= tuning.fewest_large_weights)
-    return tokens > (traits_of(format).is_packed ? 1 : 2) * kQuad;
-  const bool is_slow = (weights >= tuning.fewest_middling_weights && format != Format::fp8) ||
-                       a.x.size[1] > kMaxWarps * kShortChunk;
+  const bool is_packed = traits_of(format).is_packed;
+  const int64_t row = a.x.size[1], weights = totals.rows * row;
+  if (is_packed && weights >= tuning.fewest_large_weights) return tokens > kQuad;
+  // Whether the stream's third and fourth quads are slow. A pass over a long row, or a short row,
+  // leaves some of its warps idle.
+  constexpr int kPass = kMaxWarps * kShortChunk;
+  const bool is_wide = totals.rows > tuning.most_narrow_rows;
+  bool is_slow = is_wide && row < kPass / 2;
+  if (format == Format::plain) {
+    is_slow |= (row > kPass && row % kPass != 0) || totals.outputs >= tuning.fewest_head_outputs;
+  } else {
+    is_slow |= row > kPass || (is_packed ? is_wide : weights > tuning.fewest_middling_weights);
+  }
   return tokens > (is_slow ? 2 * kQuad : kMaxTokens);
 }
 
@@ -116,7 +124,8 @@ int deal_tiles(StreamConfig& c, const LinearArgs& a, const Totals& totals, int64
 // A row of blocks takes each few quads. In a small launch that beats loading all tokens in each.
 int quads_for(const LinearArgs& a, const Totals& totals, const Tuning& tuning) {
   const int64_t tokens = a.x.size[0];
-  const bool is_small = totals.rows * a.x.size[1] < tuning.fewest_middling_weights;
+  const bool is_small =
+      larger(totals.rows * a.x.size[1], totals.bytes) < tuning.fewest_middling_weights;
   return tokens <= kQuad ? 1 : tokens <= 2 * kQuad || (is_small && tokens <= kMaxTokens) ? 2 : 4;
 }
 

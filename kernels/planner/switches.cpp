@@ -77,17 +77,26 @@ Switches of_projection(const Layer& layer, const Chip& chip) {
       ++s.most_direct;
   }
   s.why_no_gemm = why_no_gemm(call(s.most_direct + 1), chip);
-  const int64_t weights = rows * layer.weights[0].columns();
+  const int64_t columns = layer.weights[0].columns(), weights = rows * columns;
+  const bool is_small = weights < tuning.fewest_gemm_weights;
   if (is_quantized(layer)) {
     s.most_gemm = kNoLimit;
+    const int64_t most_widened =
+        columns > tuning.longest_early_fp8_row ? stream::kMaxTokens : 2 * stream::kQuad;
     if (may_round_inputs(layer, chip)) {
-      s.fewest_fp8 = weights >= tuning.fewest_large_weights ? tuning.fewest_large_fp8_tokens
-                                                            : tuning.fewest_fp8_tokens;
+      s.fewest_fp8 = weights < tuning.fewest_small_weights ? tuning.fewest_tiny_fp8_tokens
+                     : is_small ? tuning.fewest_small_fp8_tokens
+                                : larger(s.most_direct, most_widened) + 1;
     }
+  } else if (layer.weights.size() > 1) {
+    s.most_gemm = weights >= tuning.fewest_joint_weights ? tuning.most_gemm_tokens
+                                                         : tuning.most_lesser_gemm_tokens;
   } else {
-    s.most_gemm =
-        layer.weights.size() > 1 ? tuning.most_joint_gemm_tokens : tuning.most_gemm_tokens;
-    if (weights < tuning.fewest_gemm_weights)
+    const bool is_narrow = 4 * columns >= 5 * rows;
+    s.most_gemm = layer.gated || weights >= tuning.fewest_lone_weights ? tuning.most_gemm_tokens
+                  : is_narrow ? tuning.most_lesser_gemm_tokens
+                              : s.most_direct;
+    if (is_small)
       s.why_no_gemm = "under " + std::to_string(tuning.fewest_gemm_weights) + " weights";
   }
   return s;

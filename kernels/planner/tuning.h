@@ -5,39 +5,62 @@
 
 namespace corex {
 
-// A dense GEMM's time in nanoseconds, fitted to 2,700 tilings of eight shapes.
+// A dense GEMM's time in nanoseconds, fitted to 7,400 timed tilings of Qwen3.5's shapes.
+struct StepCosts {
+  float row;              // a warpgroup's products with a row of x, for a panel of a whole tile
+  float tall, chain;      // factors on those: in a tall tile, and with its own work between them
+  float wait, tall_wait;  // of a warpgroup in each step, which only the other one can fill
+};
+
 struct GemmCosts {
-  float product = 3.3f;          // of a row of x, for a panel of a whole tile
-  float lone_warpgroup = 0.62f;  // its share of a whole tile's time, for half the tile
-  float step = 170, tile = 2200, stored_row = 10, sum = 2650;
-  // Bytes in a nanosecond: from memory, into one block, and of partial sums.
-  float memory = 3700, fetch = 82, partials = 2000;
-  float overload = 175;    // of a block that has more to fetch than the others
-  float rereading = 0.4f;  // of the weights, by shares that are out of step
+  StepCosts plain{1.67f, 0.57f, 1.18f, 116, 100}, in_fp8{1.75f, 0.845f, 0.0467f, 324, 215},
+      widened{2.07f, 0.874f, 0.00752f, 211, 159};
+  float mma_row = 4.19f, mma_wait = 3.32f;
+  float widening = 1.8f;    // a warpgroup's part of the format's own figure
+  float paired = 0.954f;    // a factor on a step
+  float sharing = 0.0566f;  // how far the busiest block's time is from the mean
+  float serial = 0.0389f;   // how much of the lesser of that and memory's time is not hidden
+  float step = 184, tile = 1160;
+  float sum = 1390, straddling = 163, join = 825, cut = 405, pairing = 16.3f, outbox = 239;
+  float late_start = 2070;  // beside the short kernel, whose neighbours start early
+  float crowding = 2350;    // of a launch that leaves no multiprocessor to the next
+  // Of a row of results: in each tile, and once more in the last.
+  float stored_row = 10, boxed_row = 7.37f, last_row = 3.71f, turns_row = 2.64f;
+  // Bytes in a nanosecond: from memory, in all and for each block; from L2; and into one block.
+  float memory = 5180, block_memory = 405, l2 = 33600, fetch = 105;
+  float overload = 121;                   // of a block that has more to fetch than the others
+  float partials = 3110, joined = 77.6f;  // of all partial sums, and of a block's in a cluster
+  float rereading = 1.13f;                // of the weights, by shares that are out of step
 };
 
 struct Tuning {
   // The weight stream starts and ends sooner than the GEMM, but slows with each quad of tokens. It
-  // takes four if rows are short and the launch is small, or middling and in FP8. Otherwise it
-  // takes two, or one of large packed weights. Under `fewest_gemm_weights`, cuBLAS comes next.
-  int fewest_gemm_weights = 8 << 20, fewest_middling_weights = 16 << 20,
-      fewest_large_weights = 28 << 20;
+  // takes one quad of large packed weights. It takes only two of wide packed ones, of FP8 ones that
+  // are over middling, and of rows that do not suit it. Otherwise it takes four.
+  int fewest_middling_weights = 16 << 20, fewest_large_weights = 28 << 20, most_narrow_rows = 4224;
   int fewest_head_outputs = 1 << 16, head_block_tiles = 8;
   int expert_warps = 12;
   int fewest_invariant_gemm_outputs = 2048;
-  // Beyond these cuBLAS is ahead on plain weights. For two of them it needs two launches.
-  int most_gemm_tokens = 64, most_joint_gemm_tokens = 128;
+  // Beyond these cuBLAS is ahead on plain weights. The first is for a gated weight, and for a lone
+  // one or a pair that is large enough. The second is for other pairs, and for a lone one with long
+  // rows. A small one goes from the stream to cuBLAS.
+  int most_gemm_tokens = 64, most_lesser_gemm_tokens = 32;
+  int fewest_gemm_weights = 7 << 20, fewest_joint_weights = 20 << 20,
+      fewest_lone_weights = 64 << 20;
   int most_direct_moe_tokens = 8;  // beyond, sorting them by expert pays
   int most_portable_tokens = 4;    // beyond, a library's GEMM beats the portable kernel
-  // From here FP8 tensor cores gain more than rounding the inputs costs.
-  int fewest_fp8_tokens = 65, fewest_large_fp8_tokens = 33, fewest_fp8_moe_tokens = 513;
+  // From here FP8 tensor cores gain more than rounding the inputs costs: in a tiny projection, a
+  // small one, and the MoE block. Any other gains at once, or after four quads if its rows are
+  // long.
+  int fewest_tiny_fp8_tokens = 65, fewest_small_fp8_tokens = 33, fewest_fp8_moe_tokens = 513;
+  int fewest_small_weights = 5 << 20, longest_early_fp8_row = 8192;
   int fewest_narrow_fp8_moe_tokens = 64;  // for the experts that have their own kernel
   // With more rows an FP8 expert's down jobs are longer: they fetch x less often, but end less
   // evenly.
   int fewest_middling_expert_rows = 48, fewest_long_expert_rows = 192;
   int fewest_wide_router_tokens = 192, most_sorting_clusters = 4;
   // Each cluster reads the whole router. Rows of over 2048 halve its tokens.
-  int most_cluster_tokens = 512, most_tuned_norm_tokens = 512;
+  int most_cluster_tokens = 512;
   // Memory idles during the routing, so these fetch the GEMM's first weights into L2: the shared
   // expert, and once enough tokens make them likely, the lowest experts.
   int fetching_clusters = 2, fetching_blocks = 128, most_shared_fetch_tokens = 512;

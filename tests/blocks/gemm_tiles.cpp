@@ -20,28 +20,40 @@ const char* fault_of(const GemmConfig& c, const GroupedGemmArgs& a, const Chip& 
   if (smaller(c.window, c.first_window) < 1 || larger(c.window, c.first_window) > c.stages)
     return "window";
   if (c.takes_turns && (c.stages % 2 || c.stages < 4)) return "stages of turns";
-  if (a.invariant && (c.takes_turns || c.split_tiles())) return "invariance";
+  const int cuts = c.order.cuts, partners = c.tiling.partners;
+  if (a.invariant && (c.takes_turns || c.split_tiles() || cuts > 1)) return "invariance";
+  if (c.blocks % c.cluster_blocks() || (cuts > 1 && partners > 1)) return "clusters";
+  if (c.split_tiles() && (c.cluster_blocks() > 1 || c.method.is_tall)) return "spans";
+  if (cuts > 1 && c.tiling.most_rows * sums_pitch(c.tile_rows()) * 4 > c.stages * c.stage_bytes)
+    return "no room for the sums";
   std::map<std::tuple<int, int, int>, std::map<int, int>> pieces;
   std::set<int> partials;
   for (int block = 0; block < c.blocks; ++block) {
     Tile tile;
     for (int turn = 0, taken = 0;
-         c.order.find(c.tiling, block + turn * c.blocks, block, taken, tile); ++turn) {
+         c.order.find(c.tiling, (block + turn * c.blocks) / partners, block, taken, tile); ++turn) {
+      const int first = tile.column * a.tile_outputs(tile.product, c);
+      const bool is_spare = tile.rows == 0 || first >= a.product(tile.product).out.size[1];
+      if (is_spare && block % partners == 1) continue;
+      if (tile.rows > c.tiling.most_rows) return "too tall a tile";
+      if (cuts > 1 && turn > 0) return "a second tile of a cluster";
       if (tile.rows < 1 || tile.steps < 1) return "an empty tile";
       if (c.takes_turns && (turn > 0 || tile.steps < 2)) return "turns";
       if (!pieces[{tile.product, tile.first_row, tile.column}]
                .emplace(tile.first_step, tile.steps)
                .second)
         return "a step twice";
-      if ((tile.partial >= 0) != (tile.steps < c.tiling.steps[tile.product])) return "partial";
+      if ((tile.partial >= 0) != (cuts == 1 && tile.steps < c.tiling.steps[tile.product]))
+        return "partial";
       if (tile.partial >= c.blocks + c.split_tiles()) return "a partial outside the scratch";
       if (tile.partial >= 0 && !partials.insert(tile.partial).second) return "a partial twice";
     }
   }
   for (int product = 0; product < 2; ++product) {
     const int64_t outputs = a.product(product).out.size[1];
-    for (int row = 0; row < c.tiling.rows; row += c.tiling.most_rows) {
-      for (int column = 0; column * (a.gated ? 1 : c.boxes) * kBoxRows < outputs; ++column) {
+    for (int row = 0; outputs && row < c.tiling.rows; row += c.order.share_rows[product]) {
+      for (int column = 0; column * (a.gated ? 1 : c.boxes) * c.method.box_rows() < outputs;
+           ++column) {
         int next = 0;
         for (const auto& [first, steps] : pieces[{product, row, column}]) {
           if (first != next) return "a gap";
@@ -73,8 +85,14 @@ int main() {
     if (second) a.first.plain = product(Format::plain, second);
     if (in_fp8) a.first.grouped.x_scales = dense_view(DType::f32, {tokens});
     a.invariant = invariant, a.reads_early = true;
-    const GemmConfig c = plan_gemm(a, chip);
-    std::cout << c.split_tiles() << ' ' << c.takes_turns << ' ' << c.blocks << ' '
-              << fault_of(c, a, chip) << std::endl;
+    Clusters clusters;  // as if the multiprocessors came in groups of 16
+    for (int blocks = 2; chip.has_wgmma && blocks <= kMostClusterBlocks; ++blocks)
+      clusters.of[blocks] =
+          chip.multiprocessors / 16 * (16 / blocks) + chip.multiprocessors % 16 / blocks;
+    const GemmConfig c = plan_gemm(a, chip, clusters);
+    for (const int count : {c.split_tiles(), int{c.takes_turns}, c.blocks, c.order.cuts,
+                            c.tiling.partners, int{c.method.is_tall}, c.outbox_bytes})
+      std::cout << count << ' ';
+    std::cout << fault_of(c, a, chip) << std::endl;
   }
 }

@@ -7,15 +7,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.tilings import TILINGS
+
 HERE = Path(__file__).parent
 KERNELS = HERE.parents[1] / "kernels"
+PARTS = "gemm_tiles", "dense_tiles", "gemm_time", "operands"
+COUNTS = "split", "turns", "blocks", "cuts", "partners", "tall", "outbox"
 HOPPER = 90, 132, 227 << 10
 CHIPS = st.just(HOPPER) | st.tuples(
     st.sampled_from([89, 90]),
     st.sampled_from([20, 78, 170]),
     st.sampled_from([99 << 10, 163 << 10]),
 )
-METHODS = st.sampled_from(["plain 0 0", "fp8 7 0", "fp8 7 1", "int4 5 0", "int4 7 0"])
+METHODS = st.sampled_from(["plain 0 0", "fp8 7 0", "fp8 7 1", "int4 5 0", "int4 7 0", "nvfp4 5 0"])
 
 
 @pytest.fixture(scope="module")
@@ -23,17 +27,16 @@ def plan(tmp_path_factory):
     program = tmp_path_factory.mktemp("tiles") / "walk"
     sources = (
         HERE / "gemm_tiles.cpp",
-        KERNELS / "planner/gemm_tiles.cpp",
-        KERNELS / "planner/operands.cpp",
+        *(KERNELS / f"planner/{name}.cpp" for name in PARTS),
     )
     subprocess.run(["c++", "-std=c++17", f"-I{KERNELS}", *sources, "-o", program], check=True)
     with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
 
         def ask(*words):
             print(*words, file=run.stdin, flush=True)
-            *counts, fault = run.stdout.readline().rstrip("\n").split(" ", 3)
+            *counts, fault = run.stdout.readline().rstrip("\n").split(" ", len(COUNTS))
             assert not fault
-            return dict(zip(("split", "turns", "blocks"), map(int, counts), strict=True))
+            return dict(zip(COUNTS, map(int, counts), strict=True))
 
         yield ask
 
@@ -63,8 +66,15 @@ def test_a_narrow_projection_fills_the_chip(plan, method, tokens):
 
 
 def test_one_round_of_narrow_tiles_takes_turns(plan):
-    assert plan(*HOPPER, "fp8 7 0", 16, 12288, 2048, 64, 0, 0) == {
-        "split": 0,
-        "turns": 1,
-        "blocks": 97,
-    }
+    found = plan(*HOPPER, "fp8 7 0", 16, 12288, 2048, 64, 0, 0)
+    assert (found["split"], found["turns"], found["blocks"]) == (0, 1, 97)
+
+
+@pytest.mark.parametrize("method", ["fp8 7 1", "int4 7 0"])
+def test_the_gpu_tests_meet_each_kind_of_tiling(plan, method):
+    plans = [plan(*HOPPER, method, *map(int, shape), 0) for shape in TILINGS]
+    for is_tall in 0, 1:
+        own = [found for found in plans if found["tall"] == is_tall]
+        assert any(found["partners"] == 2 for found in own)
+        assert any(found["cuts"] > 1 for found in own)
+        assert any(found["outbox"] for found in own)

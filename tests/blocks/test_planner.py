@@ -78,11 +78,16 @@ def test_the_stream_takes_long_rows_on_every_chip(form, gpu):
     ("shape", "form", "most_direct", "fewest_fp8"),
     [
         ((5120, 6144), "int4", 4, planner.NO_LIMIT),
-        ((5120, 6144), "fp8", 8, 33),
+        ((5120, 6144), "fp8", 8, 9),
+        ((5120, 17408), "fp8", 8, 17),
         ((5120, 6144), "plain", 8, planner.NO_LIMIT),
-        ((12288, 2048), "plain", 8, planner.NO_LIMIT),
-        ((12288, 2048), "fp8", 16, 65),
-        ((2048, 4096), "plain", 16, planner.NO_LIMIT),
+        ((12288, 2048), "plain", 16, planner.NO_LIMIT),
+        ((12288, 2048), "fp8", 8, 9),
+        ((2048, 4096), "fp8", 16, 17),
+        ((2560, 2048), "fp8", 16, 33),
+        ((2048, 1024), "fp8", 16, 65),
+        ((4608, 2048), "int4", 8, planner.NO_LIMIT),
+        ((2048, 4096), "int4", 16, planner.NO_LIMIT),
     ],
 )
 def test_larger_weights_take_the_gemm_sooner(shape, form, most_direct, fewest_fp8):

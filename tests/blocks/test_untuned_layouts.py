@@ -107,7 +107,7 @@ def test_many_tokens_leave_a_gpus_portable_kernel_for_a_library_gemm(device):
     if device.type != "cuda":
         pytest.skip("a CPU's switch points depend on its instructions")
     make = Maker(device, torch.bfloat16)
-    x, weight = make(64, 1024), make.matrix(8192, 1024)
+    x, weight = make(32, 4096), make.matrix(2048, 4096)
     tiled, by_library = (project(x, [w])[0][0] for w in (weight, transposed(weight)))
     torch.testing.assert_close(tiled, by_library, rtol=0.02, atol=0.01)
     assert paths.taken["projections", table.TILED_LINEAR.name] == 1

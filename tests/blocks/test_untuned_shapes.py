@@ -85,9 +85,9 @@ def test_the_fused_op_groups_no_tokens_against_a_flag(flag):
     [
         ((12288, 64), 8, table.STREAMED_LINEAR),
         ((2048,), 16, table.STREAMED_LINEAR),
-        ((12288, 64), 9, table.TILED_LINEAR),
-        ((12288, 64), 128, table.TILED_LINEAR),
-        ((12288, 64), 129, table.LINEAR),
+        ((12288, 64), 17, table.TILED_LINEAR),
+        ((12288, 64), 64, table.TILED_LINEAR),
+        ((12288, 64), 65, table.LINEAR),
         ((248320,), 64, table.TILED_LINEAR),
         ((248320,), 65, table.LINEAR),
         ((12288, 4), 17, table.LINEAR),

@@ -199,11 +199,11 @@ def test_the_tuned_kernels_run(tokens):
 
 @pytest.mark.profiled
 @pytest.mark.parametrize(
-    ("tokens", "outputs"), [(4, 8192), (5, 8192), (8, 4096), (9, 4096), (16, 4088), (64, 8192)]
+    ("tokens", "outputs"), [(4, 8192), (9, 4096), (16, 8192), (17, 8192), (8, 65536), (9, 65536)]
 )
 def test_projections_take_tiles_where_the_path_table_says(tokens, outputs):
     make = Maker("cuda", torch.bfloat16)
     x, weight = make(tokens, 2048), make.matrix(outputs, 2048)
     is_tiled = "grouped_gemm_kernel" in kernels_of(lambda: corex_ops.linear(x, [weight]))
     path, _ = explain("projections", site_with(x, [weight]))
-    assert is_tiled == (path is table.TILED_LINEAR)
+    assert is_tiled == (path is not table.STREAMED_LINEAR)
