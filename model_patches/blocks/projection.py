@@ -1,13 +1,16 @@
 """Projections, and the norm that opens each half of a layer."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 import corex_ops
 from corex_ops import formats, planner, reference
+from corex_ops._old_torch import is_compiling
 from corex_ops.formats import formats_of
 from corex_ops.reference.linear import product
 from model_patches import flags
@@ -31,6 +34,8 @@ class EngineLinear(NamedTuple):
 
 
 Weight = formats.Weight | EngineLinear
+
+_MOST_SIDE_BY_SIDE = 256  # tokens
 
 
 def ops_for(step: str, site: Site) -> ModuleType:
@@ -72,10 +77,30 @@ def project(
         return [_project_one(x, weight, static_weights, step) for weight in weights], residual
     if path == LINEAR:
         x, residual = normalize(x, norm)
-        return [product(x, weight) for weight in tensors], residual
+        return _library_products(x, tensors), residual
     out, residual = on_our_kernel(path, x, tensors, norm, static_weights)
     outputs = [weight.shape[0] for weight in tensors]
     return [out] if len(tensors) == 1 else out.split(outputs, dim=1), residual
+
+
+@cache
+def _side_stream(device: torch.device) -> "torch.cuda.Stream":
+    return torch.cuda.Stream(device)
+
+
+def _library_products(x: Tensor, weights: Sequence[formats.Weight]) -> list[Tensor]:
+    """A second weight is mostly narrow, and would leave a GPU idle. So it runs beside the first."""
+    if len(weights) != 2 or not x.is_cuda or is_compiling() or len(x) > _MOST_SIDE_BY_SIDE:
+        return [product(x, weight) for weight in weights]
+    main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
+    # The two waits also keep either stream from reusing memory that the other still reads.
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            second = product(x, weights[1])
+        return [product(x, weights[0]), second]
+    finally:
+        main.wait_stream(side)
 
 
 def _project_one(x: Tensor, weight: Weight, static_weights: bool, step: str) -> Tensor:
