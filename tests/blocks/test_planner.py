@@ -78,16 +78,33 @@ def test_the_stream_takes_long_rows_on_every_chip(form, gpu):
     ("shape", "form", "most_direct", "fewest_fp8"),
     [
         ((5120, 6144), "int4", 4, planner.NO_LIMIT),
-        ((5120, 6144), "fp8", 8, 33),
+        ((5120, 6144), "fp8", 8, 9),
+        ((5120, 17408), "fp8", 8, 17),
         ((5120, 6144), "plain", 8, planner.NO_LIMIT),
-        ((12288, 2048), "plain", 8, planner.NO_LIMIT),
-        ((12288, 2048), "fp8", 16, 65),
-        ((2048, 4096), "plain", 16, planner.NO_LIMIT),
+        ((12288, 2048), "plain", 16, planner.NO_LIMIT),
+        ((12288, 2048), "fp8", 8, 9),
+        ((2048, 4096), "fp8", 16, 17),
+        ((2560, 2048), "fp8", 16, 33),
+        ((2048, 1024), "fp8", 16, 65),
+        ((4608, 2048), "int4", 8, planner.NO_LIMIT),
+        ((2048, 4096), "int4", 16, planner.NO_LIMIT),
     ],
 )
 def test_larger_weights_take_the_gemm_sooner(shape, form, most_direct, fewest_fp8):
     switches = planner.switches(AbsentGpu(90), torch.bfloat16, [Matrix(shape, form)])
     assert (switches.most_direct, switches.fewest_fp8) == (most_direct, fewest_fp8)
+
+
+@pytest.mark.parametrize(
+    ("arch", "width", "fewest_fp8"), [(90, 512, 64), (90, 1024, 513), (89, 512, 513)]
+)
+def test_narrow_experts_meet_fp8_inputs_sooner(arch, width, fewest_fp8):
+    experts = [Matrix((256, 2 * width, 2048), "fp8"), Matrix((256, 2048, width), "fp8")]
+    weights = [*experts, Matrix((256, 2048))]
+    assert (
+        planner.switches(AbsentGpu(arch), torch.bfloat16, weights, False, 8).fewest_fp8
+        == fewest_fp8
+    )
 
 
 @pytest.mark.parametrize(
