@@ -16,6 +16,12 @@ constexpr int kThreads = (kSlabs + 1) * kWarpgroup;
 constexpr int kNotice = 6;  // how many stages before a job's end the next is drawn
 constexpr int kPieces = kTile / sizeof(Words);
 
+#ifdef COREX_RACECHECK
+constexpr bool kSharesRegisters = false;  // The tool's own code needs more than 32.
+#else
+constexpr bool kSharesRegisters = true;
+#endif
+
 // Zeros for a negative offset. The tensor cores spend less power on those than on stale rows.
 __device__ __forceinline__ void copy_or_zero(uint32_t to, const char* x, int offset) {
   asm volatile(
@@ -125,10 +131,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == 0) groups.make_table(left > 1);
   }
   if (warp <= kSlabs) {
-    lower_registers_to<32>();
+    if (kSharesRegisters) lower_registers_to<32>();
     warp == 0 ? Dealer(p, shared).run(groups) : fetch(p, shared, warp - 1);
   } else {
-    raise_registers_to<160>();
+    if (kSharesRegisters) raise_registers_to<160>();
     Multiplier(p, shared, warp / 4 - 1).run();
   }
 #endif

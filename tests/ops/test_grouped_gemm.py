@@ -189,7 +189,7 @@ def test_a_graph_follows_the_routing_and_gives_the_same_bits(tokens):
 
 
 @pytest.mark.profiled
-@pytest.mark.parametrize("tokens", [5, 16, 17, 600])
+@pytest.mark.parametrize("tokens", [9, 16, 17, 600])
 def test_the_tuned_kernels_run(tokens):
     make = Maker("cuda", torch.bfloat16)
     x, weights = make(tokens, 64), moe_weights(make, 64, 32, 8, 32)

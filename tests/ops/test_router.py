@@ -129,7 +129,7 @@ def test_a_chain_of_blocks_in_a_graph(tokens):
 @pytest.mark.gpu
 @pytest.mark.profiled
 @pytest.mark.parametrize("experts", [256, 264])
-@pytest.mark.parametrize("tokens", [5, 16, 17])
+@pytest.mark.parametrize("tokens", [9, 16, 17])
 def test_the_launches(tokens, experts):
     make = Maker("cuda", BF16)
     x, weight = make(tokens, 64), make(64)
