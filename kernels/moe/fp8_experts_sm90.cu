@@ -17,7 +17,7 @@ constexpr int kNotice = 6;  // how many stages before a job's end the next is dr
 constexpr int kPieces = kTile / sizeof(Words);
 
 #ifdef COREX_RACECHECK
-constexpr bool kSharesRegisters = false;  // The tool's own code needs more than 32.
+constexpr bool kSharesRegisters = false;  // That leaves room for the tool's own code.
 #else
 constexpr bool kSharesRegisters = true;
 #endif

@@ -42,7 +42,7 @@ def run_turns(name, root):
         environment={"VLLM_USE_COREX_FUSED_PAGED_PREFILL": "1"},
         **options,
     )
-    assert ops >= {"corex.gdn_prefill", "corex.paged_attention"}
+    assert ops >= {"corex.gdn_prefill", "corex.attention_prefill"}
     assert cold["cached"] == 0 < hit["cached"]
     if ENGINES[name]:
         assert hit["cached"] == len(FIRST) // UNIT * UNIT

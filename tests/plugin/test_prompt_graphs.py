@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import CompilationConfig
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
@@ -50,6 +51,26 @@ def test_a_light_model_on_hopper(most_tokens):
 )
 def test_others_keep_vllms_sizes(most_tokens, options):
     assert most_tokens(**options) is None
+
+
+def test_vllm_then_captures_longer_prompts_and_the_same_decodes(tmp_path):
+    write_config(tmp_path, text_config("35B-A3B"))
+
+    def sizes(most):
+        config = engine_config(tmp_path, dtype="bfloat16", max_num_batched_tokens=8192)
+        config.model_config.enforce_eager = False
+        config.compilation_config = graphs = CompilationConfig(
+            cudagraph_mode="FULL_AND_PIECEWISE", max_prefill_cudagraph_capture_tokens=most
+        )
+        config._set_cudagraph_sizes()
+        return (
+            graphs.prefill_cudagraph_capture_token_sizes,
+            graphs.decode_cudagraph_capture_request_sizes,
+        )
+
+    (usual, decodes), (widened, same) = sizes(None), sizes(3072)
+    assert usual[-1] <= 512 and {2048, 3072} <= set(widened) and len(widened) < 40
+    assert same == decodes
 
 
 def test_the_flag(most_tokens, monkeypatch):

@@ -172,7 +172,8 @@ class CorexModelRunner(RecordedSampling):
 
     def _forward(self, run: _Run, step: Any) -> None:
         batch, connector = run.state.input_batch, self.kv_connector
-        connector.handle_preemptions(step)
+        if hasattr(connector, "handle_preemptions"):  # In vLLM 0.35, `pre_forward` does that.
+            connector.handle_preemptions(step)
         if self._preparations.play(self._shape, lambda _: self._advance_inputs(batch)) is None:
             self._advance_inputs(batch)
         else:

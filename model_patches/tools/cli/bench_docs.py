@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     pages = {file: _REGION.sub(filled, file.read_text("utf-8")) for file in files}
     bench_chart.draw(charted, folder / "speed.svg")
     for file in sweeps:
-        bench_chart.draw([file], file.with_suffix(".png"))
+        bench_chart.draw([file], file.with_suffix(".svg"))
     for file, page in pages.items():
         file.write_text(page, "utf-8")
     return 0
