@@ -3,6 +3,8 @@
 from math import prod
 from typing import Any
 
+from vllm.config import CUDAGraphMode
+from vllm.config.vllm import OptimizationLevel
 from vllm.platforms import current_platform
 
 from model_patches import flags, log
@@ -30,17 +32,42 @@ def tokens_bound_by_the_host(text: dict[str, Any], ranks: int) -> int:
     return tokens if tokens >= _FEWEST else 0
 
 
-def widen(config: Any) -> None:
-    """Before vLLM sizes its graphs. Their memory comes out of the cache, unless that is fixed."""
+def _is_left_to_us(config: Any) -> bool:
+    """The graphs' memory comes out of the cache, unless that is fixed."""
     graphs, cache = config.compilation_config, config.cache_config
-    is_set = any(getattr(graphs, name, True) is not None for name in _SIZES)
-    is_set |= bool(cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override)
-    if is_set or config.model_config.enforce_eager or config.lora_config:
+    if any(getattr(graphs, name) is not None for name in _SIZES):
+        return False
+    if cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override:
+        return False
+    if isinstance(graphs.cudagraph_mode, CUDAGraphMode):
+        return graphs.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE
+    return config.optimization_level >= OptimizationLevel.O2
+
+
+def _could_cost(config: Any) -> bool:
+    from model_patches.engine import rules  # It imports vLLM's layers.
+
+    return any(
+        (
+            config.lora_config,  # Each size is captured for each count of adapters.
+            config.parallel_config.data_parallel_size > 1,  # Graphs pad all ranks to the busiest.
+            # FlashAttention splits the keys 32 ways in any step that has a graph.
+            rules.reasons_to_stay_stock(config),
+            rules.settings_for_stock_attention(config),
+            rules.stock_drafter(config),
+            not flags._USE_COREX_FUSED_PAGED_PREFILL,
+        )
+    )
+
+
+def widen(config: Any) -> None:
+    """Before vLLM sizes its graphs."""
+    if config.model_config.enforce_eager or not flags._USE_COREX_PROMPT_GRAPHS:
         return
-    if not (flags._USE_COREX_PROMPT_GRAPHS and current_platform.is_cuda()):
+    is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
+    if not is_hopper or not _is_left_to_us(config) or _could_cost(config):
         return
     text = config.model_config.hf_text_config.to_dict()
-    tokens = tokens_bound_by_the_host(text, config.parallel_config.tensor_parallel_size)
-    if tokens and current_platform.is_device_capability(90):
-        graphs.max_prefill_cudagraph_capture_tokens = tokens
+    if tokens := tokens_bound_by_the_host(text, config.parallel_config.tensor_parallel_size):
+        config.compilation_config.max_prefill_cudagraph_capture_tokens = tokens
         log.say_once(f"steps of up to {tokens} tokens get CUDA graphs")

@@ -1,7 +1,7 @@
 """The settings of an engine that keep a part of it vLLM's own. Asked before the model is built."""
 
 import torch
-from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config import CompilationMode, KVTransferConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.expert_substitution import get_expert_substitution_spec
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.platforms import current_platform
@@ -53,6 +53,8 @@ def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
         "context parallelism is enabled": parallel.prefill_context_parallel_size > 1
         or parallel.decode_context_parallel_size > 1,
         "experts move between ranks": parallel.enable_eplb or parallel.enable_elastic_ep,
+        "torch.compile traces the whole model": on_gpu
+        and config.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE,
         "micro-batching is enabled": parallel.use_ubatching,
         f"--load-format {load_format} holds quantized weights in vLLM's layout": config.quant_config
         and load_format in _SAVED_PARAMETERS,
@@ -75,10 +77,8 @@ def _is_offloading_connector(transfer: KVTransferConfig) -> bool:
     return transfer.kv_connector == "OffloadingConnector" and not transfer.kv_connector_module_path
 
 
-def why_attention_stays_stock(config: VllmConfig) -> str | None:
-    """Why this engine's text layers keep vLLM's attention layer and backend, or None."""
+def settings_for_stock_attention(config: VllmConfig) -> list[str]:
     model, cache, chosen = config.model_config, config.cache_config, config.attention_config
-    device, head_size = config.device_config.device, model.get_head_size()
     own_formats = ("auto", str(model.dtype).removeprefix("torch."), *FP8_CACHES)
     conditions = {
         "an attention backend was chosen": (
@@ -91,8 +91,15 @@ def why_attention_stays_stock(config: VllmConfig) -> str | None:
         "a KV connector is enabled": config.kv_transfer_config
         and not _is_offloading_connector(config.kv_transfer_config),
     }
-    if reasons := [reason for reason, holds in conditions.items() if holds]:
+    return [reason for reason, holds in conditions.items() if holds]
+
+
+def why_attention_stays_stock(config: VllmConfig) -> str | None:
+    """Why this engine's text layers keep vLLM's attention layer and backend, or None."""
+    if reasons := settings_for_stock_attention(config):
         return "; ".join(reasons)
+    model, cache = config.model_config, config.cache_config
+    device, head_size = config.device_config.device, model.get_head_size()
 
     def engine_has_tuned_kernel() -> bool:
         backend = get_attn_backend(head_size, model.dtype, cache.cache_dtype)

@@ -18,15 +18,15 @@ def most_tokens(tmp_path, monkeypatch):
 
     def watched(config):
         widen(config)
-        seen.append(
-            getattr(config.compilation_config, "max_prefill_cudagraph_capture_tokens", None)
-        )
+        seen.append(config.compilation_config.max_prefill_cudagraph_capture_tokens)
+        raise StopIteration
 
     def of(size="35B-A3B", chip=90, **options):
         card = SimpleNamespace(is_cuda=lambda: True, is_device_capability=chip.__eq__)
         monkeypatch.setattr(prompt_graphs, "current_platform", card)
         write_config(tmp_path, text_config(size))
-        engine_config(tmp_path, dtype="bfloat16", **{"enforce_eager": False} | options)
+        with pytest.raises(StopIteration):  # The CPU platform would refuse some of these.
+            engine_config(tmp_path, dtype="bfloat16", **{"enforce_eager": False} | options)
         return seen[0]
 
     monkeypatch.setattr(prompt_graphs, "widen", watched)
@@ -43,6 +43,11 @@ def test_a_light_model_on_hopper(most_tokens):
         {"size": "27B"},
         {"chip": 89},
         {"enforce_eager": True},
+        {"optimization_level": 1},
+        {"data_parallel_size": 2},
+        {"attention_backend": "FLASH_ATTN"},
+        {"enable_return_routed_experts": True},
+        {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}},
         {"kv_cache_memory_bytes": 1 << 30},
         {"compilation_config": {"prefill_cudagraph_capture_token_sizes": [16]}},
         {"compilation_config": {"max_cudagraph_capture_size": 16}},

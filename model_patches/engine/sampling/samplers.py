@@ -92,24 +92,26 @@ class CorexSampler(Sampler):
         return self.run(logits, input_batch, partial(super().__call__, input_batch=input_batch))
 
     def run(
-        self, logits: Tensor, batch: Any, stock: Callable[[Tensor], SamplerOutput], **drafts: Any
+        self, logits: Tensor, batch: Any, stock: Callable[[Tensor], SamplerOutput], **options: Any
     ) -> SamplerOutput:
-        """`stock` is vLLM's way from logits to the same output. `drafts` are for the op."""
+        """`stock` is vLLM's way from logits to the same output. `options` are for the op."""
+        # The LM head has run since the op's other inputs were written, unless requests arrive now.
+        options["static_inputs"] = not self._arrivals
         if not (reasons := self._left_to_vllm(batch)):
             if self._warms_stock and may_read_values(logits):
                 stock(logits)
-            return self._sample(logits, batch, drafts)
+            return self._sample(logits, batch, options)
         for reason in reasons:
             log.say_once(f"vLLM's sampler takes some requests: {reason}")
         paths.count("sampling", ENGINE.name)
         is_theirs = np.logical_or.reduce(list(reasons.values()))
         # vLLM accepts drafts by another rule, and a seed's text must not depend on its neighbours.
-        ours = None if is_theirs.all() else self._sample(logits, batch, drafts)
+        ours = None if is_theirs.all() else self._sample(logits, batch, options)
         theirs = stock(self._masked(logits))
         self._tables.mark_seen(batch.idx_mapping, theirs.sampled_token_ids)
         return merged(theirs, ours, is_theirs, batch) if ours else theirs
 
-    def _sample(self, logits: Tensor, batch: Any, drafts: dict[str, Any]) -> SamplerOutput:
+    def _sample(self, logits: Tensor, batch: Any, options: dict[str, Any]) -> SamplerOutput:
         paths.count("sampling", SAMPLE.name)
         scores = self.get_logprobs_dims(batch.idx_mapping_np)
         processed = None
@@ -121,8 +123,7 @@ class CorexSampler(Sampler):
             positions=batch.positions,
             indices=batch.logits_indices,
             processed=processed,
-            static_inputs=True,  # The LM head runs between their writers and this.
-            **self._tables.arguments | self._masks_for(logits) | drafts,
+            **self._tables.arguments | self._masks_for(logits) | options,
         )
         logprobs = None
         if scores:
