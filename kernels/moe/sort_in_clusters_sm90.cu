@@ -9,7 +9,8 @@ namespace corex {
 namespace {
 
 constexpr int kThreads = kMaxRoutedExperts;
-constexpr int kBlocks = kSortingBlocks, kAtOnce = 16;
+constexpr int kBlocks = kSortingBlocks;
+[[maybe_unused]] constexpr int kAtOnce = 16;
 
 struct Params {
   const int32_t* ids;
