@@ -63,6 +63,13 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def trained_for_two_ranks(tmp_path_factory):
+    from tests.training import DENSE, write_trained
+
+    return write_trained(tmp_path_factory.mktemp("halves"), DENSE | {"linear_num_key_heads": 2})
+
+
+@pytest.fixture(scope="session")
 def broken_library(tmp_path_factory):
     """A library with an unresolved symbol, as one built against another torch has."""
     path = tmp_path_factory.mktemp("broken") / "libcorex.so"

@@ -46,7 +46,7 @@ class DraftHead:
             self._screen.values[first : first + step] = part.values
             self._screen.scales[:, first : first + step] = part.scales
 
-    def best_tokens(self, x: Tensor, weight: Tensor) -> Tensor:
-        """The ids (T,) for final hidden states x (T, H)."""
+    def best_tokens(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids (T,) and their logits, for final hidden states x (T, H)."""
         (rough,), _ = project(x, [self._screen], static_weights=True, step="LM head")
-        return corex_ops.best_rows(x, weight, rough.unflatten(1, (GROUPS, self._places)))[0]
+        return corex_ops.best_rows(x, weight, rough.unflatten(1, (GROUPS, self._places)))

@@ -71,6 +71,7 @@ def moe_block(
     padding: Tensor | None = None,
     sum_ranks: Callable[[Tensor], Tensor] = _of_one_rank,
     next_norm_weight: Tensor | None = None,
+    sum_and_norm: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The block's output for x (T, H), and the residual stream.
 
@@ -80,8 +81,11 @@ def moe_block(
     output, which `engine` does by itself.
 
     With `next_norm_weight` the block also takes the norm that would open the next one, with
-    `norm`'s eps, and returns that and the stream. Give the next block no norm.
+    `norm`'s eps, and returns that and the stream. Give the next block no norm. `sum_and_norm`
+    may do that and `sum_ranks` at once, given this rank's part and the stream.
     """
+    if sum_and_norm and next_norm_weight is None:
+        raise ValueError("sum_and_norm needs next_norm_weight, which follows the engine's block")
     if next_norm_weight is not None and norm is None:
         raise ValueError("next_norm_weight needs a norm, for its eps and the residual stream")
 
@@ -90,21 +94,25 @@ def moe_block(
             return out, residual
         return normalize(out, InputNorm(residual, next_norm_weight, norm.eps))
 
+    def joined(part: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        if sum_and_norm:
+            return sum_and_norm(part, residual)
+        return with_next_norm(sum_ranks(part), residual)
+
     w, others = weights, weights.own_others()
     if not others and not isinstance(w.router, EngineLinear):
         x, residual = normalize(x, norm)
         routed, _ = moe_block(x, w._replace(shared=()), static_weights=static_weights)
-        return with_next_norm(sum_ranks(routed + shared_expert(x, w.shared)), residual)
+        return joined(routed + shared_expert(x, w.shared), residual)
     if others and (path := choose("MoE block", w.site(x, engine is not None))) != STEPS:
         arguments = others[0], w.w13, w.w2, others[1:], w.top_k, w.renormalize, static_weights
         options = w.first_expert, flags._BATCH_INVARIANT, path == FP8_MOE
         if norm is None:
             return sum_ranks(corex_ops.fused_moe(x, *arguments, *options)), x
         block = x, norm.residual, norm.weight, norm.eps, *arguments, upcoming, padding, *options
-        if sum_ranks is _of_one_rank:
+        if sum_ranks is _of_one_rank and not sum_and_norm:
             return corex_ops.norm_fused_moe(*block, next_norm_weight)
-        out, residual = corex_ops.norm_fused_moe(*block)
-        return with_next_norm(sum_ranks(out), residual)
+        return joined(*corex_ops.norm_fused_moe(*block))
 
     x, residual = normalize(x, norm)
     site = w.site(x, engine is not None, is_whole=False)
@@ -117,4 +125,4 @@ def moe_block(
     outputs = expert_outputs(path, site, x, w.w13, w.w2, ids)
     out = ops_for("reduction", site).reduce_experts(outputs, scores)
     out = out + shared_expert(x, w.shared) if w.shared else out
-    return with_next_norm(sum_ranks(out), residual)
+    return joined(out, residual)

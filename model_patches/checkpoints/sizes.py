@@ -71,7 +71,7 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 
 
-def _block_fp8(config: dict[str, Any]) -> dict[str, Any]:
+def block_fp8(config: dict[str, Any]) -> dict[str, Any]:
     """As Qwen publishes it: every projection but the gates."""
     plain = ["lm_head", "model.embed_tokens"]
     for layer in range(config["num_hidden_layers"]):
@@ -121,9 +121,12 @@ _DENSE_INT4 = _GPTQ_INT4 | {"dynamic": {f"-:.*{part}.*": {} for part in ("in_pro
 SIZES |= {
     f"{size}-{name}": copy.deepcopy(SIZES[size]) | {"quantization_config": section}
     for size, name, section in [
-        ("35B-A3B", "FP8", _block_fp8(SIZES["35B-A3B"])),
+        ("35B-A3B", "FP8", block_fp8(SIZES["35B-A3B"])),
         ("35B-A3B", "GPTQ-Int4", _GPTQ_INT4),
-        ("27B", "FP8", _block_fp8(SIZES["27B"])),
+        ("122B-A10B", "FP8", block_fp8(SIZES["122B-A10B"])),
+        ("122B-A10B", "GPTQ-Int4", _GPTQ_INT4),
+        ("397B-A17B", "FP8", block_fp8(SIZES["397B-A17B"])),
+        ("27B", "FP8", block_fp8(SIZES["27B"])),
         ("27B", "Int4", _DENSE_INT4),
         ("35B-A3B", "NVFP4", mixed_nvfp4(SIZES["35B-A3B"])),
         ("27B", "NVFP4", mixed_nvfp4(SIZES["27B"]) | _FP8_CACHE),

@@ -97,8 +97,8 @@ ATTENTION = Patch(
 FUSED_ALL_REDUCE = Patch(
     _MODEL,
     "flashinfer_trtllm_fused_allreduce_norm",
-    why="with it, stock's layers leave their all-reduce to a norm that we do not run",
-    until="our norms take the all-reduce too",
+    why="with it, stock's modules leave their all-reduce to a norm, and ours choose in each step",
+    until=_TAKES_CLASSES,
 )
 MOE_BACKEND = Patch(
     "vllm.config.kernel:KernelConfig",
@@ -192,6 +192,13 @@ GRAPH_REPLAY = Patch(
     why="CUDA cannot capture the launch of a graph, and the drafter launches its own",
     until="vLLM captures sampling and drafting itself",
 )
+ALL_REDUCE = Patch(
+    "vllm.distributed.parallel_state:GroupCoordinator",
+    "all_reduce",
+    why="a collective runs between two graphs, since ranks would have to capture it together",
+    until=GRAPH_REPLAY.until,
+)
+ALL_GATHER = ALL_REDUCE._replace(name="all_gather")
 
 # While `bench model` counts the experts in use.
 HAS_GRAPHS = Patch(
@@ -232,6 +239,10 @@ MIRRORED = {
         "vllm.model_executor.models.qwen3_next:Qwen3NextAttention",
     ],
     "qwen3_5.moe": ["vllm.model_executor.models.qwen3_next:Qwen3NextSparseMoeBlock"],
+    "qwen3_5.ranks": [
+        f"{_LAYERS}.fused_allreduce_gemma_rms_norm:_can_use_flashinfer",
+        f"{_LAYERS}.fused_allreduce_gemma_rms_norm:fused_allreduce_gemma_rms_norm",
+    ],
     "qwen3_5.gdn": [
         f"{_GDN}.forward_cuda",
         f"{_GDN}._forward_core",

@@ -122,6 +122,20 @@ def test_the_moe_block_takes_the_next_norm(device, path, ranks):
         blocks.moe_block(x, case.moe, next_norm_weight=weight)
 
 
+@each(MOE)
+def test_the_ranks_sum_may_take_the_next_norm(device, path):
+    lead_to(path)
+    case = Case(path, device)
+    x, residual, _ = case.inputs(3)
+    arguments = x, case.moe, blocks.InputNorm(residual, case.norm_weight, 1e-6)
+    part, stream = blocks.moe_block(*arguments)
+    ranks = {"sum_and_norm": lambda part, stream: (2 * part, -stream)}
+    out, total = blocks.moe_block(*arguments, **ranks, next_norm_weight=case.norm_weight)
+    assert torch.equal(out, 2 * part) and torch.equal(total, -stream)
+    with pytest.raises(ValueError, match="sum_and_norm needs next_norm_weight"):
+        blocks.moe_block(*arguments, **ranks)
+
+
 @pytest.mark.parametrize("is_on", [True, False])
 @pytest.mark.parametrize("tokens", [0, 1, 4, 40])
 def test_the_dense_mlp(device, dtype, tokens, is_on):

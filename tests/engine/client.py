@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from model_patches.tools.compare.server import serve
+from model_patches.tools.compare.server import free_port, launched, serve
 from tests.engine.harness import ENVIRONMENT, FUSED_OPS, INVARIANT_OPS, MODEST
 
 COMPLETIONS = "/v1/completions"
@@ -22,17 +23,42 @@ def _argument(name, value):
     return f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
+def _command(environment, options):
+    options = MODEST | {"worker_extension_cls": "tests.engine.worker_probe.WorkerProbe"} | options
+    arguments = [_argument(name, value) for name, value in options.items()]
+    return arguments, ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"} | (environment or {})
+
+
+def paths_of_ranks(server):
+    with tempfile.TemporaryDirectory() as reports:
+        server.post("/collective_rpc", {"method": "write_paths_taken", "args": [reports]})
+        return [set(json.loads(file.read_text())) for file in Path(reports).iterdir()]
+
+
+@contextmanager
+def serve_on_two_nodes(folder, environment=None, **options):
+    """Both are this machine. NCCL lets two ranks share a GPU if it takes them for two hosts."""
+    apart = dict.fromkeys(["NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"], "1")
+    apart |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+    options |= {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": free_port()}
+    options |= {"data_parallel_rpc_port": free_port(), "disable_custom_all_reduce": True}
+    first, second = (apart | (environment or {}) | {"NCCL_HOSTID": name} for name in "ab")
+    other = _command(second, options | {"node_rank": 1, "headless": True})
+    with (
+        launched(folder, *other),
+        serve_our_layers(folder, first, api_server_count=1, **options) as server,
+    ):
+        yield server
+
+
 @contextmanager
 def serve_our_layers(folder, environment=None, **options):
     """On leaving, asserts that the workers ran our ops."""
-    options = MODEST | {"worker_extension_cls": "tests.engine.worker_probe.WorkerProbe"} | options
-    arguments = [_argument(name, value) for name, value in options.items()]
-    variables = ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"} | (environment or {})
-    with serve(folder, arguments, variables) as server, tempfile.TemporaryDirectory() as reports:
+    arguments, variables = _command(environment, options)
+    with serve(folder, arguments, variables) as server:
         server = server._replace(timeout=300)
         yield server
-        server.post("/collective_rpc", {"method": "write_paths_taken", "args": [reports]})
-        ran = {name for file in Path(reports).iterdir() for name in json.loads(file.read_text())}
+        ran = {re.sub(r" \[.*", "", name) for rank in paths_of_ranks(server) for name in rank}
     is_invariant = (os.environ | variables).get("VLLM_BATCH_INVARIANT") == "1"
     expected = INVARIANT_OPS if is_invariant else FUSED_OPS | {"corex.gdn_prefill"}
     has_experts = "num_experts" in Path(folder, "config.json").read_text()

@@ -2,10 +2,18 @@
 
 import json
 import re
+from importlib.metadata import version
 from itertools import pairwise
+
+import pytest
 
 from tests import language
 from tests.engine.harness import ON_GPU, run_engine
+
+NEEDS_DRAFTERS = pytest.mark.skipif(version("vllm").startswith("0.35."), reason="it has others")
+# Any -m replaces the default one, which leaves these out.
+_ASKED = pytest.mark.skipif("'interpreted' not in config.option.markexpr", reason="takes minutes")
+SLOW = [] if ON_GPU else [pytest.mark.interpreted, _ASKED]
 
 BLOCK = 192
 LONGEST = 2 * BLOCK

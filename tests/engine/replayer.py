@@ -4,7 +4,6 @@ That call keeps the batch that it was recorded with, as a graph keeps its addres
 """
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import torch
 from vllm.config import CUDAGraphMode
@@ -17,7 +16,7 @@ from model_patches.engine.steady.runner import CorexModelRunner
 
 class _Recorder:
     def record(self, work):
-        return [SimpleNamespace(replay=work)]
+        return [work]
 
 
 class _Runner(CorexModelRunner, cpu_worker.CPUModelRunner):

@@ -3,7 +3,6 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.metadata import version
 from typing import NamedTuple
 
 import pytest
@@ -14,16 +13,10 @@ from model_patches.checkpoints.drafters import drafter_config, write_random_draf
 from model_patches.tools.compare.process import plugin_report
 from tests import language, training
 from tests.engine import draft_traffic as traffic
-from tests.engine.draft_traffic import BLOCK, LONGEST
+from tests.engine.draft_traffic import BLOCK, LONGEST, SLOW
 from tests.engine.harness import INVARIANT_OPS, ON_GPU, Truth
 
-pytestmark = [
-    pytest.mark.engine,
-    pytest.mark.skipif(version("vllm").startswith("0.35."), reason="it has other drafters"),
-]
-# Any -m replaces the default one, which leaves these out.
-_ASKED = pytest.mark.skipif("'interpreted' not in config.option.markexpr", reason="takes minutes")
-SLOW = [] if ON_GPU else [pytest.mark.interpreted, _ASKED]
+pytestmark = [pytest.mark.engine, traffic.NEEDS_DRAFTERS]
 
 DRAFTS = 3
 MTP = {"method": "mtp", "num_speculative_tokens": DRAFTS}

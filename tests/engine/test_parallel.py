@@ -13,6 +13,7 @@ from tests.engine.harness import (
     INVARIANT_OPS,
     ON_GPU,
     Truth,
+    dense_config,
     run_engine,
     sequences,
 )
@@ -43,6 +44,21 @@ def test_two_ranks(folder, options):
     (together, alone), ranks, _ = run_engine(folder, calls, **FLOAT32 | options)
     assert [ops >= FUSED_OPS | {"corex.gdn_prefill"} for ops in ranks] == [True, True]
     assert Truth(folder).of_scores(BATCH + BATCH[:1], together + alone).max() < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["sliced experts", "split experts", "dense"])
+def test_an_all_reduce_takes_the_next_norm_where_stock_would(folder, tmp_path, kind):
+    """Only up to `MOST_TOKENS`, so that one engine has both ways."""
+    folder = write_random_checkpoint(tmp_path, dense_config()) if kind == "dense" else folder
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": kind == "split experts"}
+    options["worker_extension_cls"] = "tests.engine.fusing_worker.FusingWorker"
+    calls = [("score", {"sequences": BATCH, "new": 8}), FORGET]
+    calls += [("generate", {"prompts": BATCH[:1], "new": 3}), ("paths_taken", {})]
+    (scores, _, _, ranks), _, _ = run_engine(folder, calls, **FLOAT32 | options)
+    assert Truth(folder).of_scores(BATCH, scores).max() < 1e-4
+    norms = 4 * (2 if kind == "dense" else 1)  # A router takes its own.
+    fused = [count for rank in ranks for step, _, count in rank if step == "all-reduce"]
+    assert fused == [3 * norms] * 2
 
 
 def test_batch_invariance_on_four_ranks(tmp_path):

@@ -6,7 +6,7 @@ from model_patches.engine.steady import recordings
 
 
 def test_rare_kinds_leave_room_and_the_log_says_when_there_is_none(monkeypatch):
-    recorder, said = SimpleNamespace(record=lambda work: [SimpleNamespace(replay=work)]), []
+    recorder, said = SimpleNamespace(record=lambda work: [work]), []
     monkeypatch.setattr(recordings.graphs, "Recorder", lambda: recorder)
     monkeypatch.setattr(recordings, "_MOST_KINDS", 2)
     monkeypatch.setattr(recordings, "say_not_recorded", lambda _, reason: said.append(reason))

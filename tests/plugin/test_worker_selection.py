@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
-from vllm.config import replace
+from vllm.config import CUDAGraphMode, replace
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
 from model_patches.engine import verdict
 from model_patches.engine.cpu_platform.detection import platform_if_needed
-from model_patches.engine.steady.rules import OUR_WORKER
+from model_patches.engine.steady.rules import OUR_WORKER, why_steps_are_not_recorded
 from tests.quantization.loading import engine_config
 
 STOCK = "vllm.v1.worker.gpu_worker.Worker"
@@ -36,17 +36,15 @@ def configure(request, models):
     return configure
 
 
-def test_a_lone_gpu_worker_becomes_ours(configure):
-    config = configure()
+@pytest.mark.parametrize("executor", ["uni", "mp"])
+def test_the_gpu_worker_becomes_ours(configure, executor):
+    config = configure(distributed_executor_backend=executor)
     for each in config, replace(config):
         assert each.parallel_config.worker_cls == OUR_WORKER
     assert issubclass(resolve_obj_by_qualname(OUR_WORKER), resolve_obj_by_qualname(STOCK))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"model": "other"}, {"worker_cls": "their.Worker"}, {"distributed_executor_backend": "mp"}],
-)
+@pytest.mark.parametrize("options", [{"model": "other"}, {"worker_cls": "their.Worker"}])
 def test_other_engines_keep_their_worker(configure, options):
     assert configure(**options).parallel_config.worker_cls == options.get("worker_cls", STOCK)
 
@@ -61,12 +59,29 @@ def test_the_cpu_platform_keeps_its_worker(models):
     assert engine_config(models / "ours").parallel_config.worker_cls.endswith(".CorexCpuWorker")
 
 
-@pytest.mark.parametrize("executor", ["uni", "mp"])
+@pytest.mark.parametrize("executor", ["mp", "ray"])
 def test_without_our_worker_the_log_says_that_drafts_read_the_whole_head(configure, executor):
+    parallel = configure().parallel_config
+    parallel.distributed_executor_backend = executor
     config = SimpleNamespace(
-        parallel_config=configure(distributed_executor_backend=executor).parallel_config,
+        parallel_config=parallel,
         speculative_config=SimpleNamespace(method="mtp"),
         device_config=SimpleNamespace(device=SimpleNamespace(type="cuda")),
     )
-    line = "each draft reads the whole LM head: the executor is mp"
-    assert verdict.whole_draft_head(config) == (line if executor == "mp" else None)
+    line = "each draft reads the whole LM head: the executor is ray"
+    assert verdict.whole_draft_head(config) == (line if executor == "ray" else None)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "reason"),
+    [
+        ("tensor_parallel_size", None),
+        ("pipeline_parallel_size", "pipeline stages hand each step on"),
+        ("data_parallel_size", "data-parallel ranks agree on each step"),
+    ],
+)
+def test_which_ranks_record_their_steps(configure, ranks, reason):
+    config = configure(distributed_executor_backend="mp")
+    setattr(config.parallel_config, ranks, 2)
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
+    assert why_steps_are_not_recorded(config, has_stock_gdn=False) == reason

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from corex_ops import planner
 from model_patches import flags, log, paths
 from model_patches.blocks.draft_head import MOST_TOKENS, SCALED_COLUMNS, DraftHead
+from model_patches.engine.qwen3_5 import ranks
 from model_patches.engine.qwen3_5.head import CorexLogitsProcessor
 from model_patches.engine.verdict import WHOLE_DRAFT_HEAD
 
@@ -28,7 +29,12 @@ class CorexMtpSpeculator(MTPSpeculator):
         return self.num_speculative_steps == 1 or self.supports_decode_metadata_update
 
     def _weight(self) -> Tensor:
-        return self.model.lm_head.weight[: self.vocab_size]
+        return self.model.lm_head.weight[: len(self._own_ids())]
+
+    def _own_ids(self) -> range:
+        """This rank's part of the vocabulary."""
+        shard = self.model.lm_head.shard_indices
+        return range(shard.org_vocab_start_index, min(shard.org_vocab_end_index, self.vocab_size))
 
     def _why_exact(self) -> str | None:
         head = self.model.lm_head
@@ -39,6 +45,7 @@ class CorexMtpSpeculator(MTPSpeculator):
             "VLLM_USE_COREX_LINEAR is off": not flags._USE_COREX_LINEAR,
             "its logits are needed": not self.is_greedy,
             "it is quantized or adapted": not is_plain or dtype != self.dtype,
+            "a rank has only its padding": is_plain and not self._own_ids(),
             f"the hidden size is no multiple of {SCALED_COLUMNS}": self.hidden_size
             % SCALED_COLUMNS,
             "there are no tensor-core kernels for this chip and dtype": self.device.type == "cuda"
@@ -51,7 +58,7 @@ class CorexMtpSpeculator(MTPSpeculator):
         super().load_model(target_model)
         if not isinstance(self.model.logits_processor, CorexLogitsProcessor):
             return
-        if reason := self._why_exact():
+        if reason := ranks.first_reason(self._why_exact()):
             log.say_once(f"{WHOLE_DRAFT_HEAD}: {reason}")
             return
         self._head = DraftHead(self._weight())
@@ -76,7 +83,10 @@ class CorexMtpSpeculator(MTPSpeculator):
         if self._head is None or len(hidden_states) > MOST_TOKENS:
             return super().sample_draft(hidden_states, *rest, **options)
         paths.count("draft head", "corex.best_rows")
-        return self._head.best_tokens(hidden_states, self._weight())
+        ids, scores = self._head.best_tokens(hidden_states, self._weight())
+        if self.model.lm_head.tp_size == 1:
+            return ids
+        return ranks.best_of_all(ids + self._own_ids().start, scores)
 
     def _copy_request_inputs(
         self, num_reqs: int, idx_mapping: Tensor, temperature: Tensor, seeds: Tensor, **options: Any

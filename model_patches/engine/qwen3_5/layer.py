@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.models.qwen3_5 import Qwen3_5Model
 
 from corex_ops import QuantizedWeight
@@ -16,16 +15,23 @@ from model_patches.blocks.projection import EngineLinear, normalize
 from model_patches.engine.qwen3_5.adapters import base_weight_of, weight_of
 from model_patches.engine.qwen3_5.attention import CorexAttention
 from model_patches.engine.qwen3_5.gdn import GdnMixer
-from model_patches.engine.qwen3_5.moe import AfterNorm, MoeHalf
+from model_patches.engine.qwen3_5.moe import MoeHalf
+from model_patches.engine.qwen3_5.ranks import AfterNorm, Ranks, summed
 
 # vLLM has a model file for each platform, and exports the model but not its layer.
 STOCK_MODULE: Any = sys.modules[Qwen3_5Model.__module__]
+
+_Block = Callable[[Tensor, blocks.InputNorm | None], tuple[Tensor, Tensor]]
 
 
 class CorexRmsNorm(STOCK_MODULE.Qwen3_5RMSNorm):
     """Runs as the model's last norm. On a GPU stock's needs Triton, and refuses float32."""
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor] | Tensor:
+    def forward(
+        self, x: Tensor, residual: Tensor | AfterNorm | None = None
+    ) -> tuple[Tensor, Tensor] | Tensor:
+        if isinstance(residual, AfterNorm):
+            return x, residual.stream
         normed, total = normalize(x, blocks.InputNorm(residual, self.weight, self.variance_epsilon))
         return normed if residual is None else (normed, total)
 
@@ -39,9 +45,10 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         self._eps = config.rms_norm_eps
         # Every tensor-parallel rank keeps all tokens, so the model must not cut them up.
         self.use_attn_reduce_scatter_for_moe = False
+        self._ranks = Ranks(vllm_config.parallel_config)
         self._moe = MoeHalf(self.mlp, vllm_config) if hasattr(self.mlp, "experts") else None
         self.upcoming_weight: Callable[[], Tensor | QuantizedWeight | None] = lambda: None
-        self.next_norm_weight: Callable[[], Tensor | None] = lambda: None
+        self.next_norm: Callable[[], CorexRmsNorm | None] = lambda: None
         if layer_type == "linear_attention":
             self._gdn = GdnMixer(self.linear_attn, vllm_config)
 
@@ -52,18 +59,25 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         positions: Tensor,
         **_: object,
     ) -> tuple[Tensor, Tensor | AfterNorm]:
+        mix, middle = partial(self._mix, positions=positions), self.post_attention_layernorm
+        x, stream = self._half(mix, hidden_states, residual, self.input_layernorm)
+        if self._moe:  # Its router takes the norm.
+            norm = blocks.InputNorm(stream, middle.weight, self._eps)
+            return self._moe(summed(x), norm, self.upcoming_weight(), self.next_norm())
+        x, stream = self._half(self._mlp, *self._ranks.before_norm(x, stream, middle), middle)
+        return self._ranks.before_norm(x, stream, self.next_norm())
+
+    def _half(
+        self, block: _Block, x: Tensor, residual: Tensor | AfterNorm | None, norm: CorexRmsNorm
+    ) -> tuple[Tensor, Tensor]:
+        """This rank's part of the block's output, and the residual stream."""
         if isinstance(residual, AfterNorm):
-            x, residual = self._mix(hidden_states, None, positions)[0], residual.stream
-        else:
-            norm = blocks.InputNorm(residual, self.input_layernorm.weight, self._eps)
-            x, residual = self._mix(hidden_states, norm, positions)
-        norm = blocks.InputNorm(residual, self.post_attention_layernorm.weight, self._eps)
-        x = tensor_model_parallel_all_reduce(x)
-        if self._moe:
-            return self._moe(x, norm, self.upcoming_weight(), self.next_norm_weight())
+            return block(x, None)[0], residual.stream
+        return block(x, blocks.InputNorm(residual, norm.weight, self._eps))
+
+    def _mlp(self, x: Tensor, norm: blocks.InputNorm | None) -> tuple[Tensor, Tensor]:
         weights = blocks.MlpWeights(weight_of(self.mlp.gate_up_proj), weight_of(self.mlp.down_proj))
-        x, residual = blocks.mlp_block(x, weights, norm, static_weights=True)
-        return tensor_model_parallel_all_reduce(x), residual
+        return blocks.mlp_block(x, weights, norm, static_weights=True)
 
     def first_weight(self) -> Tensor | QuantizedWeight | None:
         is_gdn = self.layer_type == "linear_attention"
@@ -101,12 +115,15 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
 
 
 def hand_over_norms(model: Any) -> None:
-    """Lets each layer of a text model take the norm that opens the next one on its rank."""
+    """Lets each layer of a text model take the norm that follows it on its rank."""
 
-    def weight_of_norm(index: int) -> Tensor | None:
-        # Some drafters read what enters a layer, and say which only after the model is built.
-        is_read = index in model.aux_hidden_state_layers
-        return None if is_read else model.layers[index].input_layernorm.weight
+    def norm_after(index: int) -> CorexRmsNorm | None:
+        # Some drafters read what leaves a layer, and say which only after the model is built.
+        if index + 1 in model.aux_hidden_state_layers:
+            return None
+        if index + 1 < model.end_layer:
+            return model.layers[index + 1].input_layernorm
+        return model.norm if isinstance(model.norm, CorexRmsNorm) else None
 
-    for index in range(model.start_layer + 1, model.end_layer):
-        model.layers[index - 1].next_norm_weight = partial(weight_of_norm, index)
+    for index in range(model.start_layer, model.end_layer):
+        model.layers[index].next_norm = partial(norm_after, index)

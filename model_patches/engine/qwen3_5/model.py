@@ -136,6 +136,10 @@ class _WithOurLayers:
         for module in self.modules():
             if isinstance(module, stock.Qwen3_5Model):
                 hand_over_norms(module)
+        if is_drafter:  # A draft goes through one layer, and then the last norm.
+            model: Any = self
+            for layer in layers:
+                layer.next_norm = lambda: model.model.norm
         if vllm_config.device_config.device.type == "cuda" and not is_drafter:
             # The runner takes its state's class from any model that has this attribute.
             from model_patches.engine.qwen3_5.model_state import CorexModelState

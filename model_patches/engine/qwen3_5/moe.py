@@ -1,11 +1,11 @@
 """The MoE half of a decoder layer, over the ranks that vLLM has split its experts among."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.distributed import get_dp_group, get_ep_group, tensor_model_parallel_all_reduce
+from vllm.distributed import get_ep_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
@@ -16,15 +16,11 @@ from model_patches.blocks.moe import shared_expert
 from model_patches.blocks.projection import normalize
 from model_patches.dispatch import table
 from model_patches.engine.quantization.methods import CorexExpertsMethod
+from model_patches.engine.qwen3_5 import ranks
 from model_patches.engine.qwen3_5.adapters import is_adapted, unwrapped, weight_of
+from model_patches.engine.qwen3_5.ranks import AfterNorm
 from model_patches.engine.rules import why_plain_experts_stay_stock
 from model_patches.sites import first_expert_of_rank
-
-
-class AfterNorm(NamedTuple):
-    """The residual stream, when the output beside it has been added to it and then normalised."""
-
-    stream: Tensor
 
 
 class MoeHalf:
@@ -34,7 +30,7 @@ class MoeHalf:
         text, parallel = config.model_config.hf_text_config, config.parallel_config
         self._block = block
         self._top_k = text.num_experts_per_tok
-        self._is_whole = parallel.tensor_parallel_size == 1
+        self._ranks = ranks.Ranks(parallel)
         self._most_direct: int | None = None
         self._shares_tokens = parallel.data_parallel_size > 1
         method = block.experts.routed_experts.quant_method
@@ -54,7 +50,7 @@ class MoeHalf:
         x: Tensor,
         norm: blocks.InputNorm,
         upcoming: Tensor | QuantizedWeight | None,
-        next_norm_weight: Tensor | None,
+        next_norm: Any,
     ) -> tuple[Tensor, Tensor | AfterNorm]:
         if not self._has_our_experts or is_adapted(self._block.experts):
             paths.count("MoE block", table.ENGINE.name)
@@ -74,14 +70,17 @@ class MoeHalf:
             upcoming=upcoming,
             padding=get_moe_padding_mask(len(x)),
         )
-        if not self._is_whole:
-            return block(sum_ranks=tensor_model_parallel_all_reduce)
-        if self._most_direct is None:
-            self._most_direct = weights.site(x, False).switches.most_direct
-        # For fewer tokens the next projection takes the norm, also with no launch.
-        if next_norm_weight is None or len(x) <= self._most_direct:
-            return block()
-        normed, stream = block(next_norm_weight=next_norm_weight)
+        if self._ranks.count > 1:
+            if not self._ranks.fuses(x, next_norm):
+                return block(sum_ranks=ranks.summed)
+            block = partial(block, sum_and_norm=partial(ranks.summed_and_normed, norm=next_norm))
+        else:
+            if self._most_direct is None:
+                self._most_direct = weights.site(x, False).switches.most_direct
+            # For fewer tokens the next projection takes the norm, also with no launch.
+            if next_norm is None or len(x) <= self._most_direct:
+                return block()
+        normed, stream = block(next_norm_weight=next_norm.weight)
         return normed, AfterNorm(stream)
 
     def weights(self) -> blocks.MoeWeights:
@@ -104,11 +103,11 @@ class MoeHalf:
 
     def _with_other_ranks_tokens(self, x: Tensor) -> Tensor:
         """Data-parallel ranks split the routed experts, and each has its own shared one."""
-        weights, group = self.weights(), get_dp_group()
-        sizes = get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist()
-        everyones = group.all_gatherv(x, 0, sizes)
+        weights = self.weights()
+        counts = get_forward_context().dp_metadata.num_tokens_across_dp_cpu.tolist()
+        everyones = ranks.everyones_tokens(x, counts)
         part, _ = blocks.moe_block(everyones, weights._replace(shared=()), static_weights=True)
-        routed, shared = group.reduce_scatterv(part, 0, sizes), shared_expert(x, weights.shared)
+        routed, shared = ranks.own_sums(part, counts), shared_expert(x, weights.shared)
         if self._block.is_sequence_parallel:  # Then vLLM does not split the shared expert.
-            return tensor_model_parallel_all_reduce(routed) + shared
-        return tensor_model_parallel_all_reduce(routed + shared)
+            return ranks.summed(routed) + shared
+        return ranks.summed(routed + shared)

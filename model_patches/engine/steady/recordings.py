@@ -20,7 +20,7 @@ class Recordings:
     def __init__(self, what: str) -> None:
         self._what = what
         self._steps: Counter[Hashable] = Counter()
-        self._recorded: dict[Hashable, tuple[graphs.Graphs, Kept]] = {}
+        self._recorded: dict[Hashable, tuple[graphs.Recording, Kept]] = {}
 
     @cached_property
     def _recorder(self) -> graphs.Recorder:

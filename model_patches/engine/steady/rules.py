@@ -11,13 +11,11 @@ MOST_TOKENS = 16
 
 
 def why_not_our_worker(config: Any) -> str | None:
-    """Ranks agree on each step through the host, and some executors insist on vLLM's worker."""
+    """Some executors insist on vLLM's worker."""
     parallel = config.parallel_config
     if not flags._USE_COREX_STEADY_STEPS:
         return "VLLM_USE_COREX_STEADY_STEPS is off"
-    if parallel.world_size > 1 or parallel.data_parallel_size > 1:
-        return "there are several ranks"
-    if parallel.distributed_executor_backend != "uni":
+    if parallel.distributed_executor_backend not in ("uni", "mp"):
         return f"the executor is {parallel.distributed_executor_backend}"
     if parallel.worker_cls not in (_STOCK_WORKER, OUR_WORKER):
         return f"the worker is {parallel.worker_cls}"
@@ -25,8 +23,10 @@ def why_not_our_worker(config: Any) -> str | None:
 
 
 def why_steps_are_not_recorded(config: Any, has_stock_gdn: bool) -> str | None:
-    drafting = config.speculative_config
+    drafting, parallel = config.speculative_config, config.parallel_config
     host_work = {
+        "pipeline stages hand each step on": parallel.pipeline_parallel_size > 1,
+        "data-parallel ranks agree on each step": parallel.data_parallel_size > 1,
         "vLLM's GDN prefill runs": has_stock_gdn,
         "an encoder connector is on": config.ec_transfer_config,
         "prompt embeddings are on": config.model_config.enable_prompt_embeds,

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -80,13 +81,17 @@ class Server(NamedTuple):
         return False
 
 
-@contextmanager
-def serve(
-    model: str | Path, arguments: Sequence[str] = (), environment: Mapping[str, str] | None = None
-) -> Iterator[Server]:
-    """Waits until the server answers, and stops it with all its workers afterwards."""
+def free_port() -> int:
     with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def launched(
+    model: str | Path, arguments: Sequence[str], environment: Mapping[str, str] | None
+) -> Iterator[tuple[Server, subprocess.Popen[bytes]]]:
+    """It may not answer yet. It is stopped with all its workers afterwards."""
+    port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += ["--host", _HOST, "--port", str(port), *arguments]
     variables = {**os.environ, **QUIET_VLLM, **(environment or {})}
@@ -94,7 +99,15 @@ def serve(
         tempfile.NamedTemporaryFile(prefix="corex-ops-", suffix=".log") as log,
         child(command, variables, stdout=log) as process,
     ):
-        server = Server(f"http://{_HOST}:{port}", Path(log.name), process.pid)
+        yield Server(f"http://{_HOST}:{port}", Path(log.name), process.pid), process
+
+
+@contextmanager
+def serve(
+    model: str | Path, arguments: Sequence[str] = (), environment: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """Waits until the server answers."""
+    with launched(model, arguments, environment) as (server, process):
         while not server.is_ready():
             if process.poll() is not None:
                 raise failure("vllm serve", process.returncode, server.log())
