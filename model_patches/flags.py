@@ -104,9 +104,7 @@ _USE_COREX_DRAFT_HEAD = _flag(
 _USE_COREX_FP8_INPUTS = _flag(
     "_USE_COREX_FP8_INPUTS", "FP8 weights meet many tokens on FP8 tensor cores, which rounds those"
 )
-_USE_COREX_SAMPLER = _flag(
-    "_USE_COREX_SAMPLER", "On a GPU, sampling and the verification of drafts"
-)
+_USE_COREX_SAMPLER = _flag("_USE_COREX_SAMPLER", "Sampling, and the verification of drafts")
 _USE_COREX_STEADY_STEPS = _flag(
     "_USE_COREX_STEADY_STEPS", "On a GPU, a decode step reuses the host's work on the last one"
 )

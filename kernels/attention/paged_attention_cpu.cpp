@@ -10,7 +10,7 @@
 namespace corex {
 namespace {
 
-constexpr int64_t kTileRows = 96, kTileKeys = 64;
+constexpr int64_t kTileRows = 96, kTileKeys = 64, kKeysAhead = 6;
 constexpr int64_t kSpanKeys = 1024;  // a decode step shares its keys among threads in such spans
 
 struct Tile {
@@ -86,13 +86,23 @@ class Attender {
   }
 
  private:
+  char* cached_head(const PagedCache& cache, const Tile& tile, int64_t position) const {
+    const int64_t block = a_.block_table.row(tile.sequence).integer(position / cache.block_size());
+    return cache.head(block, tile.kv_head, position % cache.block_size());
+  }
+
+  // Other heads lie between two tokens' ones, which keeps the CPU from fetching the next by itself.
+  void fetch_head(const PagedCache& cache, const Tile& tile, int64_t position) const {
+    if (position < tile.cached)
+      fetch_row(cache.run(cached_head(cache, tile, position), cache.run_from(0)));
+  }
+
   void widen_head(const PagedCache& cached, const PagedCache& fresh, const Tile& tile,
                   int64_t position, float* to) const {
+    fetch_head(cached, tile, position + kKeysAhead);
     const PagedCache& cache = position < tile.cached ? cached : fresh;
-    const int64_t block_size = cached.block_size();
     char* head = position < tile.cached
-                     ? cache.head(a_.block_table.row(tile.sequence).integer(position / block_size),
-                                  tile.kv_head, position % block_size)
+                     ? cached_head(cached, tile, position)
                      : cache.head(0, tile.kv_head, tile.first_token + position - tile.cached);
     for (int64_t i = 0; i < size_; i += cache.run_from(0)) {
       const Row run = cache.run(head + cache.bytes_to(i), cache.run_from(0));

@@ -21,7 +21,8 @@ struct RowProducts {
 
 // One token of the delta rule on some rows of a head's state. `values` become the outputs.
 struct DeltaStep {
-  float* state;  // (rows, size), with rows rounded up to four
+  const float* before;  // (rows, size), with rows rounded up to four
+  float* after;         // the same memory, or apart from it
   int64_t rows, size;
   const float *query, *key;
   float* values;

@@ -70,6 +70,7 @@ void convolve(const float* const* inputs, const float* weights, int64_t taps, in
 
 // The output follows from the old state and k · q, so one pass gives both of a row's sums.
 void step(const DeltaStep& given) {
+  constexpr int kStateAhead = 4096;
   const DeltaStep job = given;
   Floats overlap{};
   for (int64_t i = 0; i < job.size; i += kLanes)
@@ -77,12 +78,13 @@ void step(const DeltaStep& given) {
   const float key_on_query = sum_of(overlap);
 
   for (int64_t first = 0; first < job.rows; first += 4) {
-    const float* rows = job.state + first * job.size;
+    const float* rows = job.before + first * job.size;
     Floats on_key[4] = {}, on_query[4] = {};
     for (int64_t i = 0; i < job.size; i += kLanes) {
       COREX_WHOLLY_UNROLL
       for (int r = 0; r < 4; ++r) {
         const Floats state = load(rows + r * job.size + i);
+        fetch(address_of(rows + r * job.size + i) + kStateAhead);
         on_key[r] = multiply_add(state, load(job.key + i), on_key[r]);
         on_query[r] = multiply_add(state, load(job.query + i), on_query[r]);
       }
@@ -95,8 +97,8 @@ void step(const DeltaStep& given) {
       const Floats key = load(job.key + i);
       COREX_WHOLLY_UNROLL
       for (int r = 0; r < 4; ++r) {
-        float* state = job.state + (first + r) * job.size + i;
-        store(state, multiply_add(key, all(deltas[r]), load(state) * job.decay));
+        const Floats decayed = load(rows + r * job.size + i) * job.decay;
+        store(job.after + (first + r) * job.size + i, multiply_add(key, all(deltas[r]), decayed));
       }
     }
   }

@@ -22,6 +22,13 @@ class FloatBuffer {
   std::unique_ptr<Step[]> steps_;
 };
 
+inline void fetch_row(const Row& row) {
+  for (int64_t i = 0; i < row.size; i += 64 / size_of(row.dtype)) {
+    __builtin_prefetch(row.address(i));
+    asm volatile("");  // GCC drops the call of a function that only prefetches.
+  }
+}
+
 // Each thread calls `start` once, and its result with the tasks that it draws. Drawing them one by
 // one evens out tasks of unequal size, and cores that are shared.
 template <typename Start>

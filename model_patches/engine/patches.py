@@ -222,6 +222,12 @@ CPU_LINEAR = Patch(
     until=_CPU_WHEEL,
 )
 CPU_LM_HEAD = CPU_LINEAR._replace(owner=f"{_LAYERS}.vocab_parallel_embedding")
+CPU_DRAW = Patch(
+    "vllm.v1.worker.cpu.sampler:CPUSampler",
+    "_sample_random",
+    why="our op cuts and draws in one pass, where vLLM's two steps each take the whole vocabulary",
+    until="the CPU runner asks for a `custom_sampler`",
+)
 CPU_INVARIANCE = Patch(
     "vllm.model_executor.determinism.batch_invariant",
     "init_batch_invariance",

@@ -11,6 +11,7 @@ import corex_ops
 from corex_ops import reference
 from tests.ops.cases import input_norm, moe_weights
 from tests.ops.paged import Batch
+from tests.ops.quantized import FORMATS, PLAIN, weight
 from tests.ops.test_gdn_prefill import POOLS, in_float64, piece, prompt, with_own_pools
 from tests.tensors import (
     DTYPES,
@@ -50,6 +51,19 @@ def test_projections(device, hidden, outputs, gated, dtype):
     whole, (normed, _) = run(slice(None)), corex_ops.add_rms_norm(x, residual, *norm)
     assert_same_bits(in_pieces(run, tokens), whole)
     assert_close(whole, reference.linear(*exact([normed, weights]), gated=gated))
+
+
+@given(st.just(PLAIN) | FORMATS, st.integers(1, 70), st.integers(7, 26), DTYPES)
+def test_each_order_of_a_cpus_tiles(form, rows, groups, dtype):
+    """Rows of up to four panels, with tokens for the streams, by columns and in panels."""
+    make, columns = Maker("cpu", dtype), 128 * groups - 5 * (form == PLAIN)
+    x, matrix = make(60, columns), weight(make, form, rows, columns)
+
+    def run(tokens):
+        return corex_ops.linear(x[tokens], [matrix.given], invariant=True)
+
+    assert_same_bits(in_pieces(run, 60), run(slice(None)))
+    assert_close(run(slice(None)), x.double() @ matrix.exact.T)
 
 
 @given(st.tuples(SIZE, SIZE, SIZE), st.sampled_from([(7, 3), (16, 4), (24, 1)]), DTYPES)

@@ -10,7 +10,7 @@ from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from model_patches.engine import patches
-from model_patches.engine.cpu_platform import experts, gdn
+from model_patches.engine.cpu_platform import experts, gdn, sampler
 from model_patches.log import logger
 
 _GIB = 1 << 30
@@ -45,6 +45,10 @@ class CorexCpuWorker(CPUWorker):
         if self._local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // self._local_ranks))
         super().init_device()
+
+    def load_model(self, *args: Any, **options: Any) -> None:
+        super().load_model(*args, **options)
+        sampler.draw_with_our_op(self.model_runner.sampler)
 
     def determine_available_memory(self) -> int:
         given = self.cache_config

@@ -63,7 +63,8 @@ class CorexDecoderLayer(STOCK_MODULE.Qwen3_5DecoderLayer):
         x, stream = self._half(mix, hidden_states, residual, self.input_layernorm)
         if self._moe:  # Its router takes the norm.
             norm = blocks.InputNorm(stream, middle.weight, self._eps)
-            return self._moe(summed(x), norm, self.upcoming_weight(), self.next_norm())
+            upcoming = self.upcoming_weight() if x.is_cuda else None
+            return self._moe(summed(x), norm, upcoming, self.next_norm())
         x, stream = self._half(self._mlp, *self._ranks.before_norm(x, stream, middle), middle)
         return self._ranks.before_norm(x, stream, self.next_norm())
 
