@@ -35,12 +35,17 @@ test-vllm: install
 test-compat: install
 	$(BIN)/pytest -q -m compat tests/portability $(PYTEST_ARGS)
 
-# On Hopper: the code of Ada and of Turing, each with the shared memory that its chip has.
+# On Hopper: the code of Ampere, Ada, Turing and RTX Blackwell, each with its chip's shared memory
+# in KiB, and Hopper's own on fewer multiprocessors. SANITIZER=memcheck runs them under that.
+OTHER_CHIPS ?= 8.0@9.0:163:108 8.0@9.0:99:82 8.9@9.0:99:20 7.5@9.0:64:40 9.0@9.0:99:48 9.0:227:78 9.0:227:20
+CHECKED := $(if $(SANITIZER),PYTORCH_NO_CUDA_MEMORY_CACHING=1 COREX_TEST_EXAMPLES=5 \
+	compute-sanitizer --tool $(SANITIZER) --kernel-name kns=corex --error-exitcode 1)
 test-other-chips: install
-	for chip in 8.9:99 7.5:64; do folder=build/chip-$${chip%:*}; \
-		COREX_CUDA_ARCHS=$${chip%:*}@9.0 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
-		COREX_LIBRARY=$(CURDIR)/$$folder/libcorex.so COREX_SHARED_KIB=$${chip#*:} \
-			$(BIN)/pytest -q -m "gpu and not large and not profiled" tests/ops tests/compat || exit 1; \
+	for chip in $(OTHER_CHIPS); do set -- $$(echo $$chip | tr : ' '); folder=build/chip-$$1; \
+		COREX_CUDA_ARCHS=$$1 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
+		COREX_LIBRARY=$(CURDIR)/$$folder/libcorex.so COREX_SHARED_KIB=$$2 COREX_MULTIPROCESSORS=$$3 \
+			$(CHECKED) $(BIN)/pytest -q $(if $(SANITIZER),$(KERNEL_TESTS),tests/ops tests/compat) \
+			-m "gpu and not large and not profiled $(if $(SANITIZER),and not overlapping)" || exit 1; \
 	done
 
 soak: install

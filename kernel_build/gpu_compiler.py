@@ -122,6 +122,8 @@ def _find_nvcc(archs: list[str]) -> Path | None:
 
 def _nvidia_nvcc(nvcc: Path, archs: list[str]) -> GpuCompiler:
     flags = [flag for arch in archs for flag in _gencode_flags(arch)]
+    # Hopper then runs Blackwell's mix, with PDL and TMA but no wgmma. The driver cannot tell.
+    flags += ["-DCOREX_WITHOUT_WGMMA"] * ("9.0@9.0" in archs)
     flags += ["-x", "cu", "--extended-lambda", "-lineinfo"]
     flags += ["-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
     # The one on PATH may be a script that calls it.

@@ -1,7 +1,6 @@
 """Writes the build's commands for ninja. A source's name says what it is compiled for."""
 
 import os
-import platform
 import re
 import shlex
 import subprocess
@@ -18,7 +17,7 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 def _instruction_sets(cxx: list[str]) -> dict[str, list[str]]:
     """Each one's flags. kernels/cpu/instruction_sets_cpu.cpp asks the CPU for the same features."""
-    if platform.machine() != "x86_64":
+    if not subprocess.check_output([*cxx, "-dumpmachine"], text=True).startswith("x86_64"):
         return {}
     sets = {"avx2": _AVX2, "avx512": _AVX512}
     probe = [*cxx, "-mavx512bf16", "-fsyntax-only", "-x", "c++", "-"]

@@ -20,15 +20,23 @@ def small_shapes(text: dict[str, Any]) -> dict[str, Shape]:
     }
 
 
-def weight_shapes(
+def share_of(
     config: dict[str, Any], ranks: int, expert_slices: int | None = None
-) -> dict[str, Shape]:
-    """The shapes on every rank, under the names that the parameters have in vLLM."""
+) -> dict[str, Any]:
+    """The config of a whole model whose weights have the shapes of one rank's."""
     parts = dict.fromkeys((*HEADS, "intermediate_size", "shared_expert_intermediate_size"), ranks)
     parts["moe_intermediate_size"] = expert_slices or ranks
     own = config | {name: config[name] // count for name, count in parts.items() if name in config}
     own["num_key_value_heads"] = max(1, config["num_key_value_heads"] // ranks)
-    table: Shape = padded_vocabulary(config) // ranks, config["hidden_size"]
+    return own | {"vocab_size": padded_vocabulary(config) // ranks}
+
+
+def weight_shapes(
+    config: dict[str, Any], ranks: int, expert_slices: int | None = None
+) -> dict[str, Shape]:
+    """The shapes on every rank, under the names that the parameters have in vLLM."""
+    own = share_of(config, ranks, expert_slices)
+    table: Shape = own["vocab_size"], own["hidden_size"]
     shapes = {"embed_tokens.weight": table, **small_shapes(own)}
     modules = modules_of("linear_attention", own) + modules_of("full_attention", own)
     if "num_experts" in own:

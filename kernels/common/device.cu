@@ -17,6 +17,18 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+// Tests hold a card to a smaller one's resources.
+int capped(int own, const char* variable, int least, int unit = 1) {
+  const char* limit = getenv(variable);
+  return limit && *limit ? smaller(larger(atoi(limit), least), own / unit) * unit : own;
+}
+
+#ifdef COREX_WITHOUT_WGMMA
+[[maybe_unused]] constexpr bool kHasWgmmaCode = false;
+#else
+[[maybe_unused]] constexpr bool kHasWgmmaCode = true;
+#endif
+
 Chip ask_driver(int device) {
   const CurrentDevice current(device);
   cudaFuncAttributes code;
@@ -26,18 +38,19 @@ Chip ask_driver(int device) {
   }
   // Reductions across a warp of another width would be wrong, with no error.
   if (attribute(cudaDevAttrWarpSize, device) != kWarpSize) return {};
-  const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device);
+  const int multiprocessors =
+      capped(attribute(cudaDevAttrMultiProcessorCount, device), "COREX_MULTIPROCESSORS", 2);
 #ifdef COREX_ILUVATAR
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlock, device);
   return {kPortableArch, multiprocessors, shared_bytes, shared_bytes, false};
 #else
   const int whole = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-  const char* limit = getenv("COREX_SHARED_KIB");
-  const int withheld = limit && *limit ? larger(whole - larger(atoi(limit), 64) * 1024, 0) : 0;
+  const int withheld = whole - capped(whole, "COREX_SHARED_KIB", 64, 1024);
   // A newer chip may run older code, which lacks that chip's instructions.
   return {code.ptxVersion, multiprocessors, whole - withheld,
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) - withheld,
-          code.ptxVersion == 90 && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9};
+          kHasWgmmaCode && code.ptxVersion == 90 &&
+              attribute(cudaDevAttrComputeCapabilityMajor, device) == 9};
 #endif
 }
 

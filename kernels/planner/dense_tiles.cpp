@@ -66,7 +66,8 @@ class Search {
 
   int workers() const {
     const int size = c_.cluster_blocks();
-    return size > 1 ? clusters_.of[size] : chip_.multiprocessors;
+    const int most = chip_.multiprocessors / size;
+    return size > 1 ? smaller(clusters_.of[size], most) : most;
   }
 
   // False if there are too many.

@@ -7,6 +7,7 @@ import torch
 from corex_ops.planner import why_attention_is_untuned
 from corex_ops.support import Device, chip_of
 from model_patches import flags
+from model_patches.dispatch.chips import generation_of
 
 _FLAG = flags.FLAGS["_USE_COREX_FUSED_PAGED_PREFILL"]
 
@@ -26,6 +27,7 @@ def why_engine_attends(
         return None
     if reason := why_attention_is_untuned(device, dtype, head_size):
         return reason
-    if chip_of(device).has_wgmma or not engine_has_tuned_kernel():
+    is_ahead = generation_of(device).attends and chip_of(device).has_wgmma  # and runs its own code
+    if is_ahead or not engine_has_tuned_kernel():
         return None
     return f"ours is known to be as fast only on Hopper; {_FLAG.variable}=1 selects it"

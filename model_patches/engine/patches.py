@@ -208,6 +208,14 @@ HAS_GRAPHS = Patch(
     until="a running engine can turn its graphs off",
 )
 
+# In the commands' engines on a GPU.
+OUTPUT_WAIT = Patch(
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput",
+    "get_output",
+    why="the host's time for a step is what remains without this wait",
+    until="vLLM reports the host's time",
+)
+
 # In a worker of the CPU platform.
 CPU_GDN = Patch(
     f"{_LAYERS}.mamba.ops.cpu.gdn_attention",

@@ -8,6 +8,7 @@ from vllm.config.vllm import OptimizationLevel
 from vllm.platforms import current_platform
 
 from model_patches import flags, log
+from model_patches.dispatch.chips import generation_with
 from model_patches.shapes import weight_shapes
 
 # A Hopper does so many multiply-adds while the host launches one layer.
@@ -64,8 +65,10 @@ def widen(config: Any) -> None:
     """Before vLLM sizes its graphs."""
     if config.model_config.enforce_eager or not flags._USE_COREX_PROMPT_GRAPHS:
         return
-    is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
-    if not is_hopper or not _is_left_to_us(config) or _could_cost(config):
+    capability = current_platform.is_cuda() and current_platform.get_device_capability()
+    if not (capability and generation_with(tuple(capability)).has_prompt_graphs):
+        return
+    if not _is_left_to_us(config) or _could_cost(config):
         return
     text = config.model_config.hf_text_config.to_dict()
     if tokens := tokens_bound_by_the_host(text, config.parallel_config.tensor_parallel_size):

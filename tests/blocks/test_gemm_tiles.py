@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.tilings import TILINGS
@@ -15,7 +15,7 @@ PARTS = "gemm_tiles", "dense_tiles", "gemm_time", "operands"
 COUNTS = "split", "turns", "blocks", "cuts", "partners", "tall", "outbox"
 HOPPER = 90, 132, 227 << 10
 CHIPS = st.just(HOPPER) | st.tuples(
-    st.sampled_from([89, 90]),
+    st.sampled_from([80, 89, 90, 120]),
     st.sampled_from([20, 78, 170]),
     st.sampled_from([99 << 10, 163 << 10]),
 )
@@ -55,6 +55,7 @@ def plan(tmp_path_factory):
 def test_each_step_is_taken_once(
     plan, chip, method, tokens, outputs, row, second, gated, invariant
 ):
+    assume(chip[0] >= 89 or not method.endswith(" 1"))  # FP8 tensor cores
     assert plan(*chip, method, tokens, outputs, row, second, gated, invariant)["blocks"] > 0
 
 

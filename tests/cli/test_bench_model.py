@@ -133,6 +133,37 @@ def test_a_step_is_timed_whatever_it_gives(monkeypatch):
     assert figures == {"ms": pytest.approx(2), "tokens_a_step": 3, "distinct_tokens": 1}
 
 
+def test_the_hosts_time_is_what_it_does_not_wait(monkeypatch):
+    engine = Drafting()
+    monkeypatch.setattr(workloads, "perf_counter", lambda: engine.calls / 1e3)
+    monkeypatch.setattr(Drafting, "waited", property(lambda e: 0.75 * e.calls / 1e3), raising=False)
+    assert workloads.decode(engine, 4, 16, 48)["host_ms"] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("size", "ranks"), [("27B-FP8", 4), ("122B-A10B-FP8", 2), ("397B-A17B-FP8", 8)]
+)
+def test_one_ranks_share_has_its_shapes_and_says_so(monkeypatch, capsys, size, ranks):
+    configs = []
+
+    def time_nothing(calls, results, folder, job, **how):
+        configs.append(json.loads(Path(folder, "config.json").read_text()))
+        results |= {"decode, batch 1": {"ms": 2.0, "host_ms": 0.5}}
+        return ""
+
+    monkeypatch.setattr("model_patches.tools.cli.bench_model.run_calls", time_nothing)
+    command = ["bench", "model", size, "--against=stock", "--rows=decode=1"]
+    assert main([*command, f"--share-of={ranks}"]) == 0
+    out = capsys.readouterr().out
+    assert f"one rank of {ranks} without collectives" in out and "0.50 / 0.50" in out
+    whole, (ours, theirs) = text_config(size), configs
+    assert ours == theirs and ours["hidden_size"] == whole["hidden_size"]
+    width = "moe_intermediate_size" if "num_experts" in whole else "intermediate_size"
+    for name in width, "vocab_size", "num_attention_heads", "linear_num_value_heads":
+        assert ours[name] * ranks == whole[name]
+    assert ours["num_key_value_heads"] == 1
+
+
 def test_turns_and_gaps(monkeypatch):
     engine = Drafting()
     monkeypatch.setattr(workloads, "perf_counter", lambda: engine.calls / 1e3)
@@ -225,6 +256,7 @@ def test_each_engine_gets_its_own_options(monkeypatch, capsys):
         (["tiny", "--layers=2"], "needs an attention layer"),
         (["tiny", "--batches=", "--prompts="], "nothing to time"),
         (["tiny", "--drafts=3", "--rows=decode=1,structured"], "nothing to time"),
+        (["tiny", "--share-of=3"], "does not divide this model"),
         (["tiny", "--acceptance=0"], "at least 1"),
         (["tiny", "--drafts=15", "--acceptance=9"], "at most 8"),
         (["tiny", "--drafter=dflash"], "needs a count of drafts"),

@@ -63,10 +63,10 @@ def test_which_releases_count_as_tested(tmp_path, monkeypatch, version, is_teste
     assert why_not_beside(tmp_path, version) is None
 
 
-@pytest.mark.parametrize("major", [7, 8, 9, 10, 11, 12, 13])
-def test_a_gpu_with_tensor_cores_that_we_lack_stays_with_vllm(monkeypatch, major):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
-    assert bool(why_chip_stays_stock(torch.device("cuda"))) == (major in (10, 11, 13))
+@pytest.mark.parametrize("chip", [70, 75, 80, 86, 89, 90, 100, 103, 110, 120, 121, 130])
+def test_a_gpu_with_tensor_cores_that_we_lack_stays_with_vllm(monkeypatch, chip):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(chip, 10))
+    assert bool(why_chip_stays_stock(torch.device("cuda"))) == (chip in (75, 100, 103, 110, 130))
     monkeypatch.setattr(flags, "_COREX_ANY_GPU", True)
     assert why_chip_stays_stock(torch.device("cuda")) is None
 

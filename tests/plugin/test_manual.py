@@ -8,6 +8,7 @@ import pytest
 import corex_ops
 from model_patches import flags
 from model_patches.dispatch import table
+from model_patches.dispatch.chips import GENERATIONS
 from model_patches.tools.cli.main import main
 from tests.manual import examples, manual
 
@@ -59,6 +60,17 @@ def test_the_flags_page_has_each_flag_as_the_code_has_it():
         (flag.variable, "on" if flag.default else "off", flag.meaning)
         for flag in flags.FLAGS.values()
     ]
+
+
+def test_the_table_of_chips_is_the_codes():
+    def owner(is_ours):
+        return "ours" if is_ours else "vLLM's"
+
+    for each in GENERATIONS:
+        cells = each.name, "{}.{}".format(*each.since), owner(not each.why_stock)
+        cells += owner(each.attends), "yes" if each.has_prompt_graphs else "no"
+        cells += owner(not (each.multiplies_fp4 or each.why_stock)), each.evidence
+        assert f"| {' | '.join(cells)} |" in manual("chips.md")
 
 
 def test_the_table_of_paths_names_the_flags_that_paths_have():

@@ -22,7 +22,7 @@ def most_tokens(tmp_path, monkeypatch):
         raise StopIteration
 
     def of(size="35B-A3B", chip=90, **options):
-        card = SimpleNamespace(is_cuda=lambda: True, is_device_capability=chip.__eq__)
+        card = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: divmod(chip, 10))
         monkeypatch.setattr(prompt_graphs, "current_platform", card)
         write_config(tmp_path, text_config(size))
         with pytest.raises(StopIteration):  # The CPU platform would refuse some of these.

@@ -63,6 +63,6 @@ def build_library(name, python=sys.executable, **variables):
     """Through setup.py, with no install. Gives the file, and the commands that made it."""
     folder = FOLDER / f"{name}-kernels"
     build = python, "setup.py", "build_ext", f"--build-lib={folder}"
-    run(*build, cwd=ROOT, COREX_BUILD_DIR=folder, COREX_CUDA_ARCHS="", **variables)
+    run(*build, cwd=ROOT, COREX_BUILD_DIR=folder, **{"COREX_CUDA_ARCHS": ""} | variables)
     commands = run(Path(sys.executable).with_name("ninja"), "-C", folder, "-t", "commands")
     return folder / "libcorex.so", commands.splitlines()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from model_patches import checkpoints
+from model_patches.dispatch.config import require_split
 from model_patches.tools.errors import CommandError, progress
 
 SIZE_NAMES = ", ".join(checkpoints.SIZES)
@@ -116,17 +117,25 @@ def read_config(model: str) -> Any:
 
 
 @contextmanager
-def model_folder(model: str, layers: int | None, *, weights: bool = True) -> Iterator[str]:
+def model_folder(
+    model: str, layers: int | None, *, weights: bool = True, ranks: int | None = None
+) -> Iterator[str]:
     """The checkpoint itself, or a temporary one of random weights for a size's name."""
     if not is_size(model):
-        if layers:
-            raise CommandError("--layers cuts random weights, and cannot cut a checkpoint")
+        if layers or ranks:
+            option = "--layers" if layers else "--share-of"
+            raise CommandError(f"{option} cuts random weights, and cannot cut a checkpoint")
         read_config(model)
         yield model
         return
     config = checkpoints.text_config(model, **({"num_hidden_layers": layers} if layers else {}))
     if config["num_hidden_layers"] < config["full_attention_interval"]:
         raise CommandError(f"--layers is {layers}; vLLM needs an attention layer, so at least 4")
+    if ranks:
+        from model_patches.shapes import share_of
+
+        require_split(config, ranks)
+        config = share_of(config, ranks)
     with tempfile.TemporaryDirectory(prefix="corex-ops-") as folder:
         if weights:
             import torch

@@ -28,6 +28,8 @@ _LOGGED = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_shared(parser)
     add, sides = parser.add_argument, ("stock", "transformers")
+    share = "cut random weights to one of N tensor-parallel ranks' share, with no collectives"
+    add("--share-of", type=arguments.positive, metavar="N", help=share)
     add("--against", choices=sides, help="default: stock with a GPU, else transformers")
     add("--baseline-python", metavar="PYTHON", help="runs the baseline in another environment")
     variants = "options for the baseline alone. Repeat it, and each row takes the best"
@@ -123,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"--baseline-python is {args.baseline_python}, which is no program")
     required, is_random = arguments.require_our_layers(), arguments.is_size(args.model)
     report = {"model": args.model, "layers": args.layers, "random_weights": is_random}
-    report |= arguments.provenance(args) | {"against": against}
+    report |= arguments.provenance(args) | {"against": against, "share_of": args.share_of}
     report["flashinfer"] = find_spec("flashinfer") is not None
 
     def added(runs: list[Report]) -> Report:
@@ -137,7 +139,9 @@ def run(args: argparse.Namespace) -> int:
     options |= {"load_format": "dummy"} if no_file else {}
     runs = _planned_runs(args)
     with ExitStack() as stack:
-        model = arguments.model_folder(args.model, args.layers, weights=not no_file)
+        model = arguments.model_folder(
+            args.model, args.layers, weights=not no_file, ranks=args.share_of
+        )
         folder = stack.enter_context(model)
         report = added([])  # Refuses another's file before any time is spent.
         config = arguments.read_config(folder)

@@ -12,7 +12,7 @@ from model_patches.tools.errors import CommandError
 Report = dict[str, Any]
 
 SIDES = "plugin", "baseline"
-_IDENTITY = "model", "layers", "against", "device", "versions"
+_IDENTITY = "model", "layers", "share_of", "against", "device", "versions"
 
 
 def drafts_suffix(run: Report) -> str:
@@ -78,8 +78,9 @@ def add_to_file(file: Path, report: Report, runs: list[Report]) -> Report:
             fcntl.flock(stream, fcntl.LOCK_EX)
             stream.seek(0)
             stored = json.loads(stream.read() or "{}") or report | {"runs": []}
-            if other := [key for key in _IDENTITY if stored[key] != report[key]]:
-                raise CommandError(f"{file} is a report of another {other[0]}: {stored[other[0]]}")
+            if other := [key for key in _IDENTITY if stored.get(key) != report.get(key)]:
+                theirs = stored.get(other[0])
+                raise CommandError(f"{file} is a report of another {other[0]}: {theirs}")
             commands = list(dict.fromkeys(stored["commands"] + report["commands"]))
             report = with_runs(stored | {"commands": commands}, runs)
             stream.truncate(0)
@@ -121,6 +122,8 @@ def headline_sentence(report: Report) -> str:
 
 def title(report: Report) -> str:
     notes = [f"{report['layers']} layers"] if report["layers"] else []
+    if ranks := report.get("share_of"):
+        notes.append(f"the share of one rank of {ranks} without collectives")
     return ", ".join([report["model"], *notes, *["random weights"] * report["random_weights"]])
 
 
@@ -140,21 +143,26 @@ def shown(case: Report, side: str) -> str:
     return ", ".join([f"{ms:.0f} ms", *parts]) if parts else f"{ms:.2f} ms"
 
 
+def _pair(form: str, ours: float | None, theirs: float | None) -> str:
+    return " / ".join(form.format(value) for value in (ours, theirs) if value) if ours else ""
+
+
 def table(report: Report) -> list[list[str]]:
     """Without the columns that are empty."""
     against = report["against"]
-    heads = "speed-up", "floor, ms", "experts a layer", "tokens a step", "break-even"
+    heads = "speed-up", "floor, ms", "host, ms", "experts a layer", "tokens a step", "break-even"
     rows = [["", "plugin", against, *heads, f"{against}'s best with"]]
     for case in report["cases"]:
-        each, args = case.get("plugin", {}).get("tokens_a_step", 1), case.get("baseline", {})
-        experts = case.get("distinct_experts"), args.get("distinct_experts")
+        ours, theirs = (case.get(side, {}) for side in SIDES)
+        each, options = ours.get("tokens_a_step", 1), theirs.get("args")
         figures = [
             ("{:.2f}×", case["speedup"]),
             ("{:.2f}", case.get("floor_ms")),
-            ("{}", " / ".join(f"{n:.1f}" for n in experts if n) if experts[0] else ""),
+            ("{}", _pair("{:.2f}", ours.get("host_ms"), theirs.get("host_ms"))),
+            ("{}", _pair("{:.1f}", case.get("distinct_experts"), theirs.get("distinct_experts"))),
             ("{:.1f}", each > 1 and each),
             ("{:.2f}", case.get("break_even", {}).get("plugin")),
-            ("`{}`", case["baseline_ms"] and args.get("args") and json.dumps(args["args"])),
+            ("`{}`", case["baseline_ms"] and options and json.dumps(options)),
         ]
         cells = [form.format(value) if value else "" for form, value in figures]
         rows.append([case["case"], *(shown(case, side) for side in SIDES), *cells])

@@ -17,6 +17,7 @@ from model_patches.tools.errors import CommandError
 _COMMANDS = {
     "doctor": "check the set-up, and show a model's paths",
     "verify": "check the plugin's results on a checkpoint",
+    "report": "check and time this machine, and write a file to attach to an issue",
     "demo": "serve a model and send it a chat request",
     "shims": "put the corex_* modules into vLLM's folder",
     "bench model": "time the plugin beside stock vLLM or transformers",
@@ -26,8 +27,7 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0 for success, 1 for a check that failed, and 2 if the command could not run."""
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="corex-ops", description="Faster Qwen3.5 in vLLM.")
     parser.add_argument("--version", action="version", version=version("corex-ops"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -38,8 +38,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = import_module(f"model_patches.tools.cli.{words.replace(' ', '_')}")
         module.add_arguments(command := groups[group].add_parser(name, help=meaning))
         command.set_defaults(run=module.run)
-    parser.set_defaults(argv=sys.argv[1:] if argv is None else argv)
-    args = parser.parse_args(argv)
+    parser.set_defaults(argv=argv, parse=_parse)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 for success, 1 for a check that failed, and 2 if the command could not run."""
+    args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         status = args.run(args)
         sys.stdout.flush()

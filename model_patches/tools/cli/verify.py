@@ -55,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: a largest error of 1e-4 in float32, a mean error of 0.1 in half precision, "
         f"and for both, {_RATIO_LIMIT} times stock's mean error",
     )
+    parser.add_argument(
+        "--transformers-on", choices=("cpu", "cuda"), help="default: a GPU, if there is one"
+    )
     parser.add_argument("--batches", type=arguments.counts, default=[1, 4], help="default: 1,4")
     parser.add_argument(
         "--tokens", type=arguments.positive, default=128, help="to decode at each batch size"
@@ -175,7 +178,8 @@ def run(args: argparse.Namespace) -> int:
             progress(f"Scoring with {side}")
             if side == "transformers":
                 exact = "float32" if against == "both" else dtype
-                return run_side(side, folder, {"dtype": exact}, calls).results
+                own = {"dtype": exact, "device": args.transformers_on}
+                return run_side(side, folder, own, calls).results
             # Without a cache, a fault that both sides have after a hit cannot cancel out.
             return run_side(side, folder, options | {"enable_prefix_caching": False}, calls).results
 

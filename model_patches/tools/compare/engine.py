@@ -12,6 +12,8 @@ class UnsupportedError(Exception):
 
 
 class Engine(ABC):
+    waited = 0.0  # seconds, for a GPU's tokens so far, if that can be seen from here
+
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary = vocabulary
         self._random = random.Random(0)

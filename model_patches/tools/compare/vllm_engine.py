@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from itertools import cycle, islice
 from math import prod
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -67,6 +68,21 @@ class VllmEngine(Engine):
         self.config = self.llm.llm_engine.vllm_config
         self._submitted: list[str] = []
         super().__init__(self.config.model_config.get_vocab_size())
+        if self.config.device_config.device.type == "cuda":
+            self._count_waits()
+
+    def _count_waits(self) -> None:
+        """It sees only a worker in this process."""
+        wait = patches.OUTPUT_WAIT.current()
+
+        def counted(output: Any) -> Any:
+            start = perf_counter()
+            try:
+                return wait(output)
+            finally:
+                self.waited += perf_counter() - start
+
+        patches.OUTPUT_WAIT.install(counted)
 
     def _run(self, prompts: list[Tokens], options: list[dict[str, Any]]) -> list[Any]:
         return self.llm.generate(

@@ -38,20 +38,23 @@ def decode_tokens(steps: int) -> int:
 def decode(engine: Engine, batch: int, context: int, steps: int, **style: bool) -> Figures:
     for prompt in engine.random_prompts(batch, context):
         engine.submit(prompt, decode_tokens(steps), **style)
-    outputs, started, times = _outputs(engine), set[str](), []
+    outputs, started, times, waits = _outputs(engine), set[str](), [], []
     while len(started) < batch:
         name, _, is_last = next(outputs)
         started.add(name)
         if is_last:
             raise ValueError(f"only {len(started)} of {batch} sequences run at once")
     for count in WARM_STEPS, *[steps] * REPEATS:
-        start = perf_counter()
+        waited, start = engine.waited, perf_counter()
         seen = [next(outputs) for _ in range(count * batch)]
         times.append((perf_counter() - start) * 1e3 / count)
+        waits.append((engine.waited - waited) * 1e3 / count)
         if len({name for name, _, is_last in seen if not is_last}) < batch:
             raise ValueError(f"the cache cannot hold {batch} sequences for so long")
+    busy = [whole - wait for whole, wait in zip(times[1:], waits[1:], strict=True)]
     return {
         "ms": median(times[1:]),
+        **({"host_ms": median(busy)} if any(waits) else {}),
         "tokens_a_step": fmean(len(tokens) for _, tokens, _ in seen),
         # Sequences that repeat each other share experts, which flatters the time.
         "distinct_tokens": len({tokens[-1] for _, tokens, _ in seen[-batch:]}),
@@ -82,10 +85,10 @@ def _converse(engine: Engine, context: int, clients: int, **style: bool) -> Figu
     wholes, again = [], []
 
     def ask(number: int, history: Tokens, addition: Tokens) -> None:
-        new = _Turn(number, len(history), history + addition, perf_counter())
-        turns[engine.submit(new.tokens[:], TURN_ANSWER if number else 1, cached=True, **style)] = (
-            new
-        )
+        prompt = history + addition
+        new = _Turn(number, len(history), prompt.copy(), perf_counter())
+        name = engine.submit(prompt, TURN_ANSWER if number else 1, cached=True, **style)
+        turns[name] = new
 
     additions = engine.random_prompts(clients * REPEATS, TURN_PROMPT)
     for prompt in engine.random_prompts(clients, context):
