@@ -1,5 +1,6 @@
 """Each generation of GPU with its defaults, and the evidence for them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from corex_ops.support import Device, capability_of
@@ -59,6 +60,11 @@ def generation_with(capability: tuple[int, int]) -> Generation:
 
 def generation_of(device: Device) -> Generation:
     return generation_with(capability_of(device)) if device.type == "cuda" else _UNKNOWN
+
+
+def are_unlike(capabilities: Iterable[tuple[int, int]]) -> bool:
+    """Whether ranks on these would differ in their caches' layouts or in their collectives."""
+    return len({(bool(g.why_stock), g.attends) for g in map(generation_with, capabilities)}) > 1
 
 
 def why_chip_stays_stock(device: Device) -> str | None:

@@ -1,5 +1,7 @@
 """The settings of an engine that keep a part of it vLLM's own. Asked before the model is built."""
 
+from typing import Any
+
 import torch
 from vllm.config import CompilationMode, KVTransferConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.expert_substitution import get_expert_substitution_spec
@@ -9,6 +11,7 @@ from vllm.v1.attention.selector import get_attn_backend
 
 from model_patches import flags
 from model_patches.dispatch.attention import why_engine_attends
+from model_patches.dispatch.chips import are_unlike
 from model_patches.dispatch.gdn import why_no_rings
 from model_patches.dispatch.model import model_reasons
 from model_patches.engine.quantization.planning import why_experts_stay_stock
@@ -23,6 +26,17 @@ _DRAFTING_METHODS = ("mtp", *_LOOKUPS, *_DRAFTERS)
 OWN_LOADERS = ("gguf", "bitsandbytes")  # which rename and reshape tensors before a model sees them
 # These fill the parameters directly, from files in the layout of vLLM's own kernels.
 _SAVED_PARAMETERS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "modelexpress")
+
+
+def _has_unlike_gpus(parallel: Any) -> bool:
+    """Among this node's ranks."""
+    ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+    if ranks == 1:
+        return False
+    found = map(
+        current_platform.get_device_capability, range(min(ranks, torch.cuda.device_count()))
+    )
+    return are_unlike(tuple(capability) for capability in found if capability)
 
 
 def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
@@ -40,6 +54,7 @@ def reasons_to_stay_stock(config: VllmConfig) -> list[str]:
         f"the platform is {type(current_platform).__name__}, which has kernels of its own": not (
             on_gpu or getattr(current_platform, "runs_corex_layers", False)
         ),
+        "the ranks' GPUs have different defaults": on_gpu and _has_unlike_gpus(parallel),
         "LoRA is combined with batch invariance": lora and flags._BATCH_INVARIANT,
         # The ranks would disagree on whose MoE block runs, and so on their collectives.
         "LoRA is combined with data parallelism": lora and shares_tokens,

@@ -9,7 +9,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from model_patches import flags
 from model_patches.checkpoints import text_config, write_config
-from model_patches.engine import verdict
+from model_patches.engine import rules, verdict
 from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.engine.steady.rules import OUR_WORKER, why_steps_are_not_recorded
 from tests.quantization.loading import engine_config
@@ -85,3 +85,23 @@ def test_which_ranks_record_their_steps(configure, ranks, reason):
     setattr(config.parallel_config, ranks, 2)
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
     assert why_steps_are_not_recorded(config, has_stock_gdn=False) == reason
+
+
+@pytest.mark.parametrize(
+    ("chips", "is_stock"),
+    [
+        ((86, 89), False),
+        ((86, 120), False),
+        ((75, 86), True),
+        ((90, 80), True),
+        ((90, 90, 75), False),
+    ],
+)
+def test_two_ranks_on_unlike_gpus_keep_vllms_layers(configure, monkeypatch, chips, is_stock):
+    config = configure()
+    config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = 2
+    cards = {"is_cuda": lambda: True, "get_device_capability": lambda i: divmod(chips[i], 10)}
+    monkeypatch.setattr(rules, "current_platform", SimpleNamespace(**cards))
+    monkeypatch.setattr("torch.cuda.device_count", lambda: len(chips))
+    reasons = ["the ranks' GPUs have different defaults"] * is_stock
+    assert rules.reasons_to_stay_stock(config) == reasons

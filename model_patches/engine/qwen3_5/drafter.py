@@ -56,9 +56,11 @@ class CorexMtpSpeculator(MTPSpeculator):
     def load_model(self, target_model: Any) -> None:
         """The runner counts what is allocated here among the weights, before it sizes the cache."""
         super().load_model(target_model)
-        if not isinstance(self.model.logits_processor, CorexLogitsProcessor):
+        is_ours = isinstance(self.model.logits_processor, CorexLogitsProcessor)
+        reason = ranks.first_reason(self._why_exact() if is_ours else "a rank has vLLM's layers")
+        if not is_ours:
             return
-        if reason := ranks.first_reason(self._why_exact()):
+        if reason:
             log.say_once(f"{WHOLE_DRAFT_HEAD}: {reason}")
             return
         self._head = DraftHead(self._weight())
