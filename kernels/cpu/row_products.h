@@ -178,7 +178,8 @@ class Orders {
   void run() const {
     constexpr int kPanelBytes = kPanelColumns / kVectorStep * Reader::kParts * sizeof(Floats);
     if (passes == 1 && job.input_count <= kMostStreamedInputs) return in_streams();
-    job.input_count* kPanelBytes <= kMostInputBytesInL1 ? by_columns() : in_panels();
+    if (job.input_count * kPanelBytes <= kMostInputBytesInL1) return by_columns();
+    in_panels();
   }
 
  private:
