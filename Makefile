@@ -38,14 +38,12 @@ test-compat: install
 # On Hopper: the code of Ampere, Ada, Turing and RTX Blackwell, each with its chip's shared memory
 # in KiB, and Hopper's own on fewer multiprocessors. SANITIZER=memcheck runs them under that.
 OTHER_CHIPS ?= 8.0@9.0:163:108 8.0@9.0:99:82 8.9@9.0:99:20 7.5@9.0:64:40 9.0@9.0:99:48 9.0:227:78 9.0:227:20
-CHECKED := $(if $(SANITIZER),PYTORCH_NO_CUDA_MEMORY_CACHING=1 COREX_TEST_EXAMPLES=5 \
-	compute-sanitizer --tool $(SANITIZER) --kernel-name kns=corex --error-exitcode 1)
+GPU_TESTS := $(BIN)/pytest -q tests/ops tests/compat -m "gpu and not large and not profiled"
 test-other-chips: install
 	for chip in $(OTHER_CHIPS); do set -- $$(echo $$chip | tr : ' '); folder=build/chip-$$1; \
 		COREX_CUDA_ARCHS=$$1 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
 		COREX_LIBRARY=$(CURDIR)/$$folder/libcorex.so COREX_SHARED_KIB=$$2 COREX_MULTIPROCESSORS=$$3 \
-			$(CHECKED) $(BIN)/pytest -q $(if $(SANITIZER),$(KERNEL_TESTS),tests/ops tests/compat) \
-			-m "gpu and not large and not profiled $(if $(SANITIZER),and not overlapping)" || exit 1; \
+			$(if $(SANITIZER),$(call sanitized,$(SANITIZER)),$(GPU_TESTS)) || exit 1; \
 	done
 
 soak: install
@@ -81,13 +79,13 @@ sanitize-cpu: install
 		$(BIN)/pytest -q --capture=sys -m "not gpu and not large" $(KERNEL_TESTS)
 
 # Without torch's cache every tensor is an allocation of its own, so that an overrun shows.
+sanitized = PYTORCH_NO_CUDA_MEMORY_CACHING=1 COREX_TEST_EXAMPLES=5 \
+	compute-sanitizer --tool $(1) --kernel-name kns=corex --error-exitcode 1 \
+	$(BIN)/pytest -q $(KERNEL_TESTS) -m "gpu and not large and not profiled and not overlapping"
 sanitize-gpu: install
 	NVCC_APPEND_FLAGS=-DCOREX_RACECHECK COREX_BUILD_DIR=build/racecheck $(BUILD) build/racecheck
 	for check in memcheck:corex_ops racecheck:build/racecheck; do \
-		COREX_LIBRARY=$(CURDIR)/$${check#*:}/libcorex.so PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		COREX_TEST_EXAMPLES=5 compute-sanitizer --tool $${check%:*} --kernel-name kns=corex \
-			--error-exitcode 1 $(BIN)/pytest -q $(KERNEL_TESTS) \
-			-m "gpu and not large and not profiled and not overlapping" || exit 1; \
+		COREX_LIBRARY=$(CURDIR)/$${check#*:}/libcorex.so $(call sanitized,$${check%:*}) || exit 1; \
 	done
 
 # uv is many times quicker than pip at vLLM's 9 GB. Bytecode spares each process compiling vLLM anew.

@@ -24,6 +24,11 @@ def metrics_folder(config: Any) -> str | None:
     return getattr(config.model_config, _METRICS_FOLDER, None)
 
 
+def local_ranks(parallel: Any) -> int:
+    """Those on this node."""
+    return parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+
+
 def _require_usable_drafter(drafts: Any) -> None:
     is_model = drafts and drafts.method == "draft_model"
     if is_model and drafts.draft_model_config.architecture in DRAFTERS:

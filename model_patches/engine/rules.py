@@ -14,6 +14,7 @@ from model_patches.dispatch.attention import why_engine_attends
 from model_patches.dispatch.chips import are_unlike
 from model_patches.dispatch.gdn import why_no_rings
 from model_patches.dispatch.model import model_reasons
+from model_patches.engine.config import local_ranks
 from model_patches.engine.quantization.planning import why_experts_stay_stock
 from model_patches.engine.qwen3_5.attention_backend import FP8_CACHES
 from model_patches.engine.qwen3_5.gdn_rings import MOST_DRAFTS
@@ -30,8 +31,7 @@ _SAVED_PARAMETERS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "m
 
 def _has_unlike_gpus(parallel: Any) -> bool:
     """Among this node's ranks."""
-    ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-    if ranks == 1:
+    if (ranks := local_ranks(parallel)) == 1:
         return False
     found = map(
         current_platform.get_device_capability, range(min(ranks, torch.cuda.device_count()))

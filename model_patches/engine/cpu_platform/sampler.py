@@ -9,11 +9,11 @@ from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.cpu.sampler import CPUSampler
 
 import corex_ops
-from corex_ops.sampling import MOST_TOKENS
 from corex_ops.support import why_no_kernels
 from model_patches import flags, log, paths
 from model_patches.dispatch.table import SAMPLE
 from model_patches.engine import patches
+from model_patches.engine.sampling.rules import why_op_cannot_draw
 
 
 def _draw(sampler: Any, logits: Tensor, *batch: Any, **named: Any) -> tuple[Tensor, Tensor]:
@@ -43,12 +43,8 @@ def draw_with_our_op(sampler: Any) -> None:
     """`sampler` is None on a rank that samples nothing."""
     if sampler is None or why_no_kernels(torch.device("cpu")):
         return
-    conditions = {
-        "watermarking is on": type(sampler) is not CPUSampler,
-        "noise is drawn in float64": sampler.use_fp64_gumbel,
-        f"there are over {MOST_TOKENS} tokens": sampler.sampling_states.vocab_size > MOST_TOKENS,
-    }
-    if reason := next((reason for reason, holds in conditions.items() if holds), None):
+    reason = why_op_cannot_draw(sampler) if type(sampler) is CPUSampler else "watermarking is on"
+    if reason:
         log.say_once(f"vLLM's sampler runs: {reason}")
     else:
         patches.CPU_DRAW.install(partial(_draw, sampler), on=sampler)

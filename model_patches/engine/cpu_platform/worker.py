@@ -10,6 +10,7 @@ from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from model_patches.engine import patches
+from model_patches.engine.config import local_ranks
 from model_patches.engine.cpu_platform import experts, gdn, sampler
 from model_patches.log import logger
 
@@ -64,5 +65,4 @@ class CorexCpuWorker(CPUWorker):
 
     @property
     def _local_ranks(self) -> int:
-        parallel = self.parallel_config
-        return parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+        return local_ranks(self.parallel_config)

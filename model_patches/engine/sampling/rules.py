@@ -12,6 +12,15 @@ _STOCK_PROCESSORS = 3  # bias, penalties and bad words
 _FLAG_IS_OFF = "VLLM_USE_COREX_SAMPLER is off"
 
 
+def why_op_cannot_draw(stock: Any) -> str | None:
+    """For vLLM's sampler of either platform."""
+    if stock.use_fp64_gumbel:
+        return "noise is drawn in float64"
+    if stock.req_states.vocab_size > MOST_TOKENS:
+        return f"there are over {MOST_TOKENS} tokens"
+    return None
+
+
 def why_not_our_sampler(config: Any, stock: Any) -> str | None:
     """`stock` is the sampler that vLLM has built."""
     if vllm.__version__.startswith("0.35."):
@@ -26,10 +35,9 @@ def why_not_our_sampler(config: Any, stock: Any) -> str | None:
         "drafts have a FLy window": drafting and drafting.fly_window_size,
         "there are custom logits processors": len(stock.logits_processors) > _STOCK_PROCESSORS,
         "sampling masks are returned": stock.return_sampling_mask,
-        "noise is drawn in float64": stock.use_fp64_gumbel,
-        f"there are over {MOST_TOKENS} tokens": stock.req_states.vocab_size > MOST_TOKENS,
     }
-    return next((reason for reason, holds in conditions.items() if holds), None)
+    reasons = (reason for reason, holds in conditions.items() if holds)
+    return next(reasons, None) or why_op_cannot_draw(stock)
 
 
 def requests_left_to_vllm(sampler: Any, slots: np.ndarray) -> dict[str, np.ndarray]:

@@ -81,8 +81,10 @@ def section(title: str, text: str) -> str:
     return f"\n## {title}\n\n{fence}\n{text}\n{fence}\n"
 
 
-def _set_up(parse: Parse) -> str:
-    found = json.loads(_outcome(parse, ["doctor", "--json"])[1])
+def _set_up() -> str:
+    from model_patches.tools.doctor.report import examine
+
+    found = examine()
     lines = [row["name"] for row in found["devices"]]
     lines += [", ".join(f"{name} {number}" for name, number in found["versions"].items())]
     lines += [f"{f['variable']}={f['text']}" for f in found["flags"] if f["text"]]
@@ -100,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"cannot write {args.output}: {error.strerror}") from error
     worst = 0
     with file:
-        file.write("# corex-ops report\n" + section("Set-up", _set_up(args.parse)))
+        file.write("# corex-ops report\n" + section("Set-up", _set_up()))
         os.environ["VLLM_COREX_ANY_GPU"] = "1"  # A report may show that the default is wrong.
         for words in _commands(args):
             progress(command := shlex.join(["corex-ops", *words]))
