@@ -1,8 +1,5 @@
-#include <map>
-#include <mutex>
-
 #include "common/clusters.h"
-#include "common/launch.cuh"
+#include "common/driver.cuh"
 
 namespace corex {
 namespace {
@@ -16,12 +13,10 @@ Clusters ask_driver(int device) {
   const void* const kernel = reinterpret_cast<const void*>(probe);
   prefer_shared_memory(kernel, bytes);
   Clusters clusters;
-  for (unsigned blocks = 2; blocks <= kMostClusterBlocks; ++blocks) {
-    cudaLaunchAttribute size{cudaLaunchAttributeClusterDimension};
-    size.val.clusterDim = {blocks, 1, 1};
-    const cudaLaunchConfig_t config{blocks, 1, static_cast<size_t>(bytes), nullptr, &size, 1};
+  for (int blocks = 2; blocks <= kMostClusterBlocks; ++blocks) {
+    const Launch shape{dim3(blocks), 1, static_cast<size_t>(bytes), false, blocks};
     // A part of a GPU may have no room for one so large.
-    if (cudaOccupancyMaxActiveClusters(&clusters.of[blocks], kernel, &config) != cudaSuccess)
+    if (count_clusters(clusters.of[blocks], kernel, shape) != cudaSuccess)
       cudaGetLastError(), clusters.of[blocks] = 0;
   }
   return clusters;
@@ -30,13 +25,7 @@ Clusters ask_driver(int device) {
 }  // namespace
 
 Clusters resident_clusters() {
-  static std::mutex mutex;
-  static std::map<int, Clusters> known;
-  int device;
-  check_cuda(cudaGetDevice(&device), "reading the current device");
-  const std::lock_guard<std::mutex> lock(mutex);
-  if (!known.count(device)) known[device] = ask_driver(device);
-  return known[device];
+  return asked_once(nullptr, [](int device) { return ask_driver(device); });
 }
 
 }  // namespace corex

@@ -1,9 +1,8 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
-#include <set>
 
-#include "common/launch.cuh"
+#include "common/driver.cuh"
 #include "common/team.cuh"
 
 namespace corex {
@@ -66,19 +65,15 @@ Chip describe_chip(int device) {
 
 #ifndef COREX_ILUVATAR
 void prefer_shared_memory(const void* kernel, int dynamic_bytes) {
-  static std::mutex mutex;
-  static std::set<std::pair<const void*, int>> done;
-  int device;
-  check_cuda(cudaGetDevice(&device), "reading the current device");
-  const std::lock_guard<std::mutex> lock(mutex);
-  if (done.count({kernel, device})) return;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  cudaSharedmemCarveoutMaxShared),
-             "setting the shared memory split");
-  check_cuda(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
-      "raising the shared memory limit");
-  done.insert({kernel, device});
+  asked_once(kernel, [&](int) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared),
+               "setting the shared memory split");
+    check_cuda(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+        "raising the shared memory limit");
+    return true;
+  });
 }
 #endif
 

@@ -119,6 +119,12 @@ __device__ __forceinline__ void sync_threads(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// By all threads of all its blocks.
+__device__ __forceinline__ void meet_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // For data that is read once, and should leave L2 to the rest.
 __device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
   uint64_t policy;

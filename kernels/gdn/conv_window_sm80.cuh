@@ -1,6 +1,7 @@
 // A thread's share of the convolution with four taps: four channels over a few tokens.
 #pragma once
 
+#include "common/quick_math.cuh"
 #include "gdn/causal_conv.h"
 #include "gdn/tiles_sm80.cuh"
 #include "gdn/untuned.h"
@@ -10,28 +11,6 @@ namespace corex {
 constexpr int kConvTaps = 4, kConvHistory = kConvTaps - 1, kConvChannels = 4;
 
 inline bool is_half(DType type) { return type == DType::bf16 || type == DType::f16; }
-
-constexpr float kLog2E = 1.4426950408889634f;
-
-// These two flush subnormal numbers to zero, which spares them a third of their instructions.
-__device__ __forceinline__ float quick_exp2(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
-}
-
-__device__ __forceinline__ float quick_silu(float x) {
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0f + quick_exp2(x * -kLog2E)));
-  return x * inverse;
-}
-
-// silu(2 · half) in two instructions. Its absolute error is too large for fp16, but not for bf16.
-__device__ __forceinline__ float silu_of_twice(float half) {
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
-  return fmaf(half, tanh, half);
-}
 
 template <DType kType, int kTokens>
 class ConvWindow {

@@ -131,10 +131,6 @@ __device__ __forceinline__ void fill_idle_tokens(const Args& a) {
   }
 }
 
-__device__ __forceinline__ void sync_pair() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 #endif
 
 // All before the parallel pass has ended when this starts, and that pass is waited for by its
@@ -155,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 1) group_scan_kernel(const __grid_co
     }
   }
   publish_to_async_units();
-  sync_pair();
+  meet_cluster();
 
   if (job == kAdvance) {
     raise_registers_to<232>();

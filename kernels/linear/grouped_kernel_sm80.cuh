@@ -137,9 +137,7 @@ __device__ __forceinline__ void bring_to_cache(const Params& p, int warp) {
 // No block may use another's shared memory before that is ready, or after it has gone.
 __device__ __forceinline__ void meet_cluster_if(bool is_due) {
 #ifdef COREX_HAS_WGMMA
-  __syncwarp();
-  if (is_due)
-    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  if (is_due) meet_cluster();
 #endif
 }
 

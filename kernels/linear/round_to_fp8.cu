@@ -94,6 +94,7 @@ void round_to_fp8(const RoundToFp8Args& a, const Cuda& device) {
   const int blocks = p.first_blocks + ceil_div(p.parts[1].rows, threads / width);
   const auto kernel = a.x[0].dtype == DType::bf16 ? round_to_fp8_kernel<DType::bf16>
                                                   : round_to_fp8_kernel<DType::f16>;
+  prefer_shared_memory(reinterpret_cast<const void*>(kernel), 0);
   launch(device, {dim3(blocks), threads, 0, true}, kernel, p);
 }
 

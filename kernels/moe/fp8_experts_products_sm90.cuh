@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/mma_sm80.cuh"
+#include "common/quick_math.cuh"
 #include "linear/fp8_rounding.cuh"
 #include "moe/fp8_experts_block_sm90.cuh"
 #include "moe/quad_exchange.cuh"
@@ -121,11 +122,8 @@ class Multiplier {
       const float x_scale = job.x_scales[row][0], to_half_gate = units.x * x_scale * 0.5f;
       COREX_UNROLL
       for (int i = 0; i < kTile / kParts; ++i) {
-        // silu(2h) = h + h · tanh(h), with one special function where a sigmoid needs two.
-        const float h = sums[sum_at(half, i)] * to_half_gate;
-        float tanh;
-        asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(h));
-        sums[sum_at(half, i)] = fmaf(h, tanh, h) * up[sum_at(half, i)];
+        const int at = sum_at(half, i);
+        sums[at] = silu_of_twice(sums[at] * to_half_gate) * up[at];
       }
       float range = fmaxf(top_of(sums, half), kLeastFp8Range);
       range = fmaxf(range, __shfl_xor_sync(~0u, range, 1));

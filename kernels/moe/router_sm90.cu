@@ -1,8 +1,5 @@
 // router.h in clusters. A block keeps its slice of the router in registers, from before the wait.
 // Tokens, partial logits and ids travel between the blocks' shared memories.
-#include <map>
-#include <mutex>
-
 #include "common/mma_sm80.cuh"
 #include "common/prefetch.cuh"
 #include "moe/block_routing_sm80.cuh"
@@ -280,18 +277,15 @@ auto kernel_for(int packs) {
 
 // Clusters of over eight blocks are not promised to fit.
 bool has_room_for_cluster(const void* kernel) {
-  static std::mutex mutex;
-  static std::map<std::pair<const void*, int>, bool> known;
-  int device, blocks;
-  check_cuda(cudaGetDevice(&device), "reading the current device");
-  const std::lock_guard<std::mutex> lock(mutex);
-  if (const auto found = known.find({kernel, device}); found != known.end()) return found->second;
-  prefer_shared_memory(kernel, 0);
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-             "allowing large clusters");
-  const cudaLaunchConfig_t config{dim3(kRouterBlocks), dim3(kThreads)};
-  check_cuda(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "sizing a cluster");
-  return known[{kernel, device}] = blocks >= kRouterBlocks;
+  return asked_once(kernel, [&](int) {
+    prefer_shared_memory(kernel, 0);
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+               "allowing large clusters");
+    const cudaLaunchConfig_t config{dim3(kRouterBlocks), dim3(kThreads)};
+    int blocks;
+    check_cuda(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "sizing a cluster");
+    return blocks >= kRouterBlocks;
+  });
 }
 
 }  // namespace
