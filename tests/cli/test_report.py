@@ -27,9 +27,10 @@ def test_it_holds_the_machine_its_accuracy_and_its_speed():
     assert re.search(r"decode, batch 16 +[\d.]+ ms +[\d.]+ ms +[\d.]+×", text)
 
 
-def test_a_failure_costs_only_its_section_and_no_file_is_overwritten(monkeypatch, capsys):
+@pytest.mark.parametrize("kind", [CommandError, RuntimeError])
+def test_a_failure_costs_only_its_section_and_no_file_is_overwritten(monkeypatch, capsys, kind):
     def fail(_):
-        raise CommandError(f"no memory for {Path.home()}/model")
+        raise kind(f"no memory for {Path.home()}/model")
 
     monkeypatch.setattr("model_patches.tools.cli.verify.run", fail)
     monkeypatch.setattr("model_patches.tools.cli.bench_model.run", lambda _: print("timed") or 0)

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from math import prod
@@ -70,6 +71,9 @@ def _outcome(parse: Parse, words: list[str]) -> tuple[int, str]:
             status = args.run(args)
         except (CommandError, ConfigError) as error:
             print(error)
+            status = 2
+        except Exception:  # such as a lack of memory while it writes a checkpoint
+            print(traceback.format_exc())
             status = 2
     return status, printed.getvalue()
 
