@@ -40,7 +40,7 @@ from corex_ops.ops.norm import (
     rms_norm_into,
     widen_and_square,
 )
-from corex_ops.ops.sampling import sample
+from corex_ops.ops.sampling import offer_tokens, sample, sample_offers
 from corex_ops.ops.sorted_experts import gather_rows, grouped_linear, sort_routes
 from corex_ops.sampling import SamplingSettings, pack_settings
 from corex_ops.support import why_not
@@ -73,6 +73,7 @@ __all__ = [
     "linear",
     "norm_fused_moe",
     "norm_linear",
+    "offer_tokens",
     "pack_blocks",
     "pack_int4",
     "pack_nvfp4",
@@ -83,6 +84,7 @@ __all__ = [
     "rms_norm_into",
     "rotary_embedding",
     "sample",
+    "sample_offers",
     "scatter_blocks",
     "sigmoid_gate",
     "silu_gate",

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 MOST_TOKENS = 1 << 18  # in a vocabulary
+MOST_OFFERS = 512  # for a row, from all parts of a vocabulary
 LARGEST = float.fromhex("0x1.fffffep127")  # float32, which stands for infinity
 _FLOATS, _INTEGERS = 7, 9
 _LAYOUT = struct.Struct(f"<{_FLOATS}f{_INTEGERS}iQ")  # `Settings`, in kernels/sampling/sample.h
 WORDS = _LAYOUT.size // 4
+_OF_DRAFTS = {"draft_logits", "rates"}
+_OF_EDITS = {"bitmask", "mask_rows", "counts", "prompt_bits", "allowed", "bias_ids", "bias"}
+_OF_EDITS |= {"stops", "word_tokens", "word_starts", "history"}
 
 
 class SamplingSettings(NamedTuple):
@@ -52,6 +56,12 @@ def unpack_settings(packed: Tensor) -> dict[str, Tensor]:
     *plain, low, high = integers.long().split(1, 1)
     columns = *floats.split(1, 1), *plain, high << 32 | low & 0xFFFFFFFF
     return dict(zip(SamplingSettings._fields, columns, strict=True))
+
+
+def split_arguments(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of those that `sample` takes beside its logits: `offer_tokens`'s, and `sample_offers`'s."""
+    of_offer = {name: value for name, value in arguments.items() if name not in _OF_DRAFTS}
+    return of_offer, {name: value for name, value in arguments.items() if name not in _OF_EDITS}
 
 
 def as_bits(flags: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Sampling, and the verification of drafts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,4 +27,14 @@ def _tokens(
     )
 
 
+def _offers(logits: Tensor, _first: int, _vocabulary: int, count: int, *_: object) -> Tensor:
+    return logits.new_empty((logits.shape[0], count, 2), dtype=torch.float32)
+
+
+def _tokens_of_offers(offers: Tensor, _vocabulary: int, *batch: Any) -> tuple[Tensor, ...]:
+    return _tokens(offers.transpose(0, 1), *batch)
+
+
 sample = op_like(reference.sample, _tokens)
+offer_tokens = op_like(reference.offer_tokens, _offers)
+sample_offers = op_like(reference.sample_offers, _tokens_of_offers)

@@ -51,7 +51,11 @@ from corex_ops.reference.norm import (
     widen_and_square as widen_and_square,
 )
 from corex_ops.reference.paged_attention import paged_attention as paged_attention
-from corex_ops.reference.sampling import sample as sample
+from corex_ops.reference.sampling import (
+    offer_tokens as offer_tokens,
+    sample as sample,
+    sample_offers as sample_offers,
+)
 from corex_ops.reference.sorted_experts import (
     gather_rows as gather_rows,
     grouped_linear as grouped_linear,

@@ -1,49 +1,20 @@
-// The tokens of a scanned row that min-p, top-k and top-p keep, in that order.
+// The tokens that a scanned row keeps: on a shortlist if they are few, or else by passes over it.
 #pragma once
 
-#include "sampling/histogram.h"
-#include "sampling/shortlist.h"
+#include "sampling/kept.h"
 
 namespace corex {
 
-struct DrawMemory {
-  RowState row;
-  WalkMemory walk;
-  Shortlist list;
-  Histogram histogram;
-  uint32_t bundles[kMostListed];  // each the largest value that some groups reach
-  uint32_t reached, reached_by_count;
-  uint64_t of_warps[kMostWarps];
-};
-
-// Reads no logits and nothing of the scan's, so it may run beside that.
-COREX_DEVICE void prepare_draw(const SampleArgs& a, const Crew& crew, DrawMemory& m, int row) {
-  if (crew.lane == 0) m.row.read(a, row), m.walk.count = m.list.count = m.reached_by_count = 0;
-  COREX_FOR_CREW(i, crew, kMostListed) m.bundles[i] = 0;
-  sync_block();
-}
-
 template <typename Logits>
-class Candidates {
+class Candidates : public KeptInList {
  public:
+  static constexpr bool kHasRow = true;
   const Walk<Logits> walk;
-  const bool is_greedy;
-  Softmax softmax;
-  Key floor;       // the lowest key that is kept
-  int listed = 0;  // unless it is zero, the kept tokens are among so many of the sorted shortlist
 
   COREX_DEVICE Candidates(const SampleArgs& args, const Crew& crew, DrawMemory& memory, int row)
-      : walk(args, memory.row, memory.walk, row),
-        is_greedy(!(memory.row.settings.temperature > 0)),
-        softmax{0, Softmax::scale_for(memory.row.settings.temperature)},
-        a(args),
-        crew(crew),
-        m(memory),
-        s(memory.row.settings),
-        bounds(args.bounds + int64_t{row} * args.groups()),
-        count(is_greedy     ? 1
-              : s.top_k > 0 ? smaller(s.top_k, args.tokens())
-                            : args.tokens()) {}
+      : KeptInList(args, crew, memory),
+        walk(args, memory.row, memory.walk, row),
+        bounds(args.bounds + int64_t{row} * args.groups()) {}
 
   // Returns false if the row has no token.
   COREX_DEVICE bool find() {
@@ -52,14 +23,8 @@ class Candidates {
     if (count <= kMostListed) list_the_best();
     const Key top = listed ? m.list.sorted[0] : find_top();
     if (top < kBottom) return false;
-    softmax.top = value_of(top);
-    if (is_greedy) return floor = top, true;
-    if (s.min_p > 0) drop_those_behind_by(-logf(s.min_p));
-    if (listed) {
-      floor = larger(floor, m.list.sorted[listed - 1]);
-      if (s.top_p < 1) floor = m.list.cut(crew, listed, softmax, share_of(mass()));
-      return true;
-    }
+    cut_below(top);
+    if (is_greedy || listed) return true;
     COREX_NO_UNROLL
     for (int by_mass = count == a.tokens(); by_mass <= int{s.top_p < 1}; ++by_mass) {
       uint64_t target = count;
@@ -75,36 +40,37 @@ class Candidates {
     return true;
   }
 
-  // `distance` is from the largest value, in units of the temperature.
-  COREX_DEVICE void drop_those_behind_by(float distance) {
-    const float value = softmax.top - unfused_product(s.temperature, larger(distance, 0.0f));
-    floor = larger(floor, lowest_key(rank_of(greater_of(-FLT_MAX, value))));
+  // For at most kMostListed kept tokens. Each block does so for itself.
+  COREX_DEVICE void list_the_kept() {
+    if (listed) return;
+    if (crew.lane == 0) m.list.count = 0;
+    walk.each(crew.alone(), floor, kCeiling,
+              [&](int first, const Pack& values) { m.list.add(first, values); });
+    m.list.sort(crew);
+    listed = m.list.count;
   }
 
-  // The kept token with the largest `score(value, token)`, which is -inf if the value is.
   template <typename Score>
   COREX_DEVICE int best(Score score) const {
-    if (!listed) return token_of(best_in_row(floor, score));
-    return token_of(m.list.template reduce<Largest>(
-        crew, listed, floor,
-        [&](float value, int token) { return key_of(rank_of(score(value, token)), token); }));
+    return listed ? KeptInList::best(score) : token_of(best_in_row(floor, score));
   }
 
   COREX_DEVICE uint64_t mass() const {
-    const auto mass_of = [&](float value, int = 0) -> uint64_t { return softmax.mass(value); };
-    if (listed) return m.list.template reduce<Sum>(crew, listed, floor, mass_of);
+    if (listed) return KeptInList::mass();
     uint64_t total = 0;
     walk.each(crew, floor, kCeiling, [&](int, const Pack& values) {
-      COREX_FOR_ELEMENT(j) total += mass_of(values.at[j]);
+      COREX_FOR_ELEMENT(j) total += softmax.mass(values.at[j]);
     });
     return crew.reduce<Sum>(total, m.of_warps);
   }
 
- private:
-  COREX_DEVICE uint64_t share_of(uint64_t total) const {
-    return larger<uint64_t>(ceil(static_cast<double>(total) * larger(s.top_p, 0.0f)), 1);
+  COREX_DEVICE Key key_of_token(int token) const {
+    if (listed) return KeptInList::key_of_token(token);
+    const float value = element_of(walk.values_of(token / kPack), token % kPack);
+    return key_of(rank_of(greater_of(-INFINITY, value)), token);
   }
 
+ private:
   template <typename Score>
   COREX_DEVICE Key best_in_row(Key from, Score score) const {
     Key best = 0;
@@ -196,9 +162,8 @@ class Candidates {
     Shortlist& first_list = *crew.in_block(0, &m.list);
     if (crew.lane == 0) m.list.count = crew.block == 0 ? 0 : span.tokens;
     crew.sync();
-    walk.each(crew, span.low, span.high, [&](int first, const Pack& values) {
-      first_list.add(first, values, bits_where([&](int j) { return values.at[j] > -INFINITY; }));
-    });
+    walk.each(crew, span.low, span.high,
+              [&](int first, const Pack& values) { first_list.add(first, values); });
     crew.sync();
     COREX_FOR_CREW(i, crew, crew.block == 0 ? 0 : static_cast<int>(span.tokens)) {
       m.list.found[i] = first_list.found[i];
@@ -209,12 +174,7 @@ class Candidates {
                     : m.list.sorted[span.target - 1];
   }
 
-  const SampleArgs& a;
-  const Crew crew;
-  DrawMemory& m;
-  const Settings& s;
   const Bounds* bounds;
-  const int count;  // that top-k keeps
 };
 
 }  // namespace corex

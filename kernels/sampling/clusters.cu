@@ -1,6 +1,7 @@
 // sample.h on aligned 16-bit logits. Few rows are spread over the whole chip: the scan in small
 // parts, and from Hopper on the draw over a cluster, whose blocks share any pass over a whole row.
 #include "sampling/draw.h"
+#include "sampling/offers.h"
 #include "sampling/scan.h"
 
 namespace corex {
@@ -35,6 +36,7 @@ __global__ void __launch_bounds__(kScanThreads, kResidentScans)
   scan.run<AlignedLogits, kInFlight>();
 }
 
+template <typename Step>
 __global__ void __launch_bounds__(kMostDrawThreads, 1)
     draw_kernel(const __grid_constant__ SampleArgs args, int blocks) {
   __shared__ DrawMemory memory;
@@ -42,9 +44,9 @@ __global__ void __launch_bounds__(kMostDrawThreads, 1)
   const Crew crew{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x),
                   static_cast<int>(blockIdx.x), blocks};
   prepare_draw(args, crew, memory, blockIdx.y);
-  Draw<AlignedLogits> draw(args, crew, memory, blockIdx.y);
+  Step step(args, crew, memory, blockIdx.y);
   wait_for_earlier_kernels();
-  draw.run();
+  step.run();
 }
 
 }  // namespace
@@ -65,11 +67,13 @@ bool sample_in_clusters(const SampleArgs& a, const Cuda& device) {
   while (blocks > 1 && rows * blocks > multiprocessors * (blocks > 2 ? 3 : 4) / 4) blocks /= 2;
   const int threads = rows <= multiprocessors ? kMostDrawThreads : kMostDrawThreads / 2;
 
+  const auto second = a.offered.data ? draw_kernel<Offer<AlignedLogits>>
+                                     : draw_kernel<Draw<Candidates<AlignedLogits>>>;
   prefer_shared_memory(reinterpret_cast<const void*>(scan_kernel), 0);
-  prefer_shared_memory(reinterpret_cast<const void*>(draw_kernel), 0);
+  prefer_shared_memory(reinterpret_cast<const void*>(second), 0);
   launch(device, {dim3(rows, ceil_div(a.groups(), part_groups)), kScanThreads, 0, true},
          scan_kernel, a, part_groups);
-  launch(device, {dim3(blocks, rows), threads, 0, true, blocks}, draw_kernel, a, blocks);
+  launch(device, {dim3(blocks, rows), threads, 0, true, blocks}, second, a, blocks);
   return true;
 }
 

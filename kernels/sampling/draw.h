@@ -6,7 +6,8 @@
 
 namespace corex {
 
-template <typename Logits>
+// `Kept` finds the tokens that are left after the cuts.
+template <typename Kept>
 class Draw {
  public:
   COREX_DEVICE Draw(const SampleArgs& args, const Crew& crew, DrawMemory& memory, int row)
@@ -22,7 +23,9 @@ class Draw {
 
   COREX_DEVICE void run() {
     const bool has_tokens = row.slot >= 0 && kept.find();
-    if (a.processed.data) write_processed(has_tokens);
+    if constexpr (Kept::kHasRow) {
+      if (a.processed.data) write_processed(has_tokens);
+    }
     if (kept.listed && !draft_was_drawn() && crew.lane >= kWarpLanes) return;
     // A row with no token left gives token 0.
     const Outcome outcome = has_tokens ? decide() : Outcome{0, false};
@@ -96,10 +99,8 @@ class Draw {
     const Proposal q = read_proposal();
     const float total = kept.mass();
     const auto p = [&](float value) { return kept.softmax.weight(value) / total; };
-    const float own =
-        greater_of(-INFINITY, element_of(kept.walk.values_of(draft / kPack), draft % kPack));
-    const bool is_kept = key_of(rank_of(own), draft) >= kept.floor;
-    if (may_accept && is_kept && p(own) > noise.chance() * q.probability(draft))
+    const Key own = kept.key_of_token(draft);
+    if (may_accept && own >= kept.floor && p(value_of(own)) > noise.chance() * q.probability(draft))
       return {draft, true};
     const auto surplus = [&](float value, int token) {
       return greater_of(last_resort(value), logf(p(value) - q.probability(token)));
@@ -162,7 +163,7 @@ class Draw {
   const RowState& row;
   const Settings& s;
   const int index;
-  Candidates<Logits> kept;
+  Kept kept;
   const Noise noise;
   const int draft;  // that the next row was fed, or -1
 };

@@ -46,12 +46,25 @@ struct StepTokens {
   }
 };
 
+// As if every draft were accepted. The draws take back the rest.
+COREX_DEVICE void start_request(const SampleArgs& a, int request) {
+  const int places = a.starts[request + 1] - a.starts[request];
+  const bool has_slot = is_below(a.slots[request], a.settings.rows);
+  const int count = has_slot ? larger(smaller(places, a.sampled.width), 0) : 0;
+  a.num_sampled[request] = count, a.num_rejected[request] = 0;
+  // If `starts` is wrong, no row may fill a place that counts.
+  COREX_NO_UNROLL
+  for (int place = 0; place < a.sampled.width; ++place) {
+    a.sampled.row(request)[place] = place < count ? 0 : -1;
+  }
+}
+
 // Lives in shared memory, where one lane writes it.
 struct RowState {
   Settings settings;  // with the lists' lengths cut to their tables'
   int request, slot;  // the slot is -1 for a row that belongs to no request
   int place, places;  // among the request's rows
-  int position;
+  int position, first_token;
   int drafts;  // that lie before this row
   StepTokens fed;
   const int32_t *counts, *bias_ids, *stops;
@@ -85,9 +98,12 @@ struct RowState {
     s.biased = smaller(s.biased, a.bias_ids.width);
     s.stops = at + 1 < s.min_length ? smaller(s.stops, a.stops.width) : 0;
     s.bad_words = smaller(s.bad_words, a.word_starts.width - 1);
+    if (a.most_offered > 0 && !(s.top_k > 0 && s.top_k < a.most_offered)) s.top_k = a.most_offered;
+    // These two cuts depend on the other parts' tokens.
+    if (a.offered.data) s.top_p = 1, s.min_p = 0;
     settings = s;
     request = b, slot = is_owned ? own : -1, place = row - first, places = end - first;
-    position = at;
+    position = at, first_token = a.first_token;
     drafts = has_real_drafts() ? place : 0;
     fed = {a.token_ids, a.indices, first};
     counts = a.counts.row(safe),
@@ -103,7 +119,8 @@ struct RowState {
 };
 
 // A token's logit after its bias, the minimum length and the penalties.
-COREX_DEVICE float adjusted(const RowState& row, int token, float value) {
+COREX_DEVICE float adjusted(const RowState& row, int column, float value) {
+  const int token = row.first_token + column;
   const Settings& s = row.settings;
   int count = row.has_penalties && row.counts ? row.counts[token] : 0;
   const bool is_in_prompt = row.prompt_bits && row.prompt_bits[token >> 5] >> (token & 31) & 1;

@@ -1,4 +1,5 @@
 #include "sampling/draw.h"
+#include "sampling/offers.h"
 #include "sampling/scan.h"
 
 namespace corex {
@@ -9,6 +10,21 @@ Tasks tasks_with(int64_t count, int64_t tokens) {
   constexpr int64_t kFloats = sizeof(Memory) / sizeof(float), kWholeBlock = 2048;
   static_assert(kFloats <= kMaxGpuScratchFloats);
   return {count, larger(tokens, kWholeBlock), kFloats, false, true};
+}
+
+template <typename Step>
+void on_each_row(const SampleArgs& a, const Target& device, bool starts_requests = false) {
+  Tasks tasks = tasks_with<DrawMemory>(a.rows(), a.tokens());
+  tasks.waits_itself = a.static_inputs;
+  for_each_task(
+      device, tasks, COREX_TASK(int64_t row, const Team& team) {
+        DrawMemory& memory = *reinterpret_cast<DrawMemory*>(team.scratch);
+        const Crew crew{team.lane, team.width};
+        prepare_draw(a, crew, memory, row);
+        wait_for_inputs(team, {});
+        if (starts_requests && team.lane == 0) start_request(a, row);
+        Step(a, crew, memory, row).run();
+      });
 }
 
 }  // namespace
@@ -31,14 +47,19 @@ void sample(SampleArgs a, const Target& device) {
         scan.prepare();
         scan.run<AnyLogits, 1>();
       });
-  for_each_task(
-      device, tasks_with<DrawMemory>(a.rows(), a.tokens()),
-      COREX_TASK(int64_t row, const Team& team) {
-        DrawMemory& memory = *reinterpret_cast<DrawMemory*>(team.scratch);
-        const Crew crew{team.lane, team.width};
-        prepare_draw(a, crew, memory, row);
-        Draw<AnyLogits>(a, crew, memory, row).run();
-      });
+  if (a.offered.data) return on_each_row<Offer<AnyLogits>>(a, device);
+  on_each_row<Draw<Candidates<AnyLogits>>>(a, device);
+}
+
+void sample_offers(const SampleArgs& a, const Target& device) {
+  // A request's rows share its counts. Without drafts each row starts its own, to spare a launch.
+  const bool has_drafts = a.starts.data != nullptr;
+  if (has_drafts) {
+    for_each_task(
+        device, {a.slots.size, 1},
+        COREX_TASK(int64_t request, const Team&) { start_request(a, request); });
+  }
+  on_each_row<Draw<Offered>>(a, device, !has_drafts);
 }
 
 }  // namespace corex

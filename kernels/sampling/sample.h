@@ -11,6 +11,7 @@ namespace corex {
 constexpr int kTokenBits = 18, kMostTokens = 1 << kTokenBits;
 constexpr int kGroupTokens = 256, kGroupPacks = kGroupTokens / kPack;
 constexpr int kGroupWords = kGroupTokens / 32;
+constexpr int kMostListed = 512;  // in shared memory, and so of all parts' offers for a row
 
 // A row of `settings`, as SamplingSettings packs it.
 struct Settings {
@@ -62,7 +63,7 @@ struct alignas(8) Bounds {
 };
 
 struct SampleArgs {
-  View logits;  // (R, V)
+  View logits;  // (R, V). Beside `offers` it has only its sizes
   Table<const int32_t> settings;
   Integers slots, starts, positions, token_ids, indices, mask_rows;
   Table<const int32_t> counts, allowed, bias_ids, stops, word_tokens, word_starts, history;
@@ -74,7 +75,13 @@ struct SampleArgs {
   Table<float> processed;
   bool static_inputs;  // all but the logits may be read while earlier kernels run
 
-  Table<int64_t> sampled;  // (B, K + 1)
+  // A vocabulary in parts: the logits of each give `offered`, and a draw then reads `offers`.
+  int32_t first_token;   // of the logits, a multiple of 32. Tables cover the whole vocabulary
+  int32_t most_offered;  // by a part for a row, or zero
+  Table<float> offered;  // (R, most_offered), of pairs
+  View offers;           // (parts, R, most_offered, 2)
+
+  Table<int64_t> sampled;  // (B, K + 1). Beside `offered` it has only its width
   int32_t *num_sampled, *num_rejected;
   int64_t* row_tokens;
 
@@ -88,8 +95,12 @@ struct SampleArgs {
   COREX_INLINE int groups() const { return (tokens() + kGroupTokens - 1) / kGroupTokens; }
 };
 
+// With `offered` it writes that, and draws nothing.
 void sample(SampleArgs args, const Cpu& device);
 void sample(SampleArgs args, const Cuda& device);
+
+void sample_offers(const SampleArgs& args, const Cpu& device);
+void sample_offers(const SampleArgs& args, const Cuda& device);
 
 // The tuned kernels. Returns false, having launched nothing, for arguments that they cannot take.
 bool sample_in_clusters(const SampleArgs& args, const Cuda& device);

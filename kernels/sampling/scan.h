@@ -22,7 +22,7 @@ class Scan {
         index(row),
         first_group(part * part_groups),
         groups(smaller(part_groups, args.groups() - first_group)),
-        first_token(first_group * kGroupTokens) {}
+        first_token(args.first_token + first_group * kGroupTokens) {}
 
   // Reads no logits, and writes only shared memory.
   COREX_DEVICE void prepare() const {
@@ -39,27 +39,14 @@ class Scan {
       COREX_FOR_CREW(i, crew, m.row.has_edits ? groups * kGroupWords : 0) out[i] = m.edits[i];
     }
     // The last part is the shortest.
-    if (crew.lane == crew.width - 1 && first_group + groups == a.groups() && index < a.slots.size) {
-      start_request();
-    }
+    const bool is_last = crew.lane == crew.width - 1 && first_group + groups == a.groups();
+    if (is_last && a.sampled.data && index < a.slots.size) start_request(a, index);
   }
 
  private:
-  // As if every draft were accepted. The draws take back the rest.
-  COREX_DEVICE void start_request() const {
-    const int places = a.starts[index + 1] - a.starts[index];
-    const bool has_slot = is_below(a.slots[index], a.settings.rows);
-    const int count = has_slot ? larger(smaller(places, a.sampled.width), 0) : 0;
-    a.num_sampled[index] = count, a.num_rejected[index] = 0;
-    // If `starts` is wrong, no row may fill a place that counts.
-    COREX_NO_UNROLL
-    for (int place = 0; place < a.sampled.width; ++place) {
-      a.sampled.row(index)[place] = place < count ? 0 : -1;
-    }
-  }
-
   COREX_DEVICE bool holds(int token) const {
-    return is_below(token, a.tokens()) && is_below(token - first_token, groups * kGroupTokens);
+    return is_below(token, a.first_token + a.tokens()) &&
+           is_below(token - first_token, groups * kGroupTokens);
   }
 
   COREX_DEVICE void flag(uint32_t Edits::* plane, int token) const {
@@ -106,6 +93,7 @@ class Scan {
       COREX_UNROLL
       for (int j = 0; j < kAtOnce; ++j) {
         const int word =
+            a.first_token / 32 +
             smaller(first_word + smaller(first + j * crew.width, words - 1), last_word);
         found[j] = {mask ? ~mask[word] : 0, (prompt ? prompt[word] : 0) | (seen ? seen[word] : 0)};
       }

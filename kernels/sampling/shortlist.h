@@ -5,25 +5,32 @@
 
 namespace corex {
 
-constexpr int kMostListed = 512;
-
 struct Shortlist {
   Key found[kMostListed], sorted[kMostListed];
   uint32_t count;  // which goes on past the end
+
+  COREX_DEVICE void add(Key key) {
+    const uint32_t place = add_to(&count, 1);
+    if (place < kMostListed) found[place] = key;
+  }
 
   // Adds the tokens of a pack that have a bit in `chosen`.
   COREX_DEVICE void add(int first, const Pack& values, uint32_t chosen) {
     COREX_NO_UNROLL
     for (; chosen; chosen &= chosen - 1) {
       const int j = lowest_bit(chosen);
-      const uint32_t place = add_to(&count, 1);
-      if (place < kMostListed) found[place] = key_of(rank_of(element_of(values, j)), first + j);
+      add(key_of(rank_of(element_of(values, j)), first + j));
     }
   }
 
-  COREX_DEVICE void sort(const Crew& crew) {
+  // Adds those that are not ruled out.
+  COREX_DEVICE void add(int first, const Pack& values) {
+    add(first, values, bits_where([&](int j) { return values.at[j] > -INFINITY; }));
+  }
+
+  COREX_DEVICE void sort(const Crew& crew, bool may_repeat = false) {
     crew.place_each(
-        count, [&](int j, int i) { return found[j] > found[i]; },
+        count, [&](int j, int i) { return found[j] + (may_repeat && j < i) > found[i]; },
         [&](int i, int place) { sorted[place] = found[i]; });
     sync_block();
   }

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 
 from tests.ops.paged import cache_ops
-from tests.ops.requests import mixed_step
+from tests.ops.requests import sampling_ops
 
 
 def moe_weights(make, hidden, width, experts, shared_width):
@@ -140,7 +140,7 @@ def every_op(make, tokens):
         "gdn_settle": {"state": gdn["state"]} | ring | slots,
         "gdn_prefill": {"out": make(tokens, 4, 128)} | gdn | ragged | ring,
         **cache_ops(make, tokens),
-        "sample": mixed_step(make, [n for n in (tokens - 1, min(tokens, 1)) if n > 0], 1000, 7),
+        **sampling_ops(make, tokens),
         "qk_norm_rope": {
             "query": make(tokens, 4, 256),
             "key": make(tokens, 2, 256),

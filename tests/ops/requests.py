@@ -1,4 +1,4 @@
-"""Arguments for `sample`."""
+"""Arguments for the sampling ops."""
 
 import random
 from itertools import accumulate
@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 from corex_ops import SamplingSettings, pack_settings
-from corex_ops.sampling import as_bits
+from corex_ops.sampling import as_bits, split_arguments
 
 MODEL_CARD = SamplingSettings(top_k=20, top_p=0.95, presence=1.5)
 
@@ -96,4 +96,18 @@ def mixed_step(make, lengths, size, max_drafts=3, seed=0):
         "word_starts": make.ints([[0, 2, 3, 5, 8, 1]] * slots),
         "history": tokens(slots, 12),
         "processed": torch.zeros(rows, size, device=make.device),
+    }
+
+
+def sampling_ops(make, tokens):
+    step = mixed_step(make, [n for n in (tokens - 1, min(tokens, 1)) if n > 0], 1000, 7)
+    shared = {name: step[name] for name in step if name not in ("logits", "processed")}
+    of_offer, of_draw = split_arguments(shared | {"vocabulary": 1000})
+    offers = make(3, tokens, 8, 2, dtype=torch.float32)
+    offers[..., 1] = make.ints(range(7, 967, 40)).view(3, 1, 8)
+    part = {"logits": step["logits"][:, 256:768], "first_token": 256, "count": 8}
+    return {
+        "sample": step,
+        "offer_tokens": part | of_offer,
+        "sample_offers": {"offers": offers} | of_draw,
     }

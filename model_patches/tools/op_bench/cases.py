@@ -28,6 +28,8 @@ _STATE_FOR_EACH_TOKEN = (
     "gdn_replay",
     "gdn_settle",
 )
+_OF_THE_HEAD = "best_rows", "sample", "offer_tokens", "sample_offers"
+_OFFERS = 64
 
 # The cases that time an op a second time, on other inputs.
 OP_OF_CASE = {
@@ -82,7 +84,7 @@ def applies(name: str, tokens: int) -> bool:
         return tokens > 1
     if name == "gdn_verify":
         return tokens <= _MOST_VERIFIED
-    return tokens <= _MOST_SEQUENCES or name not in (*_STATE_FOR_EACH_TOKEN, "sample", "best_rows")
+    return tokens <= _MOST_SEQUENCES or name not in (*_STATE_FOR_EACH_TOKEN, *_OF_THE_HEAD)
 
 
 def _input_norm(m: Inputs, t: int) -> tuple[Any, ...]:
@@ -340,9 +342,22 @@ def _best_rows(m: Inputs, t: int) -> Case:
     return Case(m.random(t, m.hidden), head, rough, traffic=[(head, min(1, t * GROUPS / count))])
 
 
-def _sample(m: Inputs, t: int) -> Case:
+def _requests(m: Inputs, t: int) -> tuple[Tensor, ...]:
     settings = pack_settings([SamplingSettings(top_k=20, top_p=0.95)] * t, m.device)
-    return Case(m.random(t, m.config["vocab_size"]), settings, m.ints(range(t)), m.ints(range(t)))
+    return settings, m.ints(range(t)), m.ints(range(t))
+
+
+def _offer_tokens(m: Inputs, t: int) -> Case:
+    """The first of two ranks."""
+    size = m.config["vocab_size"]
+    return Case(m.random(t, size // 2), 0, size, _OFFERS, *_requests(m, t))
+
+
+def _sample_offers(m: Inputs, t: int) -> Case:
+    """Each of two ranks offers its top 20."""
+    offers = m.floats(2, t, _OFFERS, 2)
+    offers[..., 1], offers[:, :, 20:, 0] = m.ints(range(2 * _OFFERS)).view(2, 1, -1), -torch.inf
+    return Case(offers, m.config["vocab_size"], *_requests(m, t))
 
 
 # Each takes the inputs and the number of tokens. The first kind's weights can be quantized.
@@ -364,7 +379,9 @@ CASES: dict[str, Callable[[Inputs, int], Case]] = {
         m.random(t, m.hidden), [m.weight("lm_head.weight")], static_weights=True
     ),
     "best_rows": _best_rows,
-    "sample": _sample,
+    "sample": lambda m, t: Case(m.random(t, m.config["vocab_size"]), *_requests(m, t)),
+    "offer_tokens": _offer_tokens,
+    "sample_offers": _sample_offers,
     "add_rms_norm": lambda m, t: Case(*_input_norm(m, t)),
     "rms_norm_into": _rms_norm_into,
     "topk_softmax": lambda m, t: Case(m.random(t, m.experts), m.top_k, True),
