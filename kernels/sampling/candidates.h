@@ -23,8 +23,7 @@ class Candidates : public KeptInList {
     if (count <= kMostListed) list_the_best();
     const Key top = listed ? m.list.sorted[0] : find_top();
     if (top < kBottom) return false;
-    cut_below(top);
-    if (is_greedy || listed) return true;
+    if (cut_below(top)) return true;
     COREX_NO_UNROLL
     for (int by_mass = count == a.tokens(); by_mass <= int{s.top_p < 1}; ++by_mass) {
       uint64_t target = count;

@@ -68,17 +68,15 @@ class KeptInList {
               : s.top_k > 0 ? smaller(s.top_k, args.tokens())
                             : args.tokens()) {}
 
-  // Makes min-p's cut, and the others too if the best are listed.
-  COREX_DEVICE void cut_below(Key top) {
+  // Makes min-p's cut, and the others too if the best are listed. Returns whether all are made.
+  COREX_DEVICE bool cut_below(Key top) {
     softmax.top = value_of(top);
-    if (is_greedy) {
-      floor = top;
-      return;
-    }
+    if (is_greedy) return floor = top, true;
     if (s.min_p > 0) drop_those_behind_by(-logf(s.min_p));
-    if (!listed) return;
+    if (!listed) return false;
     floor = larger(floor, m.list.sorted[listed - 1]);
     if (s.top_p < 1) floor = m.list.cut(crew, listed, softmax, share_of(mass()));
+    return true;
   }
 
   COREX_DEVICE uint64_t share_of(uint64_t total) const {

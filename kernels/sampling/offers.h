@@ -47,8 +47,7 @@ class Offered : public KeptInList {
     if (!list_offers(false) && !list_offers(true)) return false;
     m.list.sort(crew, true);
     listed = smaller(static_cast<int>(m.list.count), count);
-    cut_below(m.list.sorted[0]);
-    return true;
+    return cut_below(m.list.sorted[0]);
   }
 
  private:
