@@ -173,6 +173,20 @@ MTP_DRAFTER = Patch(
     until="a drafter's model can choose its own greedy tokens",
 )
 
+# While a rank samples from its own part of the vocabulary.
+SAMPLE_LOGITS = Patch(
+    "vllm.v1.worker.gpu.model_states.interface:ModelState",
+    "compute_sample_logits",
+    why="it gathers whole logits, and does not see the batch, which may need none",
+    until="a custom sampler can ask for one rank's logits",
+)
+GRAMMAR_MASKING = Patch(
+    f"{_RUNNER}:GPUModelRunner",
+    "structured_outputs_worker",
+    why="its buffers are as wide as the whole vocabulary",
+    until=SAMPLE_LOGITS.until,
+)
+
 # While a decode step is recorded.
 DRAFTS_TO_HOST = Patch(
     "vllm.v1.worker.gpu.spec_decode.utils:DraftTokensHandler",

@@ -46,7 +46,7 @@ def start_again(values, _model):
 
 def answer_of(output):
     completion = output.outputs[0]
-    steps = zip(completion.logprobs, completion.token_ids, strict=True)
+    steps = zip(completion.logprobs or [], completion.token_ids, strict=bool(completion.logprobs))
     return {
         "tokens": [*output.prompt_token_ids, *completion.token_ids],
         "logprobs": [step[token].logprob for step, token in steps],

@@ -4,6 +4,7 @@ That call keeps the batch that it was recorded with, as a graph keeps its addres
 """
 
 from dataclasses import replace
+from unittest import mock
 
 import torch
 from vllm.config import CUDAGraphMode
@@ -31,6 +32,15 @@ class _Runner(CorexModelRunner, cpu_worker.CPUModelRunner):
 
     def _shape_of(self, batch, graph):
         return super()._shape_of(batch, replace(graph, cg_mode=CUDAGraphMode.FULL))
+
+    def _sample_on_device(self, state, kept):
+        """A graph also keeps what the host chose, though other requests take its batch's slots."""
+        batch, sampler = state.input_batch, self.sampler
+        offers = kept.setdefault("offers", sampler.takes_offers(batch))
+        scores = kept.setdefault("scores", sampler.get_logprobs_dims(batch.idx_mapping_np))
+        choices = {"takes_offers": lambda _: offers, "get_logprobs_dims": lambda _: scores}
+        with mock.patch.multiple(sampler, **choices):
+            super()._sample_on_device(state, kept)
 
     def load_model(self, *args, **options):
         super().load_model(*args, **options)

@@ -70,11 +70,22 @@ def models(request, tmp_path_factory):
     return model
 
 
+def assert_offers_change_no_token(server, prompts, new):
+    """Log-probabilities need whole logits. The prompt is too short for a cache hit."""
+    for options in {}, SAMPLED:
+        (gathered,) = complete(server, prompts[0], max_tokens=new, logprobs=0, **options)
+        (offered,) = complete(server, prompts[0], max_tokens=new, **options)
+        assert offered.tokens == gathered.tokens
+    assert all("corex.sample_offers" in paths for paths in paths_of_ranks(server))
+
+
 def on_two_ranks(model, kind):
     folder, asked, options, _ = model
     with serve_on_two_nodes(folder, ENVIRONMENT, **options | KINDS[kind]) as server:
         answers, ranks = answers_of(server, *asked), paths_of_ranks(server)
         metrics = server.metrics()
+        if ON_GPU and kind in ("tensor", "expert"):
+            assert_offers_change_no_token(server, *asked)
     assert len(ranks) == 2
     if ON_GPU:
         assert any("corex.sample" in paths for paths in ranks)

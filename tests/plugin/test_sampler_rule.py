@@ -56,3 +56,24 @@ def test_only_a_request_with_a_thinking_budget_is_refused():
     assert not rules.requests_left_to_vllm(sampler, np.array([2, 0]))
     ((reason, requests),) = rules.requests_left_to_vllm(sampler, np.array([2, 1])).items()
     assert "thinking" in reason and requests.tolist() == [False, True]
+
+
+def why_gathered(own=range(512, 1000), lora=None, masked=None, counts_nans=False):
+    config = Fields(lora_config=lora, model_config=Fields(masked_token_ids=masked))
+    sampler = Fields(compute_nans=counts_nans, req_states=Fields(vocab_size=1000))
+    return rules.why_logits_are_gathered(config, sampler, own)
+
+
+@pytest.mark.parametrize(
+    ("setting", "word"),
+    [
+        ({"lora": object()}, "LoRA"),
+        ({"masked": [3]}, "masks"),
+        ({"counts_nans": True}, "NaN"),
+        ({"own": range(1000, 1000)}, "none"),
+        ({"own": range(1000)}, "all"),
+        ({"own": range(496, 992)}, "multiple of 32"),
+    ],
+)
+def test_settings_that_need_whole_logits(setting, word):
+    assert why_gathered() is None and word in why_gathered(**setting)

@@ -32,9 +32,7 @@ class CorexMtpSpeculator(MTPSpeculator):
         return self.model.lm_head.weight[: len(self._own_ids())]
 
     def _own_ids(self) -> range:
-        """This rank's part of the vocabulary."""
-        shard = self.model.lm_head.shard_indices
-        return range(shard.org_vocab_start_index, min(shard.org_vocab_end_index, self.vocab_size))
+        return ranks.own_tokens(self.model.lm_head, self.vocab_size)
 
     def _why_exact(self) -> str | None:
         head = self.model.lm_head

@@ -1,4 +1,4 @@
-"""Every collective of our layers and of the draft head. All of them are vLLM's."""
+"""Every collective of our layers, the draft head and the sampler. All of them are vLLM's."""
 
 from typing import Any, NamedTuple
 
@@ -58,6 +58,17 @@ def everyones_tokens(own: Tensor, counts: list[int]) -> Tensor:
 def own_sums(parts: Tensor, counts: list[int]) -> Tensor:
     """The way back: each data-parallel rank gets the sums for its own tokens."""
     return distributed.get_dp_group().reduce_scatterv(parts, 0, counts)
+
+
+def own_tokens(head: Any, vocabulary: int) -> range:
+    """This rank's part of the vocabulary."""
+    shard = head.shard_indices
+    return range(shard.org_vocab_start_index, min(shard.org_vocab_end_index, vocabulary))
+
+
+def everyones_offers(own: Tensor) -> Tensor:
+    """Stacked by tensor-parallel rank. That is how they arrive, so nothing is copied."""
+    return distributed.tensor_model_parallel_all_gather(own[None], 0)
 
 
 def best_of_all(ids: Tensor, scores: Tensor) -> Tensor:

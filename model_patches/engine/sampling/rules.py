@@ -40,6 +40,18 @@ def why_not_our_sampler(config: Any, stock: Any) -> str | None:
     return next(reasons, None) or why_op_cannot_draw(stock)
 
 
+def why_logits_are_gathered(config: Any, sampler: Any, own: range) -> str | None:
+    """In every step. `own` is this rank's part of the vocabulary."""
+    conditions = {
+        "LoRA is on": config.lora_config,
+        "the config masks tokens": config.model_config.masked_token_ids,
+        "NaN logits are counted": sampler.compute_nans,
+        "a rank has none of the vocabulary, or all": len(own) in (0, sampler.req_states.vocab_size),
+        "a rank's tokens start at no multiple of 32": own.start % 32,
+    }
+    return next((reason for reason, holds in conditions.items() if holds), None)
+
+
 def requests_left_to_vllm(sampler: Any, slots: np.ndarray) -> dict[str, np.ndarray]:
     """For each reason that holds, which of `slots` it holds for."""
     thinking, traces = sampler.thinking_budget_state, sampler.trace_replay_state

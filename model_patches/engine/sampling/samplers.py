@@ -23,12 +23,14 @@ from model_patches.dispatch.table import ENGINE, SAMPLE
 from model_patches.engine.sampling import rules
 from model_patches.engine.sampling.grammar import Grammar
 from model_patches.engine.sampling.merging import merged
+from model_patches.engine.sampling.part import Part
 from model_patches.engine.sampling.requests import RequestTables
 from model_patches.engine.steady.addresses import hold_still
 
 
 class CorexSampler(Sampler):
     grammar: Grammar | None = None  # for every call, of the rejection sampler too, while it is set
+    part: Part | None = None  # whose logits a call gets in place of whole ones, if `takes_offers`
 
     def __init__(self, stock: Sampler, has_adaptive_drafts: bool) -> None:
         self.__dict__.update(vars(stock))  # Its states take a megabyte a request.
@@ -75,6 +77,15 @@ class CorexSampler(Sampler):
             )
         return reasons
 
+    def takes_offers(self, batch: Any) -> bool:
+        """Whether each rank's best tokens are enough. All ranks hold the same requests."""
+        if not self.part or self._left_to_vllm(batch) or self._warms_stock:
+            return False
+        slots, states = batch.idx_mapping_np, self.sampling_states
+        keeps_few = states.top_k.np[slots] <= self.part.most_top_k
+        is_greedy = states.temperature.np[slots] == 0
+        return bool((keeps_few | is_greedy).all()) and not self.get_logprobs_dims(slots)
+
     def graph_key(self, batch: Any) -> Hashable | None:
         """None if vLLM's sampler takes a request. Else all that a CUDA graph of the call holds,
         but for the addresses of the logits, the batch's tensors and the grammar's."""
@@ -85,6 +96,7 @@ class CorexSampler(Sampler):
         return (
             *sizes,
             self.grammar is not None,
+            self.takes_offers(batch),
             scores and (scores, *batch.cu_num_logits_np.tolist()),
         )
 
@@ -112,18 +124,19 @@ class CorexSampler(Sampler):
         return merged(theirs, ours, is_theirs, batch) if ours else theirs
 
     def _sample(self, logits: Tensor, batch: Any, options: dict[str, Any]) -> SamplerOutput:
+        arguments = self._tables.arguments | self._masks_for(logits) | options
+        arguments |= {"slots": batch.idx_mapping, "positions": batch.positions}
+        arguments["indices"] = batch.logits_indices
+        if self.part and logits.shape[1] == len(self.part.tokens):
+            sampled, num_sampled, num_rejected, _ = self.part.sample(logits, **arguments)
+            return SamplerOutput(sampled, None, None, num_sampled, num_rejected)
         paths.count("sampling", SAMPLE.name)
         scores = self.get_logprobs_dims(batch.idx_mapping_np)
         processed = None
         if scores and self._scores_processed:
             processed = logits.new_empty(logits.shape, dtype=torch.float32)
         sampled, num_sampled, num_rejected, tokens = corex_ops.sample(
-            logits,
-            slots=batch.idx_mapping,
-            positions=batch.positions,
-            indices=batch.logits_indices,
-            processed=processed,
-            **self._tables.arguments | self._masks_for(logits) | options,
+            logits, processed=processed, **arguments
         )
         logprobs = None
         if scores:

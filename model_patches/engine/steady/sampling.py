@@ -10,12 +10,13 @@ from vllm.v1.worker.gpu import model_runner as stock
 
 from model_patches.engine import patches
 from model_patches.engine.qwen3_5.drafter import CorexMtpSpeculator
+from model_patches.engine.sampling.split import SplitSampling
 from model_patches.engine.steady.addresses import Masks
 from model_patches.engine.steady.recordings import Kept, Recordings
 from model_patches.engine.steady.rules import MOST_TOKENS, say_not_recorded
 
 
-class RecordedSampling(stock.GPUModelRunner):
+class RecordedSampling(SplitSampling):
     _shape: Hashable | None = None  # of this step's batch, if it can be recorded
     _samplings: Recordings
     _copied: torch.Event | None = None  # the last recorded output, to the host
