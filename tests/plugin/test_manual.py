@@ -39,6 +39,7 @@ def test_the_ops_page_lists_every_op_and_its_examples_run():
 def test_the_example_of_sampling_runs():
     names = run_examples("sampling.md")
     assert names["tokens"][1, 0] == names["logits"][1].argmax()
+    assert names["same_tokens"].equal(names["tokens"])
 
 
 def test_the_example_of_the_modules_runs():
