@@ -77,7 +77,7 @@ def test_offers_give_the_tokens_of_whole_logits(trained_for_two_ranks):
     others = {str(i): ask(i, 32, **SAMPLED | {"top_k": 61 + i}) for i in range(4)}
     too_wide = {"few": ask(1, 24, **SAMPLED), "many": ask(2, 8, **SAMPLED | {"top_k": 65})}
     # Its steps have the shape of those that were recorded with offers.
-    too_wide["any"] = ask(3, 8, temperature=5, seed=1) | {"after": "few"}
+    too_wide["any"] = ask(3, 12, temperature=2, seed=1) | {"after": "few"}
     batches = traffic.in_turn(REQUESTS | {"call": call}), others | {"call": call}, too_wide
     alone, crowded, mixed = both_ways(trained_for_two_ranks, batches)
     for answers, taken in alone, crowded:
