@@ -160,6 +160,10 @@ Plan plan_for(const ExpertsDownArgs& a, const Chip& chip) {
     plan.kernel = Kernel::gemv;
     return plan;
   }
+  if (a.w2.format() != plan.format) {
+    why = "only the shared expert is quantized";
+    return plan;
+  }
   for (int pass = tokens_per_pass(tokens, slots); pass > 0; pass /= 2) {
     lay_out_down(plan, a, pass, chip);
     if (plan.stream.shared_bytes > chip.shared_bytes_per_block) continue;

@@ -86,7 +86,10 @@ bool groups_tokens(const FusedMoeArgs& a, const Chip& chip) {
     Format format = Format::plain;
     return w2.format() != Format::plain && !why_not_streamed(w2, a.x.dtype, format).empty();
   };
-  const bool is_always = a.invariant || is_too_narrow(a.w2) || is_too_narrow(a.shared_w2);
+  // The stream reads the routed experts in its launch's format.
+  const bool is_mixed = a.w2.format() == Format::plain && a.shared_w2.format() != Format::plain;
+  const bool is_always =
+      a.invariant || is_mixed || is_too_narrow(a.w2) || is_too_narrow(a.shared_w2);
   const int most_direct = is_always ? 0 : tuning_for(chip).most_direct_moe_tokens;
   return a.x.size[0] > most_direct && why_no_gemm(a, chip).empty();
 }

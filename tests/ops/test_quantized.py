@@ -103,6 +103,15 @@ def test_fused_moe(device, form, tokens, sizes, experts, has_plain_shared, dtype
 
 
 @each_format
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_quantized_shared_expert_beside_plain_ones(device, form, tokens):
+    make = Maker(device, torch.bfloat16)
+    x, weights = make(tokens, 256), moe_weights(make, PLAIN, 256, 128, 4, 128, form)
+    expected = reference.fused_moe(x.double(), *weights.exact, 2, True)
+    assert_close(corex_ops.fused_moe(x, *weights.given, 2, True), expected)
+
+
+@each_format
 def test_the_ops_of_the_experts(device, ops, form):
     make = Maker(device, torch.float16)
     w13, w2 = weight(make, form, 5, 256, 384), weight(make, form, 5, 384, 128)
