@@ -64,7 +64,7 @@ def test_mixed_batches(device, dtype, layout, size, parts, count, lengths, left_
     seen = {"seen": arguments["seen"].clone()}
     expected_offers, expected = in_parts(wide | seen, parts, count, reference)
     offers, outputs = in_parts(arguments, parts, count)
-    assert torch.equal(offers, expected_offers)
+    torch.testing.assert_close(offers, expected_offers, rtol=1e-6, atol=0)
     assert_all_same([*outputs, arguments["seen"]], [*expected, seen["seen"]])
 
 

@@ -25,13 +25,13 @@ class SplitSampling(stock.GPUModelRunner):
         if (count := self.parallel_config.tensor_parallel_size) == 1:
             return
         if not hasattr(self.sampler, "takes_offers"):
-            ranks.first_reason("a rank has vLLM's sampler")
+            ranks.first_reason("a rank has vLLM's sampler")  # Another may have ours, and asks.
             return
         head = getattr(self.get_model(), "language_model", self.get_model()).lm_head
+        # LoRA wraps the head.
         own = range(0) if self.lora_config else ranks.own_tokens(head, self.vocab_size)
-        if reason := ranks.first_reason(
-            why_logits_are_gathered(self.vllm_config, self.sampler, own)
-        ):
+        own_reason = why_logits_are_gathered(self.vllm_config, self.sampler, own)
+        if reason := ranks.first_reason(own_reason):
             log.say_once(f"ranks gather whole logits: {reason}")
             return
         self._part = self.sampler.part = Part(own, self.vocab_size, count)
