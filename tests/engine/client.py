@@ -44,11 +44,12 @@ def serve_on_two_nodes(folder, environment=None, **options):
     options |= {"data_parallel_rpc_port": free_port(), "disable_custom_all_reduce": True}
     first, second = (apart | (environment or {}) | {"NCCL_HOSTID": name} for name in "ab")
     other = _command(second, options | {"node_rank": 1, "headless": True})
-    with (
-        launched(folder, *other),
-        serve_our_layers(folder, first, api_server_count=1, **options) as server,
-    ):
-        yield server
+    with launched(folder, *other) as (headless, _):
+        try:
+            with serve_our_layers(folder, first, api_server_count=1, **options) as server:
+                yield server
+        finally:
+            print(headless.log())  # pytest shows it if the test fails.
 
 
 @contextmanager

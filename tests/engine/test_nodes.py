@@ -11,6 +11,7 @@ from model_patches.checkpoints.sizes import block_fp8
 from tests import language
 from tests.engine.client import complete, paths_of_ranks, serve_on_two_nodes, serve_our_layers
 from tests.engine.harness import ON_GPU, Truth, float32_config, sequences
+from tests.training import DENSE, write_trained
 
 pytestmark = pytest.mark.engine
 
@@ -42,7 +43,7 @@ def answers_of(server, prompts, new):
 
 
 @pytest.fixture(scope="module")
-def models(request, tmp_path_factory):
+def models(tmp_path_factory):
     """For a name: the folder, its prompts and options, and the answers of one rank."""
 
     @cache
@@ -50,7 +51,8 @@ def models(request, tmp_path_factory):
         folder, prompts = tmp_path_factory.mktemp(name), sequences(9, 138, 258, 21)
         options = OPTIONS | {"dtype": "float32"}
         if name == "drafts":
-            folder = request.getfixturevalue("trained_for_two_ranks")
+            sizes = SIZES | {"num_hidden_layers": 4, "linear_num_key_heads": 2}
+            folder = write_trained(folder, DENSE | sizes)
             prompts = [language.text(len(prompt), len(prompt)) for prompt in prompts]
             options = OPTIONS | {"speculative_config": {"method": "mtp"}}
             options["speculative_config"]["num_speculative_tokens"] = 3
@@ -63,7 +65,8 @@ def models(request, tmp_path_factory):
             config["quantization_config"] = block_fp8(config)
             write_random_checkpoint(folder, config, dtype=torch.bfloat16)
             options = OPTIONS
-        new = 20 if name == "float32" else 100
+            prompts += sequences(*range(10, 30), seed=1)  # An answer's error depends on its text.
+        new = 60 if name == "drafts" else 20
         with serve_our_layers(folder, ENVIRONMENT, **options) as server:
             return folder, (prompts, new), options, answers_of(server, prompts, new)
 
@@ -89,6 +92,7 @@ def on_two_ranks(model, kind):
     assert len(ranks) == 2
     if ON_GPU:
         assert any("corex.sample" in paths for paths in ranks)
+        assert kind == "data" or all("PyNCCL" in paths for paths in ranks)
         assert ["played" in paths for paths in ranks] == [kind in ("tensor", "expert")] * 2
     return answers, ranks, metrics
 
