@@ -40,7 +40,8 @@ bool convolve_four_taps(const CausalConvArgs& given, const Cuda& device) {
   CausalConvArgs a = given;
   const int64_t parts = ceil_div(a.x.size[1], kThreads * kConvChannels);
   if (device.chip.code_arch < 80 || !a.sequences.starts || a.sequences.stepwise ||
-      !is_half(a.x.dtype) || a.weight.size[1] != kConvTaps || a.x.size[0] == 0 || parts == 0 ||
+      a.sequences.accepted || !is_half(a.x.dtype) || a.weight.size[1] != kConvTaps ||
+      a.x.size[0] == 0 || parts == 0 ||
       is_refused(a.weight.dtype != a.x.dtype ? kOtherTapsType
                  : a.x.size[1] % kPack       ? "a GDN convolution's channels are no multiple of 8"
                  : a.x.size[0] > INT32_MAX || parts > UINT16_MAX ? kHugeBatch

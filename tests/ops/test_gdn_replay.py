@@ -68,6 +68,7 @@ def copies(gdn, slots=slice(None)):
 @example(2, (16, 4), 2, (128, 128, 4), torch.bfloat16, "dense", 1)
 @example(3, (16, 8), 2, (128, 128, 4), torch.bfloat16, "dense", 2)
 @example(3, (16, 16), 2, (128, 128, 4), torch.float32, "dense", 3)
+@example(1, (16, 4), 1, (128, 128, 4), torch.bfloat16, "padded", 0)
 @example(2, (13, 11), 9, (128, 128, 4), torch.float32, "dense", 0)
 def test_steps_are_plain_decoding(device, ops, count, ring, repeats, sizes, dtype, layout, seed):
     make, chance, (entries, most) = Maker(device, dtype, layout), random.Random(seed), ring
