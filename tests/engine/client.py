@@ -62,6 +62,8 @@ def serve_our_layers(folder, environment=None, **options):
         ran = {re.sub(r" \[.*", "", name) for rank in paths_of_ranks(server) for name in rank}
     is_invariant = (os.environ | variables).get("VLLM_BATCH_INVARIANT") == "1"
     expected = INVARIANT_OPS if is_invariant else FUSED_OPS | {"corex.gdn_prefill"}
+    if "attention_backend" in options:
+        expected = expected - {"corex.attention_prefill"}
     has_experts = "num_experts" in Path(folder, "config.json").read_text()
     assert ran >= {op for op in expected if has_experts or "moe" not in op}
 

@@ -24,8 +24,8 @@ norm_fused_moe = partial(corex_ops.norm_fused_moe, fp8_inputs=True)
 
 @pytest.fixture(scope="module")
 def hopper():
-    if support.chip_of(torch.device("cuda")).code_arch != 90:
-        pytest.skip("needs Hopper")
+    if not support.chip_of(torch.device("cuda")).has_wgmma:
+        pytest.skip("needs Hopper's wgmma")
 
 
 def in_fp8(x, group):
