@@ -33,7 +33,7 @@ GENERATIONS = (
         "step of over 4 tokens. vLLM has Marlin",
         why_stock="vLLM has tensor-core kernels for this GPU, and ours begin with Ampere",
     ),
-    Generation("Ampere", (8, 0), "Only compiled. It is Ada's code without FP8 tensor cores"),
+    Generation("Ampere", (8, 0), "Its code has passed the op tests on an H200. Not timed"),
     Generation("Ada", (8, 9), "Its code has passed the op tests on a Hopper. Not timed"),
     Generation(
         "Hopper",
@@ -46,7 +46,7 @@ GENERATIONS = (
     Generation(
         "RTX Blackwell, DGX Spark",
         (12, 0),
-        "Only compiled. It multiplies with `mma`, as our kernels do",
+        "Its code has passed all but nine op tests on an H200. Not timed",
         multiplies_fp4=True,
     ),
     _NATIVE._replace(name="Later chips", since=(13, 0), evidence="None"),
