@@ -36,12 +36,15 @@ test-compat: install
 	$(BIN)/pytest -q -m compat tests/portability $(PYTEST_ARGS)
 
 # On Hopper: the code of Ampere, Ada, Turing and RTX Blackwell, each with its chip's shared memory
-# in KiB, and Hopper's own on fewer multiprocessors. SANITIZER=memcheck runs them under that.
+# in KiB, and Hopper's own on fewer multiprocessors. SANITIZER is memcheck or racecheck.
 OTHER_CHIPS ?= 8.0@9.0:163:108 8.0@9.0:99:82 8.9@9.0:99:20 7.5@9.0:64:40 9.0@9.0:99:48 9.0:227:78 9.0:227:20
 GPU_TESTS := $(BIN)/pytest -q tests/ops tests/compat -m "gpu and not large and not profiled"
+RACECHECK_BUILD := NVCC_APPEND_FLAGS=-DCOREX_RACECHECK
+FOR_RACES := $(if $(filter racecheck,$(SANITIZER)),$(RACECHECK_BUILD))
 test-other-chips: install
-	for chip in $(OTHER_CHIPS); do set -- $$(echo $$chip | tr : ' '); folder=build/chip-$$1; \
-		COREX_CUDA_ARCHS=$$1 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
+	for chip in $(OTHER_CHIPS); do set -- $$(echo $$chip | tr : ' '); \
+		folder=build/chip-$$1$(if $(FOR_RACES),-races); \
+		$(FOR_RACES) COREX_CUDA_ARCHS=$$1 COREX_BUILD_DIR=$$folder $(BUILD) $$folder && \
 		COREX_LIBRARY=$(CURDIR)/$$folder/libcorex.so COREX_SHARED_KIB=$$2 COREX_MULTIPROCESSORS=$$3 \
 			$(if $(SANITIZER),$(call sanitized,$(SANITIZER)),$(GPU_TESTS)) || exit 1; \
 	done
@@ -83,7 +86,7 @@ sanitized = PYTORCH_NO_CUDA_MEMORY_CACHING=1 COREX_TEST_EXAMPLES=5 \
 	compute-sanitizer --tool $(1) --kernel-name kns=corex --error-exitcode 1 \
 	$(BIN)/pytest -q $(KERNEL_TESTS) -m "gpu and not large and not profiled and not overlapping"
 sanitize-gpu: install
-	NVCC_APPEND_FLAGS=-DCOREX_RACECHECK COREX_BUILD_DIR=build/racecheck $(BUILD) build/racecheck
+	$(RACECHECK_BUILD) COREX_BUILD_DIR=build/racecheck $(BUILD) build/racecheck
 	for check in memcheck:corex_ops racecheck:build/racecheck; do \
 		COREX_LIBRARY=$(CURDIR)/$${check#*:}/libcorex.so $(call sanitized,$${check%:*}) || exit 1; \
 	done

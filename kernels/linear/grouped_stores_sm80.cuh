@@ -1,6 +1,7 @@
 // Writes the sums of a grouped GEMM's tile, which lie transposed, as rows of the output.
 #pragma once
 
+#include "common/quick_math.cuh"
 #include "linear/grouped_params_sm80.cuh"
 
 namespace corex {
@@ -60,14 +61,7 @@ struct Destination {
   }
 };
 
-// As silu(gate) · up. Flushing denormals changes no result, and halves the instructions.
-__device__ __forceinline__ float activate(float gate, float up) {
-  float sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 0f3f800000; rcp.approx.ftz.f32 %0, %0;"
-      : "=f"(sigmoid)
-      : "f"(gate * -1.4426950216293335f));
-  return gate * sigmoid * up;
-}
+__device__ __forceinline__ float activate(float gate, float up) { return quick_silu(gate) * up; }
 
 // Rounds a warp's results. `put(row, words)` takes four 8 × 8 matrices from that row of x on: side
 // by side as far as the warp's outputs go, and then for the next rows.
