@@ -54,7 +54,7 @@ class Search {
     const int sums_bytes = c_.tiling.most_rows * sums_pitch(c_.tile_rows()) * sizeof(float);
     if (sums_bytes > (c_.stages & ~1) * c_.stage_bytes) return;
     for (int cuts = 2; cuts <= smaller(fewest_steps(), +kMostClusterBlocks); ++cuts) {
-      if (clusters_.of[cuts] && number_tiles(1, cuts) && c_.order.tiles <= clusters_.of[cuts])
+      if (clusters_.of[cuts] && number_tiles(1, cuts) && c_.order.tiles <= workers())
         consider(c_.order.tiles, 1);
     }
   }

@@ -85,10 +85,12 @@ int main() {
     if (second) a.first.plain = product(Format::plain, second);
     if (in_fp8) a.first.grouped.x_scales = dense_view(DType::f32, {tokens});
     a.invariant = invariant, a.reads_early = true;
-    Clusters clusters;  // as if the multiprocessors came in groups of 16
+    // As if the multiprocessors came in groups of 16. The driver counts all of a card's, also where
+    // COREX_MULTIPROCESSORS allows fewer.
+    Clusters clusters;
+    const int all = chip.multiprocessors < 78 ? 132 : chip.multiprocessors;
     for (int blocks = 2; chip.has_wgmma && blocks <= kMostClusterBlocks; ++blocks)
-      clusters.of[blocks] =
-          chip.multiprocessors / 16 * (16 / blocks) + chip.multiprocessors % 16 / blocks;
+      clusters.of[blocks] = all / 16 * (16 / blocks) + all % 16 / blocks;
     const GemmConfig c = plan_gemm(a, chip, clusters);
     for (const int count : {c.split_tiles(), int{c.takes_turns}, c.blocks, c.order.cuts,
                             c.tiling.partners, int{c.method.is_tall}, c.outbox_bytes})

@@ -66,6 +66,12 @@ def test_a_narrow_projection_fills_the_chip(plan, method, tokens):
     assert found["split"] and found["blocks"] >= 120
 
 
+@pytest.mark.parametrize(("multiprocessors", "tokens"), [(16, 33), (20, 60), (40, 80), (40, 128)])
+def test_clusters_fit_a_part_of_the_chip(plan, multiprocessors, tokens):
+    found = plan(90, multiprocessors, 227 << 10, "int4 7 0", tokens, 5136, 3200, 48, 0, 0)
+    assert 0 < found["blocks"] <= multiprocessors
+
+
 def test_one_round_of_narrow_tiles_takes_turns(plan):
     found = plan(*HOPPER, "fp8 7 0", 16, 12288, 2048, 64, 0, 0)
     assert (found["split"], found["turns"], found["blocks"]) == (0, 1, 97)
