@@ -20,6 +20,14 @@ constexpr int kGatherThreads = kWarpgroup - (1 + kHasReporter<Known>)*kWarpSize;
 
 #if __CUDA_ARCH__ >= 800
 
+// Left to itself the compiler passes a row of copies' addresses through one pair of registers, so
+// that each waits for the one before, and the copies become the limit.
+__device__ __forceinline__ const char* row_of(const char* first, uint32_t row, uint32_t stride) {
+  const char* address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(first));
+  return address;
+}
+
 // Of a tile's steps, which have kBytes of each row of the weights.
 template <int kBytes, int kBoxRows>
 class WeightFetch {
@@ -60,38 +68,45 @@ class WeightFetch {
   int bytes_, copies_, place_, rows_[2];
 #else
   __device__ WeightFetch(const Params& p, const Tile& tile, const TileRows& rows, int)
-      : stride_(kept(rows.of.weight_stride)),
+      : stride_(kept<uint32_t>(rows.of.weight_stride)),
         boxes_(kept(rows.boxes(p))),
         second_(kept(rows.second)) {
     const Operands& of = rows.of;
-    const int first = rows.first + own_row(),
-              at = tile.first_step * kBytes + piece() * sizeof(Words);
-    next_ = kept(of.weight + tile.group * of.group_stride + first * stride_ + at);
+    const int own_row = threadIdx.x / kRowPieces, piece = threadIdx.x % kRowPieces;
+    const int first = rows.first + own_row, at = tile.first_step * kBytes + piece * sizeof(Words);
+    COREX_UNROLL
+    for (int i = 0; i < 2; ++i)
+      places_[i] = kept(weight_place<kBytes>(own_row + i * kRowsAtOnce, piece));
+    column_ = kept(of.weight + tile.group * of.group_stride + first * of.weight_stride + at);
     rows_ = kept(of.weight_rows - first), left_ = kept(of.row_bytes - at);
   }
 
   __device__ void step(const Ring& ring) {
+    uint32_t to = ring.stage();
     COREX_NO_UNROLL
-    for (int box = 0; box < boxes_; ++box) {
-      const int rows = left_ > 0 ? rows_ - box * second_ : 0;
-      const char* weight = next_ + box * second_ * stride_;
-#pragma unroll 16
-      for (int row = 0; row < kBoxRows; row += kWarpSize / kRowPieces) {
-        const uint32_t place = weight_place<kBytes>(own_row() + row, piece());
-        copy_async(ring.stage() + box * kBoxRows * kBytes + place, weight + row * stride_,
-                   row < rows);
-      }
+    for (int batch = 0; batch < boxes_ * kBoxBatches; ++batch, to += kBatchRows * kBytes) {
+      const int first = batch / kBoxBatches * second_ + batch % kBoxBatches * kBatchRows;
+      const int rows = left_ > 0 ? rows_ - first : 0;
+      const char* from[kBatch] = {row_of(column_, first, stride_)};
+      COREX_UNROLL
+      for (int i = 1; i < kBatch; ++i) from[i] = row_of(from[0], i * kRowsAtOnce, stride_);
+      ring.wait_until_empty();  // It is, but the branch keeps the addresses ahead of the copies.
+      COREX_UNROLL
+      for (int i = 0; i < kBatch; ++i)
+        copy_async(to + places_[i % 2] + i / 2 * 2 * kRowsAtOnce * kBytes, from[i],
+                   i * kRowsAtOnce < rows);
     }
-    next_ += kBytes, left_ -= kBytes;
+    column_ += kBytes, left_ -= kBytes;
   }
 
  private:
-  static constexpr int kRowPieces = kBytes / sizeof(Words);
-  static __device__ int piece() { return threadIdx.x % kRowPieces; }
-  static __device__ int own_row() { return threadIdx.x / kRowPieces; }
+  // This one warp issues every copy, so it can spare few instructions for each.
+  static constexpr int kBatch = 16, kRowPieces = kBytes / sizeof(Words);
+  static constexpr int kRowsAtOnce = kWarpSize / kRowPieces, kBatchRows = kBatch * kRowsAtOnce;
+  static constexpr int kBoxBatches = kBoxRows / kBatchRows;
 
-  const char* next_;
-  int64_t stride_;
+  const char* column_;
+  uint32_t stride_, places_[2];
   int boxes_, second_, rows_, left_;
 #endif
 };
@@ -172,14 +187,9 @@ __device__ __forceinline__ void gather_tile(const Params& p, const Tile& tile, R
   const float* const scales = Known::kHasFp8Inputs && piece == 0 ? from.x_scales : nullptr;
   COREX_NO_UNROLL
   for (int left = tile.steps; left > 0; --left, ring.advance()) {
-    // Left to itself the compiler passes all the addresses through one pair of registers, so that
-    // each copy waits for the one before, and the copies become the limit.
     const char* rows[kPasses];
     COREX_UNROLL
-    for (int i = 0; i < kPasses; ++i)
-      asm volatile("mad.wide.u32 %0, %1, %2, %3;"
-                   : "=l"(rows[i])
-                   : "r"(sources[i]), "r"(stride), "l"(x));
+    for (int i = 0; i < kPasses; ++i) rows[i] = row_of(x, sources[i], stride);
     ring.wait_until_empty();
     COREX_UNROLL
     for (int panel = 0; panel < Known::kPanels; ++panel) {

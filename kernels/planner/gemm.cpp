@@ -25,7 +25,8 @@ Why why_not(const Product& product, const GroupedGemmArgs& a) {
   const bool takes_out = gives_floats ? out.stride[1] == 1 && !a.gated && !a.fills_rest
                                       : out.dtype == type && out.has_aligned_rows();
   const bool is_bounded = larger(x.stride_bytes(0), out.stride_bytes(0)) <= UINT32_MAX &&
-                          x.size[1] > 0 && x.size[1] <= 1 << 24 &&
+                          weight.values.stride_bytes(1) <= UINT32_MAX && x.size[1] > 0 &&
+                          x.size[1] <= 1 << 24 &&
                           weight.scales.size[1] * weight.scales.size[2] <= INT32_MAX &&
                           out.size[0] > 0 && out.size[0] <= 1 << 28 && out.size[1] > 0 &&
                           out.size[1] <= 1 << 20 && out.size[0] * out.size[1] <= int64_t{1} << 38;
