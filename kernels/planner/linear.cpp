@@ -48,6 +48,13 @@ bool prefers_gemm(const LinearArgs& a, const Totals& totals, const Chip& chip) {
   return tokens > (is_slow ? 2 * kQuad : kMaxTokens);
 }
 
+bool is_bound_by_widening(const LinearArgs& a, const Totals& totals, const Chip& chip) {
+  const Tuning& tuning = tuning_for(chip);
+  return traits_of(a.projections[0].weight.format()).is_packed && a.x.size[0] <= kQuad &&
+         totals.rows * a.x.size[1] >= tuning.fewest_widening_weights &&
+         totals.outputs < tuning.fewest_head_outputs && !a.invariant && chip.has_wgmma;
+}
+
 // For the GEMV and the weight stream alike.
 Why why_not_read(const LinearArgs& a, const Totals& totals, const Chip& chip, Format& format) {
   const DType type = a.x.dtype;
@@ -65,6 +72,7 @@ Why why_not_read(const LinearArgs& a, const Totals& totals, const Chip& chip, Fo
 
 bool plan_gemv(Plan& plan, const LinearArgs& a, const Totals& totals, const Chip& chip) {
   if (chip.code_arch < 90 || a.x.size[0] != 1 || a.invariant) return false;
+  if (is_bound_by_widening(a, totals, chip)) return false;
   const Tuning& tuning = tuning_for(chip);
   GemvConfig& c = plan.gemv;
   c.threads = gemv::threads_for(totals.longest_row,
@@ -138,12 +146,14 @@ void plan_stream(Plan& plan, const LinearArgs& a, const Totals& totals, const Ch
   // The order of a sum follows from the chunk and the warps that fit, so invariance fixes both.
   c.quads = larger(quads_for(a, totals, tuning), a.invariant ? 2 : 1);
   c.chunk = kShortChunk;
-  if (!a.invariant && c.quads <= 2 && (is_head || row > most_stream_warps(c, chip) * kShortChunk))
-    c.chunk = kLongChunk;
+  const bool widens = is_bound_by_widening(a, totals, chip);
+  const bool is_long = is_head || widens || row > most_stream_warps(c, chip) * kShortChunk;
+  if (!a.invariant && c.quads <= 2 && is_long) c.chunk = kLongChunk;
+  const bool is_doubled = widens && totals.rows >= larger<int64_t>(tuning.fewest_paired_rows, row);
 
   // Short-lived blocks even out the multiprocessors' speeds. Widening takes a second block's warps.
   const int64_t block_rows = ceil_div(tokens, c.quads * kQuad);
-  const int64_t blocks = !is_head ? chip.multiprocessors / block_rows
+  const int64_t blocks = !is_head ? (1 + is_doubled) * chip.multiprocessors / block_rows
                          : plan.format == Format::plain
                              ? totals.rows / (tuning.head_block_tiles * kTileRows)
                              : 2 * chip.multiprocessors;
@@ -152,14 +162,15 @@ void plan_stream(Plan& plan, const LinearArgs& a, const Totals& totals, const Ch
   const int64_t warps = kHalfOfRegisters / (registers * kWarpLanes);
   SharedPlan shared;
   lay_out_rounds(c, shared, row, tiles, smaller(warps, tiles * ceil_div(row, c.chunk)), chip);
-  const Company company = is_head || a.is_urgent ? Company::paired : Company::alone;
+  const Company company = is_head || a.is_urgent || is_doubled ? Company::paired : Company::alone;
   for (int i = 0; i < a.count; ++i) {
     const Format format = a.projections[i].weight.format();
     const int64_t jobs = ceil_div(c.block_tiles[i], c.rounds.rows.value) * c.rounds.passes.value;
-    Queues own = plan_queues(c, shared, format, c.warps, jobs, company, chip);
+    const int64_t most_depth = is_doubled ? smaller<int64_t>(jobs, 2) : jobs;
+    Queues own = plan_queues(c, shared, format, c.warps, most_depth, company, chip);
     own.reads_once = block_rows == 1;
-    own.fills_in_turn =
-        a.static_weights && company == Company::alone && jobs > own.depth && chip.code_arch >= 90;
+    own.fills_in_turn = a.static_weights && (company == Company::alone || is_doubled) &&
+                        jobs > own.depth && chip.code_arch >= 90;
     Queues& queues = c.queues[format != Format::plain];
     if (own.depth > queues.depth) queues = own;
   }

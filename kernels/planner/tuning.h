@@ -39,6 +39,9 @@ struct Tuning {
   // are over middling, and of rows that do not suit it. Otherwise it takes four.
   int fewest_middling_weights = 16 << 20, fewest_large_weights = 28 << 20, most_narrow_rows = 4224;
   int fewest_head_outputs = 1 << 16, head_block_tiles = 8;
+  // A projection in 4 bits is bound by widening, not by memory. With one quad of tokens it takes
+  // long chunks of the stream, and if it is wide, two blocks on each multiprocessor.
+  int fewest_widening_weights = 7 << 20, fewest_paired_rows = 8192;
   int expert_warps = 12;
   int fewest_invariant_gemm_outputs = 2048;
   // Beyond these cuBLAS is ahead on plain weights. The first is for a gated weight, and for a lone
