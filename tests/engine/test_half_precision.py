@@ -28,6 +28,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 OUR_OPS = FUSED_OPS | {path.name for path in (GDN_PREFILL, GROUPED_MOE)}
 if ON_GPU and not chip_of(torch.device("cuda")).has_wgmma:
     OUR_OPS = OUR_OPS - {ATTENTION_PREFILL.name} | {"corex.qk_norm_rope"}  # vLLM attends
+WITHOUT_RINGS = OUR_OPS - {"corex.gdn_replay"} | {"corex.gdn_decode"}
 
 NEW = 48
 BATCHES = [
@@ -122,7 +123,7 @@ def assert_as_close(error, stock_error):
 
 @pytest.mark.parametrize("name", ["default", "eager", "bf16 state"])
 def test_our_layers(runs, name):
-    assert runs(name).ops >= OUR_OPS
+    assert runs(name).ops >= (WITHOUT_RINGS if name == "bf16 state" else OUR_OPS)
     assert not runs("stock").ops
     assert_as_close(runs(name).error(), runs("stock").error())
 
@@ -131,7 +132,7 @@ def test_our_layers(runs, name):
 def test_vllms_gdn_prefill_between_our_projections(runs, name):
     run = runs(name)
     assert run.log.count("not played from a recording: vLLM's GDN prefill runs") == 1
-    assert OUR_OPS - run.ops == {GDN_PREFILL.name}
+    assert WITHOUT_RINGS - run.ops == {GDN_PREFILL.name}
     assert_as_close(run.error(), runs("stock").error())
 
 
