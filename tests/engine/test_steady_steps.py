@@ -34,6 +34,10 @@ CONTINUED = [
 ]
 
 
+def crowd(size):
+    return [("answers", {"prompts": sequences(*range(3, 3 + size)), "new": 500})]
+
+
 def drafting(method):
     config = {"method": method, "num_speculative_tokens": 3}
     return {"speculative_config": config, "enable_trace_replay": False}
@@ -58,6 +62,8 @@ def runs(request, tmp_path_factory):
     engines = {
         "plain": (text, ANSWERS + CONTINUED, {}),
         "mtp": (drafter, ANSWERS, drafting("mtp")),
+        "crowd": (text, crowd(40), {"max_num_seqs": 40}),
+        "mtp crowd": (drafter, crowd(16), drafting("mtp") | {"max_num_seqs": 16}),
         "ngram": (text, ANSWERS[1:], drafting("ngram")),
         "vision": (write("vision", vision=True), [("answer", seen)], {}),
         "flash": (drafter, ANSWERS, drafting("mtp") | {"attention_backend": "FLASH_ATTN"}),
@@ -74,7 +80,8 @@ def runs(request, tmp_path_factory):
                 *calls,
                 ("paths_taken", {}),
             ]
-        results, _, log = run_engine(folder, both, engine=BATCH_PROBE, max_num_seqs=4, **options)
+        options = {"max_num_seqs": 4} | options
+        results, _, log = run_engine(folder, both, engine=BATCH_PROBE, **options)
         halves = results[1 : len(both) // 2], results[len(both) // 2 + 1 :]
         unplayed = re.findall(r"corex-ops: (.*) is not played from a recording", log)
         assert set(unplayed) <= {"sampling"}, plugin_report(log)
@@ -92,7 +99,9 @@ def runs(request, tmp_path_factory):
         return {name: pool.submit(start, *engines[name]) for name in chosen}
 
 
-@pytest.mark.parametrize("engine", ["plain", "mtp", "vision", "flash", "triton", "connector"])
+@pytest.mark.parametrize(
+    "engine", ["plain", "mtp", "vision", "flash", "triton", "connector", "crowd", "mtp crowd"]
+)
 def test_the_same_bits(runs, engine):
     (answers, spared), (expected, never) = runs[engine].result()
     assert spared["runner's state"] > 0 and not never

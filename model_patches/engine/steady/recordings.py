@@ -11,7 +11,7 @@ from model_patches.engine.steady.rules import say_not_recorded
 
 # A recording costs about two steps of the host's time, which a rare kind of step would not repay.
 STEPS_BEFORE_RECORDING = 3
-_MOST_KINDS = 256  # Clients choose their counts of log-probabilities, and each is a kind.
+_MOST_KINDS = 512  # Clients choose their counts of log-probabilities, and each is a kind.
 
 Kept = dict[str, Any]
 

@@ -6,8 +6,7 @@ from model_patches import flags, log
 
 _STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 OUR_WORKER = "model_patches.engine.steady.runner.CorexWorker"
-# A larger batch keeps the GPU busy for longer than the host, and its logits take more memory.
-MOST_TOKENS = 16
+MOST_TOKENS = 64  # The recordings keep the memory of their logits, which vLLM has not counted.
 
 
 def why_not_our_worker(config: Any) -> str | None:

@@ -92,7 +92,7 @@ class CorexModelRunner(RecordedSampling):
         if batch.has_prefill or counts.min() != counts.max():
             return None
         if batch.num_tokens > MOST_TOKENS:
-            say_not_recorded(f"a step of over {MOST_TOKENS} tokens", "the GPU is the slower side")
+            say_not_recorded(f"a step of over {MOST_TOKENS} tokens", "its logits are too large")
         elif graph.cg_mode != CUDAGraphMode.FULL:
             say_not_recorded("a decode step", "vLLM has no whole CUDA graph for its batch")
         elif len(batch.logits_indices) == batch.num_tokens:

@@ -49,6 +49,9 @@ class RecordedSampling(SplitSampling):
 
     def _sample_on_device(self, state: Any, kept: Kept) -> None:
         """vLLM's own sampling and drafting, but for its copies to the host."""
+        # The recordings' pool never shrinks, and would grow anew for each larger batch.
+        rows = 1 << (state.input_batch.num_tokens - 1).bit_length()
+        torch.empty((rows, self.vocab_size), dtype=torch.float32, device=self.device)
         self.execute_model_state, self._is_recording = state, True
         try:
             with (
