@@ -9,7 +9,6 @@ from torch import Tensor
 
 DTYPE, PER_VALUE = torch.uint8, 2
 BLOCK, COLUMN_UNIT = 16, 32
-_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 # For each pair of a word, where its first code has its bits, the lowest first.
 _PLACES = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (3, 4, 0, 1))
 _BOOST = 128  # A block's scale times this is a normal fp16, whose top bits fit a byte.
@@ -22,7 +21,10 @@ def _place(pair: int, bit: int) -> int:
 
 def values_of(codes: Tensor, wide: torch.dtype) -> Tensor:
     """The numbers (..., 2n) in bytes (..., n) as checkpoints hold them: the low nibble first."""
-    signed = torch.tensor([*_SIZES, *(-size for size in _SIZES)], dtype=wide, device=codes.device)
+    # 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A CUDA graph could not copy them from the host.
+    code = torch.arange(8, device=codes.device)
+    halves = torch.where(code < 4, code, (2 + code % 2) << (code // 2 - 1).clamp(min=0))
+    signed = torch.cat([halves, -halves]).to(wide) / 2
     pairs = torch.stack([signed.repeat(16), signed.repeat_interleave(16)], dim=1)
     return pairs.index_select(0, codes.flatten().int()).view(*codes.shape[:-1], 2 * codes.shape[-1])
 

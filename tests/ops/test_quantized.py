@@ -4,10 +4,11 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import corex_ops
 from corex_ops import QuantizedWeight, pack_int4, reference
-from corex_ops.formats import parts_of_each
+from corex_ops.formats import dequantize, parts_of_each
 from tests.ops.cases import input_norm
 from tests.ops.quantized import (
     FORMATS,
@@ -311,3 +312,19 @@ def test_wrong_scales_are_named(device, form, place, name):
 def test_packing_refuses_what_it_cannot_hold(codes, scales, zeros, message):
     with pytest.raises(ValueError, match=message):
         pack_int4(codes, torch.ones(scales), zeros)
+
+
+@each_format
+def test_dequantizing_needs_nothing_of_the_host(form):
+    """A CUDA graph captures it, for weights that no kernel takes."""
+    ran = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            ran.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
+    given = weight(Maker("cpu", torch.bfloat16), form, 128, 256).given
+    with Watch():
+        dequantize(given, torch.bfloat16)
+    assert ran and not {"lift_fresh", "_local_scalar_dense", "nonzero"} & set(ran)
