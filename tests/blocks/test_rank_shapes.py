@@ -30,19 +30,23 @@ def test_tensor_parallel_layers(ranks):
         random_model("35B-A3B", "cuda", torch.bfloat16, **sizes),
         Maker("cuda", torch.bfloat16),
     )
-    x, positions = make(200, WHOLE["hidden_size"]), make.ids(64, 3, 200, dtype=torch.int64)
+    positions, edges = make.ids(64, 3, 200, dtype=torch.int64), [0, 150, 166, 170, *range(173, 201)]
+    # An expert that flips early changes all later tokens: one sequence's error varies by a fifth.
+    inputs = make(6, 200, WHOLE["hidden_size"])
 
-    def in_transformers(inputs):
-        out = model(inputs_embeds=inputs[None], position_ids=positions[:, None], use_cache=False)
+    def in_blocks(x):
+        decoder = Decoder(model)
+        return torch.cat([decoder(x[a:b], positions[:, a:b]) for a, b in pairwise(edges)])
+
+    def in_transformers(x):
+        out = model(inputs_embeds=x[None], position_ids=positions[:, None], use_cache=False)
         return out.last_hidden_state[0]
 
-    decoder, edges = Decoder(model), [0, 150, 166, 170, *range(173, 201)]
-    ours = torch.cat([decoder(x[a:b], positions[:, a:b]) for a, b in pairwise(edges)])
-    theirs = in_transformers(x)
+    ours, theirs = (torch.stack([run(x) for x in inputs]) for run in (in_blocks, in_transformers))
     model.float()
-    truth = in_transformers(x.float())
+    truth = torch.stack([in_transformers(x) for x in inputs.float()])
     for rows in slice(173), slice(173, None):
-        error, their_error = ((out - truth)[rows].abs().median() for out in (ours, theirs))
+        error, their_error = ((out - truth)[:, rows].abs().median() for out in (ours, theirs))
         assert error <= 1.25 * their_error
     ran = {path for _, path in paths.taken}
     assert ran >= {
