@@ -13,6 +13,7 @@ class Generation(NamedTuple):
     evidence: str
     # vLLM lays the weights out for its kernels, so the layers cannot be split between us.
     why_stock: str = ""
+    is_behind_marlin: bool = False
     attends: bool = False  # even where vLLM has a tuned kernel
     has_prompt_graphs: bool = False
     multiplies_fp4: bool = False
@@ -33,8 +34,17 @@ GENERATIONS = (
         "step of over 4 tokens. vLLM has Marlin",
         why_stock="vLLM has tensor-core kernels for this GPU, and ours begin with Ampere",
     ),
-    Generation("Ampere", (8, 0), "Its code has passed the op tests on an H200. Not timed"),
-    Generation("Ada", (8, 9), "Its code has passed the op tests on a Hopper. Not timed"),
+    Generation(
+        "A100, A30",
+        (8, 0),
+        "Tested and timed on an H200, where its quantized GEMM trails Marlin at 16 to 256 tokens",
+        is_behind_marlin=True,
+    ),
+    Generation(
+        "Other Ampere, Ada",
+        (8, 6),
+        "The same, but on these cards memory should be the limit of both kernels",
+    ),
     Generation(
         "Hopper",
         (9, 0),
@@ -70,6 +80,13 @@ def are_unlike(capabilities: Iterable[tuple[int, int]]) -> bool:
 def why_chip_stays_stock(device: Device) -> str | None:
     reason = None if flags._COREX_ANY_GPU else generation_of(device).why_stock
     return f"{reason} (VLLM_COREX_ANY_GPU=1 runs ours)" if reason else None
+
+
+def why_quantized_stays_stock(device: Device) -> str | None:
+    """Our layers are invariant only as a whole, so that mode keeps them."""
+    if flags._COREX_ANY_GPU or flags._BATCH_INVARIANT or not generation_of(device).is_behind_marlin:
+        return None
+    return "Marlin is quicker on this GPU from 16 tokens (VLLM_COREX_ANY_GPU=1 runs ours)"
 
 
 def why_fp4_stays_stock(device: Device) -> str | None:
