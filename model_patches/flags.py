@@ -51,7 +51,7 @@ _COREX_ANY_VLLM = _flag(
 )
 _COREX_ANY_GPU = _flag(
     "_COREX_ANY_GPU",
-    "Our layers also run on a GPU where vLLM's kernels are quicker",
+    "Our layers also run where vLLM has tensor-core kernels that we lack",
     default=False,
 )
 _BATCH_INVARIANT = _flag(

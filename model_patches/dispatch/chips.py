@@ -13,7 +13,6 @@ class Generation(NamedTuple):
     evidence: str
     # vLLM lays the weights out for its kernels, so the layers cannot be split between us.
     why_stock: str = ""
-    is_behind_marlin: bool = False
     attends: bool = False  # even where vLLM has a tuned kernel
     has_prompt_graphs: bool = False
     multiplies_fp4: bool = False
@@ -35,15 +34,13 @@ GENERATIONS = (
         why_stock="vLLM has tensor-core kernels for this GPU, and ours begin with Ampere",
     ),
     Generation(
-        "A100, A30",
+        "Ampere",
         (8, 0),
-        "Tested and timed on an H200, where its quantized GEMM trails Marlin at 16 to 256 tokens",
-        is_behind_marlin=True,
+        "Its code was tested and timed on an H200. It leads Marlin for a few tokens, and trails it "
+        "from 16 to 256",
     ),
     Generation(
-        "Other Ampere, Ada",
-        (8, 6),
-        "The same, but on these cards memory should be the limit of both kernels",
+        "Ada", (8, 9), "As for Ampere, in 4 bits. Its FP8 inputs cannot be timed on an H200"
     ),
     Generation(
         "Hopper",
@@ -80,13 +77,6 @@ def are_unlike(capabilities: Iterable[tuple[int, int]]) -> bool:
 def why_chip_stays_stock(device: Device) -> str | None:
     reason = None if flags._COREX_ANY_GPU else generation_of(device).why_stock
     return f"{reason} (VLLM_COREX_ANY_GPU=1 runs ours)" if reason else None
-
-
-def why_quantized_stays_stock(device: Device) -> str | None:
-    """Our layers are invariant only as a whole, so that mode keeps them."""
-    if flags._COREX_ANY_GPU or flags._BATCH_INVARIANT or not generation_of(device).is_behind_marlin:
-        return None
-    return "Marlin is quicker on this GPU from 16 tokens (VLLM_COREX_ANY_GPU=1 runs ours)"
 
 
 def why_fp4_stays_stock(device: Device) -> str | None:

@@ -18,7 +18,6 @@ class Handover(NamedTuple):
     experts: str | None = None
     projections: Callable[[Scheme], str | None] = lambda _: None
     fp4_inputs: str | None = None
-    uncut: str | None = None  # for all whose groups a rank holds whole, as vLLM's kernels need
 
 
 _NO_HANDOVER = Handover()
@@ -78,8 +77,6 @@ class Plan:
         for scheme in () if any(reasons) or names.is_held_plain(owner) else schemes:
             reasons.append(asked.experts if is_experts else asked.projections(scheme))
             reasons.append(asked.fp4_inputs if scheme.has_fp4_inputs else None)
-            if asked.uncut and set(self._schemes(owner)) == {self._on_a_rank(owner, scheme)}:
-                reasons.append(asked.uncut)
         return next(filter(None, reasons), None)
 
     def held(self, owner: str) -> Scheme | None:

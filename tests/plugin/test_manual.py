@@ -69,10 +69,8 @@ def test_the_table_of_chips_is_the_codes():
 
     for each in GENERATIONS:
         cells = each.name, "{}.{}".format(*each.since), owner(not each.why_stock)
-        cells += (owner(not (each.is_behind_marlin or each.why_stock)),)
         cells += owner(each.attends), "yes" if each.has_prompt_graphs else "no"
-        cells += (owner(not (each.multiplies_fp4 or each.is_behind_marlin or each.why_stock)),)
-        cells += (each.evidence,)
+        cells += owner(not (each.multiplies_fp4 or each.why_stock)), each.evidence
         assert f"| {' | '.join(cells)} |" in manual("chips.md")
 
 

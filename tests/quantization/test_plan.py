@@ -5,9 +5,8 @@ import re
 import pytest
 
 from corex_ops.support import AbsentGpu
-from model_patches import flags
 from model_patches.checkpoints import text_config
-from model_patches.dispatch.chips import why_fp4_stays_stock, why_quantized_stays_stock
+from model_patches.dispatch.chips import why_fp4_stays_stock
 from model_patches.quantization.dialects import read_format
 from model_patches.quantization.formats import Scheme
 from model_patches.quantization.plan import Handover, Plan
@@ -144,29 +143,6 @@ def test_fp4_activations_stay_vllms_on_blackwell(chip, algorithm, is_left):
         section, TEXT, handover=Handover(fp4_inputs=why_fp4_stays_stock(AbsentGpu(chip)))
     )
     assert list(plan.left()) == ["layers.1.mlp.experts"] * is_left
-
-
-def plan_on(chip, section, **options):
-    handover = Handover(uncut=why_quantized_stays_stock(AbsentGpu(chip)))
-    return plan_of(section, TEXT, handover=handover, **options)
-
-
-@pytest.mark.parametrize("section", [FP8, GPTQ, NVFP4])
-def test_an_a100_leaves_quantized_modules_to_marlin(section):
-    ours, a100 = plan_on(86, section), plan_on(80, section)
-    assert not ours.left() and a100.widened() == ours.widened()
-    assert set(a100.left()) == set(filter(ours.held, ours.owners())) != set()
-
-
-def test_an_a100_keeps_the_experts_that_vllm_cannot_split():
-    plan = plan_on(80, FP8, ranks=8)
-    assert plan.held("layers.0.mlp.experts") and plan.why_left("layers.3.self_attn.o_proj")
-
-
-@pytest.mark.parametrize("flag", ["_COREX_ANY_GPU", "_BATCH_INVARIANT"])
-def test_an_a100_runs_our_kernels_if_asked(monkeypatch, flag):
-    monkeypatch.setattr(flags, flag, True)
-    assert not plan_on(80, FP8).left()
 
 
 @pytest.mark.parametrize("inputs", [None, {"num_bits": 4}])

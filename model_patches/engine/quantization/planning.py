@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from model_patches.dispatch.chips import why_fp4_stays_stock, why_quantized_stays_stock
+from model_patches.dispatch.chips import why_fp4_stays_stock
 from model_patches.quantization.dialects import FP8_AT_LOAD, completed, read_format
 from model_patches.quantization.formats import Format, Scheme, Unread
 from model_patches.quantization.plan import Handover, Plan
@@ -64,8 +64,7 @@ def _why_projections_stay_stock(kernels: "KernelConfig", scheme: Scheme) -> str 
     return None if backend == "auto" else f"{option} is {backend}"
 
 
-def _handover(config: "VllmConfig", stock_takes_it: bool) -> Handover:
-    device = config.device_config.device
+def _handover(config: "VllmConfig") -> Handover:
     method, lora = config.model_config.quantization, config.lora_config
     chosen = None if method in _METHODS else f"--quantization is {method}"
     targets = (lora.target_modules or ["experts"]) if lora else []
@@ -75,16 +74,15 @@ def _handover(config: "VllmConfig", stock_takes_it: bool) -> Handover:
     return Handover(
         experts=chosen or why_experts_stay_stock(config) or adapted,
         projections=lambda held: chosen or _why_projections_stay_stock(config.kernel_config, held),
-        fp4_inputs=why_fp4_stays_stock(device),
-        uncut=why_quantized_stays_stock(device) if stock_takes_it else None,
+        fp4_inputs=why_fp4_stays_stock(config.device_config.device),
     )
 
 
-def plan_of(config: "VllmConfig", is_drafter: bool = False, stock_takes_it: bool = True) -> Plan:
+def plan_of(config: "VllmConfig", is_drafter: bool = False) -> Plan:
     model, parallel = config.model_config, config.parallel_config
     source = config.speculative_config.draft_model_config if is_drafter else model
     sizes = model.hf_text_config.to_dict(), parallel.tensor_parallel_size, expert_slices(parallel)
-    return Plan(format_of(model), *sizes, tensor_names(source), _handover(config, stock_takes_it))
+    return Plan(format_of(model), *sizes, tensor_names(source), _handover(config))
 
 
 def tensor_names(model: "ModelConfig") -> Iterable[str]:

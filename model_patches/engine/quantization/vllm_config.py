@@ -75,10 +75,10 @@ class CorexQuantConfig(_NamedConfig):
     def __init__(self, config: VllmConfig, is_drafter: bool) -> None:
         self._stock = config.quant_config
         super().__init__(self._stock.get_name())
-        self._stock_takes_it = not isinstance(self._stock, RefusedConfig)
-        self.plan: Plan = plan_of(config, is_drafter, self._stock_takes_it)
+        self.plan: Plan = plan_of(config, is_drafter)
         self.kv_cache_scheme = getattr(self._stock, "kv_cache_scheme", None)
         self._on_gpu = config.device_config.device.type == "cuda"
+        self._stock_takes_it = not isinstance(self._stock, RefusedConfig)
         self._moe_backend = config.kernel_config.moe_backend
         self._runs_tower = runs_vision_tower(config.model_config)
         # Of what this model has built on this rank:

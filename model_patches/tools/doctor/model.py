@@ -9,7 +9,7 @@ import torch
 
 from corex_ops.support import AbsentGpu, Device, capability_of, why_no_kernels
 from model_patches import flags, path_table, sites
-from model_patches.dispatch.chips import why_fp4_stays_stock, why_quantized_stays_stock
+from model_patches.dispatch.chips import why_fp4_stays_stock
 from model_patches.dispatch.config import ConfigError, require_split
 from model_patches.dispatch.model import model_reasons
 from model_patches.dispatch.steps import InvarianceError
@@ -103,9 +103,7 @@ def _plan(
     """How our layers hold a quantized model."""
     if not (section := config.quantization_config):
         return None
-    handover = Handover(
-        fp4_inputs=why_fp4_stays_stock(device), uncut=why_quantized_stays_stock(device)
-    )
+    handover = Handover(fp4_inputs=why_fp4_stays_stock(device))
     plan = Plan(read_format(section), text, ranks, None, config.tensor_names(), handover)
     warn_of_plan(plan, ranks, findings)
     return plan
