@@ -1,5 +1,6 @@
 """Whether our layers serve an engine, and which parts. The model and `doctor` both ask here."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
@@ -34,12 +35,27 @@ class Verdict(NamedTuple):
     quantized: CorexQuantConfig | None
 
 
+def _why_gates_stay_stock(config: VllmConfig, quantized: CorexQuantConfig | None) -> str | None:
+    """Our layers cut GDN's gates among ranks, which would cut the words of such a format."""
+    if not quantized or config.parallel_config.tensor_parallel_size == 1:
+        return None
+    if not any(owner.endswith("in_proj_ba") for owner in quantized.plan.left()):
+        return None
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
+
+    layer = SimpleNamespace(gqa_interleaved_layout=False)
+    if gdn.QwenGatedDeltaNetAttention.maybe_disable_tp(layer, config.quant_config):
+        return "GDN's gates are in a format that our kernels lack, and that no rank may cut"
+    return None
+
+
 def judge(config: VllmConfig, is_drafter: bool = False) -> Verdict:
     device, reasons = config.device_config.device, reasons_to_stay_stock(config)
     quantized = config.quant_config and CorexQuantConfig(config, is_drafter)
     on_gpu = device.type == "cuda"
     if not isinstance(config.quant_config, RefusedConfig):  # Then only ours can run it.
         reasons += filter(None, [why_chip_stays_stock(device)])
+    reasons += filter(None, [_why_gates_stay_stock(config, quantized)])
     missing = why_no_kernels(device) if on_gpu and not reasons else None
     reasons += filter(None, [missing])
     if flags._BATCH_INVARIANT and not reasons:

@@ -74,7 +74,9 @@ class Plan:
         schemes = list(filter(None, self._schemes(owner)))
         reasons: list[str | None] = [scheme.lacked for scheme in schemes]
         asked, is_experts = self._handover, owner.endswith(".experts")
-        for scheme in () if any(reasons) or names.is_held_plain(owner) else schemes:
+        # vLLM's packed layouts cannot cut GDN's few gates among ranks.
+        is_kept = names.is_held_plain(owner) or owner.endswith("in_proj_ba")
+        for scheme in () if any(reasons) or is_kept else schemes:
             reasons.append(asked.experts if is_experts else asked.projections(scheme))
             reasons.append(asked.fp4_inputs if scheme.has_fp4_inputs else None)
         return next(filter(None, reasons), None)

@@ -1,26 +1,43 @@
 """The settings under which a quantized model is left to vLLM, or refused where it has no kernel."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+from vllm.model_executor.layers.quantization import auto_awq
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
 
+from corex_ops.formats import dequantize
 from corex_ops.support import AbsentGpu
-from model_patches.checkpoints import write_config
+from model_patches.checkpoints import write_config, write_random_checkpoint
 from model_patches.engine.cpu_platform.detection import platform_if_needed
 from model_patches.engine.quantization.planning import plan_of
 from model_patches.engine.verdict import judge
 from model_patches.log import logger
 from model_patches.quantization.names import parts_of
+from model_patches.quantization.plan import Plan
 from model_patches.tools.doctor.findings import Findings
 from model_patches.tools.doctor.model import check_model
-from tests.quantization.loading import engine_config, load, narrow_config
+from tests.engine.harness import dense_config
+from tests.quantization.loading import (
+    as_last_rank,
+    engine_config,
+    load,
+    narrow_config,
+    weights_held,
+)
 from tests.quantization.writers import (
+    PROJECTIONS,
+    awq,
     compressed_fp8_by_channel,
     fp8,
     gptq,
     lacked_for,
     modelopt_mixed,
+    write_quantized,
 )
 
 pytestmark = pytest.mark.skipif(platform_if_needed() is None, reason="needs the CPU platform")
@@ -82,6 +99,36 @@ def test_a_backend_for_one_format_takes_only_its_projections(tmp_path, backend, 
     plan = plan_of(config)
     assert {plan.stored(parts_of(owner)[0]).format for owner in plan.left()} == formats
     assert plan.held("layers.0.mlp.experts")
+
+
+def test_a_rank_keeps_its_own_gates_beside_vllms_projections(tmp_path, worker, monkeypatch):
+    """Twelve heads are a word and a half of AWQ's codes."""
+    sizes = {"linear_num_value_heads": 24, "linear_num_key_heads": 8, "intermediate_size": 512}
+    config = dense_config(num_hidden_layers=2, full_attention_interval=2, **sizes)
+    source = write_random_checkpoint(tmp_path / "plain", config)
+    writer = awq().listing(modules_to_not_convert=["visual"])
+    folder, twin = write_quantized(source, tmp_path, writer, PROJECTIONS + r"|in_proj_[ab]$")
+    kernel = mock.Mock(__name__="Marlin")  # Loading calls none of it.
+    monkeypatch.setattr(auto_awq, "choose_mp_linear_kernel", lambda *_, **__: kernel)
+    config = engine_config(folder, dtype="bfloat16", tensor_parallel_size=2)
+    config.kernel_config.linear_backend = "marlin"
+    with as_last_rank(config):
+        model = initialize_model(vllm_config=config)
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+    layer = model.model.layers[0].linear_attn
+    assert hasattr(layer.in_proj_qkvz, "qweight")
+    layer.in_proj_ba.quant_method.process_weights_after_loading(layer.in_proj_ba)
+    name, plain = "model.layers.0.linear_attn.in_proj_ba.weight", load(twin, tensor_parallel_size=2)
+    gates = dequantize(weights_held(model)[name], torch.float32)
+    torch.testing.assert_close(gates, weights_held(plain)[name], rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gates_that_we_lack_and_vllm_copies_to_each_rank(tmp_path, monkeypatch, ranks):
+    config = engine_config(folder_of(tmp_path, gptq()), tensor_parallel_size=ranks, dtype="half")
+    monkeypatch.setattr(Plan, "left", lambda _: {"layers.0.linear_attn.in_proj_ba": "8 bits"})
+    monkeypatch.setattr(qwen_gdn_linear_attn, "current_platform", mock.Mock(is_cuda=lambda: True))
+    assert any("no rank may cut" in reason for reason in judge(config).reasons) == (ranks > 1)
 
 
 def test_doctor_names_the_modules_that_a_gpu_leaves_to_vllm(tmp_path):
