@@ -297,6 +297,7 @@ MIRRORED = {
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler:_gather_draft_sampled_kernel",
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils:_rejection_kernel",
     ],
+    "verdict": [f"{_GDN}.maybe_disable_tp"],
     "steady.runner": [
         f"{_RUNNER}:GPUModelRunner.execute_model",
         f"{_RUNNER}:GPUModelRunner.update_requests",

@@ -22,6 +22,7 @@ from model_patches.engine.rules import (
     why_states_stay_plain,
 )
 from model_patches.engine.steady.rules import why_not_our_worker, why_steps_are_not_recorded
+from model_patches.quantization.names import GDN_GATES
 from model_patches.quantization.plan import on_vllms_kernels
 from model_patches.sites import ModelOnRank, model_in_engine
 
@@ -39,7 +40,7 @@ def _why_gates_stay_stock(config: VllmConfig, quantized: CorexQuantConfig | None
     """Our layers cut GDN's gates among ranks, which would cut the words of such a format."""
     if not quantized or config.parallel_config.tensor_parallel_size == 1:
         return None
-    if not any(owner.endswith("in_proj_ba") for owner in quantized.plan.left()):
+    if not any(owner.endswith(GDN_GATES) for owner in quantized.plan.left()):
         return None
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 

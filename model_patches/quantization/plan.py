@@ -75,7 +75,7 @@ class Plan:
         reasons: list[str | None] = [scheme.lacked for scheme in schemes]
         asked, is_experts = self._handover, owner.endswith(".experts")
         # vLLM's packed layouts cannot cut GDN's few gates among ranks.
-        is_kept = names.is_held_plain(owner) or owner.endswith("in_proj_ba")
+        is_kept = names.is_held_plain(owner) or owner.endswith(names.GDN_GATES)
         for scheme in () if any(reasons) or is_kept else schemes:
             reasons.append(asked.experts if is_experts else asked.projections(scheme))
             reasons.append(asked.fp4_inputs if scheme.has_fp4_inputs else None)
@@ -133,7 +133,7 @@ class Plan:
         if names.is_held_plain(owner) or (owner == names.HEAD and scheme.layout == "fp8"):
             return None  # vLLM's loader for the head counts no blocks.
         ranks = self._expert_slices if owner.endswith(".experts") else self._ranks
-        if owner.endswith("in_proj_ba") and self.text["linear_num_value_heads"] // ranks % 4:
+        if owner.endswith(names.GDN_GATES) and self.text["linear_num_value_heads"] // ranks % 4:
             return None  # The tuned kernels take 4-bit rows in eights, and this matrix is tiny.
         group = scheme.group
         for part in names.parts_of(owner):

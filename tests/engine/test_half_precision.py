@@ -16,6 +16,7 @@ from tests.engine.harness import (
     FUSED_OPS,
     IMAGE_PROMPT,
     ON_GPU,
+    PLAIN_STATE_OPS,
     Truth,
     run_engine,
     sequences,
@@ -25,10 +26,15 @@ from tests.engine.variants import write_adapter
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
-OUR_OPS = FUSED_OPS | {path.name for path in (GDN_PREFILL, GROUPED_MOE)}
-if ON_GPU and not chip_of(torch.device("cuda")).has_wgmma:
-    OUR_OPS = OUR_OPS - {ATTENTION_PREFILL.name} | {"corex.qk_norm_rope"}  # vLLM attends
-WITHOUT_RINGS = OUR_OPS - {"corex.gdn_replay"} | {"corex.gdn_decode"}
+
+def with_prompts(ops):
+    ops = ops | {path.name for path in (GDN_PREFILL, GROUPED_MOE)}
+    if ON_GPU and not chip_of(torch.device("cuda")).has_wgmma:
+        return ops - {ATTENTION_PREFILL.name} | {"corex.qk_norm_rope"}  # vLLM attends
+    return ops
+
+
+OUR_OPS, WITHOUT_RINGS = with_prompts(FUSED_OPS), with_prompts(PLAIN_STATE_OPS)
 
 NEW = 48
 BATCHES = [

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.worker.gpu import model_runner as stock
 
 from model_patches.engine import patches
@@ -50,7 +51,7 @@ class RecordedSampling(SplitSampling):
     def _sample_on_device(self, state: Any, kept: Kept) -> None:
         """vLLM's own sampling and drafting, but for its copies to the host."""
         # The recordings' pool never shrinks, and would grow anew for each larger batch.
-        rows = 1 << (state.input_batch.num_tokens - 1).bit_length()
+        rows = next_power_of_2(state.input_batch.num_tokens)
         torch.empty((rows, self.vocab_size), dtype=torch.float32, device=self.device)
         self.execute_model_state, self._is_recording = state, True
         try:
